@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import math
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from tff_wide.errors import UserError
 from tff_wide.run_folder import FORMAT_VERSION, RunFolder
 
 _LOG = logging.getLogger(__name__)
+_SKIPPED = ("finished", "diverged")
 _READER_SETTINGS = (
     "dataset",
     "data_dir",
@@ -79,31 +81,45 @@ def sweep(
 
 
 def plan_sweep(
-    settings: Settings, output_dir: str | Path | None, *, grid: Grid | None = None, seeds: int = 1
+    settings: Settings, root: Path, *, grid: Grid, seeds: int, workers: int
 ) -> pd.DataFrame:
-    """Each cell's state, parameters, peak memory in bytes and rough seconds. Writes nothing."""
+    """`plan_runs` for the cells that `sweep` would run with these arguments."""
+    cells = {
+        name: cell.replace(threads=cell.threads or _thread_share(workers))
+        for name, cell in _cells(settings, grid, seeds, root).items()
+    }
+    return plan_runs(cells, root)
+
+
+def plan_runs(cells: Mapping[str, Settings], root: Path) -> pd.DataFrame:
+    """Each cell's state, parameters, peak memory in bytes and rough seconds left. Writes nothing.
+
+    A cell that would be skipped has NaN seconds.
+    """
     from analysis import sizing
 
-    root = Path(output_dir) if output_dir else None
     sources, rows = _Sources(), []
 
     @functools.cache
     def estimate(cell: Settings) -> sizing.Estimate:
         return sizing.estimate(load_task(cell, sources.of(cell)))
 
-    for name, cell in _cells(settings, grid or {}, seeds, root).items():
-        state = results.run_state(RunFolder(root / name))[0] if root else "pending"
-        rows.append({"cell": name, "state": state, **estimate(cell.replace(seed=0))._asdict()})
+    for name, cell in cells.items():
+        folder = RunFolder(root / name)
+        state, whole = _state(cell, folder, sources), estimate(cell.replace(seed=0))
+        left = math.nan if state in _SKIPPED else 1 - folder.reached() / cell.rounds
+        rows.append(
+            {"cell": name, "state": state, **whole._asdict(), "seconds": left * whole.seconds}
+        )
     return pd.DataFrame(rows)
 
 
-def _cells(settings: Settings, axes: Grid, seeds: int, root: Path | None) -> dict[str, Settings]:
-    if root and (root / "config.json").exists():
+def _cells(settings: Settings, axes: Grid, seeds: int, root: Path) -> dict[str, Settings]:
+    if (root / "config.json").exists():
         raise UserError(
             f"--output_dir={root} holds a single run. A sweep needs a folder of its own."
         )
-    cells = grid.expand(settings, axes, seeds)
-    return grid.place(cells, root) if root else cells
+    return grid.place(grid.expand(settings, axes, seeds), root)
 
 
 class _Sources:
@@ -111,6 +127,7 @@ class _Sources:
 
     def __init__(self) -> None:
         self._read: dict[tuple[object, ...], Source] = {}
+        self.digest = functools.cache(Source.digest)
 
     def of(self, cell: Settings) -> Source:
         key = tuple(getattr(cell, name) for name in _READER_SETTINGS)
@@ -119,15 +136,20 @@ class _Sources:
         return self._read[key]
 
 
+def _state(cell: Settings, folder: RunFolder, sources: _Sources) -> str:
+    """The stored run's state, or "to extend". A conflict with that run is refused."""
+    stored = check_resumable(cell, folder)
+    require_unchanged(folder, stored, cell, data_hash=sources.digest(sources.of(cell)))
+    state = results.run_state(folder)[0]
+    return "to extend" if state == "finished" and stored["rounds"] != cell.rounds else state
+
+
 def _pending(cells: Mapping[str, Settings], root: Path) -> dict[str, Settings]:
     """The cells with work left. Unreadable data and conflicts with stored runs are refused."""
-    sources, digest, pending = _Sources(), functools.cache(Source.digest), {}
+    sources, pending = _Sources(), {}
     for name, cell in cells.items():
         folder = RunFolder(root / name)
-        stored = check_resumable(cell, folder)
-        require_unchanged(folder, stored, cell, data_hash=digest(sources.of(cell)))
-        state = results.run_state(folder)[0]
-        if state != "diverged" and not (state == "finished" and stored["rounds"] == cell.rounds):
+        if _state(cell, folder, sources) not in _SKIPPED:
             pending[name] = cell
         elif (source := cell.model_file) and _newer(source, folder.path / "config.json"):
             _LOG.warning(
@@ -151,10 +173,14 @@ def _newer(first: Path, second: Path) -> bool:
     return first.stat().st_mtime > second.stat().st_mtime
 
 
+def _thread_share(processes: int) -> int:
+    return max(1, machine.cores() // processes)
+
+
 def _run(
     cells: Mapping[str, Settings], root: Path, processes: int, scheduler: str | None, progress: bool
 ) -> None:
-    share = max(1, machine.cores() // processes)
+    share = _thread_share(processes)
     jobs = []
     for name, cell in cells.items():
         if not (scheduler or cell.threads or (root / name / "config.json").exists()):

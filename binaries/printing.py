@@ -3,7 +3,7 @@
 import textwrap
 from typing import TYPE_CHECKING
 
-from tff_wide.machine import format_bytes, memory_limit
+from tff_wide.machine import cores, format_bytes, memory_limit
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -11,15 +11,23 @@ if TYPE_CHECKING:
     from analysis.reports import Report
 
 
-def plan(cells: "pd.DataFrame") -> None:
+def plan(cells: "pd.DataFrame", workers: int) -> None:
     formats = {"parameters": "{:,}".format, "memory": format_bytes, "seconds": _duration}
-    print(cells.to_string(index=False, formatters=formats, header=[*cells.columns[:-1], "time"]))
-    left = cells.loc[cells["state"] != "finished", "seconds"]
-    print(
-        f"{len(left)} of {len(cells)} to run, in roughly {_duration(left.sum())} on this machine."
-    )
-    if too_large := (cells["memory"] > memory_limit()).sum():
-        print(f"{too_large} would be refused: the memory limit is {format_bytes(memory_limit())}.")
+    header = [*cells.columns[:-1], "time"]
+    print(cells.to_string(index=False, formatters=formats, header=header, na_rep="-"))
+    left, limit = cells.dropna(), memory_limit()
+    fitting = left[left["memory"] <= limit]
+    seconds = max([fitting["seconds"].sum() / min(workers, cores()), *fitting["seconds"]])
+    print(f"{len(left)} of {len(cells)} to run, in roughly {_duration(seconds)} on this machine.")
+    if refused := len(left) - len(fitting):
+        print(f"{refused} would be refused: the memory limit is {format_bytes(limit)}.")
+    together = fitting["memory"].nlargest(workers).cumsum()
+    if (together > limit).any():
+        print(
+            f"With --workers={workers} the largest cells need {format_bytes(together.iloc[-1])} "
+            f"at once, and the limit is {format_bytes(limit)}. "
+            f"Use --workers={(together <= limit).sum()}."
+        )
 
 
 def report(result: "Report") -> None:

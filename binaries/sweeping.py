@@ -64,13 +64,15 @@ def preset_binary(name: str, description: str) -> cli.Main:
 
 def run(sweeps: Sequence[reproduction.Sweep], root: Path, values: flags.FlagValues) -> None:
     """Runs the sweeps and reports on `root`. Exits with status 1 if a cell did not finish."""
+    workers = values.workers or 1
     if values.dry_run:
         from analysis.sweeps import plan_sweep
 
         for sweep in sweeps:
-            printing.plan(
-                plan_sweep(sweep.settings, sweep.folder, grid=sweep.grid, seeds=sweep.seeds)
+            cells = plan_sweep(
+                sweep.settings, sweep.folder, grid=sweep.grid, seeds=sweep.seeds, workers=workers
             )
+            printing.plan(cells, workers)
         return
     failed = 0
     for sweep in sweeps:
@@ -79,7 +81,7 @@ def run(sweeps: Sequence[reproduction.Sweep], root: Path, values: flags.FlagValu
             sweep.folder,
             grid=sweep.grid,
             seeds=sweep.seeds,
-            workers=values.workers or 1,
+            workers=workers,
             scheduler=values.scheduler,
             progress=True,
         )

@@ -1,5 +1,7 @@
 """One run."""
 
+from pathlib import Path
+
 from absl import flags
 
 import analysis
@@ -12,9 +14,9 @@ def main(values: flags.FlagValues) -> None:
     """Trains one run into --output_dir. The same command resumes it; more --rounds extend it."""
     settings, folder = analysis.Settings(**cli.given_settings(values)), cli.output_dir(values)
     if values.dry_run:
-        from analysis.sweeps import plan_sweep
+        from analysis.sweeps import plan_runs
 
-        printing.plan(plan_sweep(settings, None).assign(cell=str(folder)))
+        printing.plan(plan_runs({str(folder): settings}, Path()), workers=1)
         return
     analysis.train(settings, folder, progress=True)
     row = RunFolder(folder).rows()[-1]
