@@ -12,10 +12,9 @@ from analysis.settings import NAMES, Settings
 from analysis.workers import ERROR_FILE
 from tff_wide import files
 from tff_wide.errors import NewerFormatError, UserError
-from tff_wide.run_folder import CLIENT_METRICS, RunFolder, require_known_format
+from tff_wide.run_folder import CLIENT_METRICS, MANIFEST, RunFolder, require_known_format
 
 _LOG = logging.getLogger(__name__)
-MANIFEST = "sweep.json"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -19,7 +19,7 @@ from tasks.source import Source
 from tasks.task import load_task, read_source
 from tff_wide import files, machine
 from tff_wide.errors import UserError
-from tff_wide.run_folder import FORMAT_VERSION, RunFolder
+from tff_wide.run_folder import FORMAT_VERSION, MANIFEST, RunFolder
 
 _LOG = logging.getLogger(__name__)
 _SKIPPED = ("finished", "diverged")
@@ -71,9 +71,7 @@ def sweep(
         known = results.read_manifest(root) | {
             name: cell.resolved() for name, cell in cells.items()
         }
-        files.write_json(
-            root / results.MANIFEST, {"format_version": FORMAT_VERSION, "cells": known}
-        )
+        files.write_json(root / MANIFEST, {"format_version": FORMAT_VERSION, "cells": known})
         _LOG.info("%s: %d cells, %d to run.", root, len(cells), len(pending))
         if pending:
             _run(pending, root, workers, scheduler, progress)

@@ -10,7 +10,7 @@ from analysis.settings import Settings
 from tasks.source import DEFAULT_CLIENTS
 from tff_wide import files
 from tff_wide.errors import DivergedError, UserError
-from tff_wide.run_folder import RunFolder
+from tff_wide.run_folder import MANIFEST, RunFolder
 
 if TYPE_CHECKING:
     from analysis.experiment import Experiment
@@ -71,6 +71,8 @@ def train(settings: Settings, output_dir: str | Path, *, progress: bool = False)
 
 def check_resumable(settings: Settings, folder: RunFolder) -> dict[str, Any]:
     """The folder's config, or {} if it is new. Refuses settings that would change its run."""
+    if (folder.path / MANIFEST).exists():
+        raise UserError(f"{folder.path} holds a sweep. A run needs a folder of its own.")
     stored = folder.config()
     if stored is None:
         return {}

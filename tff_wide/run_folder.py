@@ -19,6 +19,7 @@ from tff_wide.errors import NewerFormatError, UserError
 
 FORMAT_VERSION = 1
 METRICS, CLIENT_METRICS = "metrics.csv", "client_metrics.csv"
+MANIFEST = "sweep.json"  # of a sweep, beside its run folders
 _CHECKPOINTS = ("checkpoint.npz", "checkpoint.previous.npz")
 _RESULTS = (METRICS, "final_weights.npz", *_CHECKPOINTS)
 _LOG = logging.getLogger(__name__)

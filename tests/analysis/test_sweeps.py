@@ -129,3 +129,13 @@ def test_a_dask_cluster_gives_the_serial_results_though_a_worker_is_killed(
         assert list(sweep.result(240).values()) == ["finished"] * 4
     assert all_results(tmp_path) == all_results(serial)
     assert any("Resuming" in log.read_text() for log in tmp_path.glob("*/log.txt"))
+
+
+def test_a_run_and_a_sweep_cannot_share_a_folder(settings, serial, tmp_path):
+    folder = shutil.copytree(serial, tmp_path / "sweep")
+    before = snapshot(folder)
+    with pytest.raises(UserError, match="holds a sweep"):
+        analysis.train(settings, folder)
+    with pytest.raises(UserError, match="holds a single run"):
+        analysis.sweep(settings, folder / "width_factor=1,partition=iid,seed=0")
+    assert snapshot(folder) == before
