@@ -70,11 +70,12 @@ def _build(section: Section, root: Path, max_gap: float | None, gap_of: str) -> 
     ]
     answers = advice.advise(section, max_gap, gap_of) if max_gap else []
     lead = f"{section.name}: " if section.name else ""
+    gaps = readable["gaps"].to_string(index=False) if "gaps" in readable else ""
     return {
         "name": section.name,
         "answers": [f"{a.setting}: {a.text}" if a.setting else a.text for a in answers],
         "findings": [lead + sentence for sentence in findings.sentences(section, tables)],
-        "gaps": readable["gaps"].to_string(index=False) if "gaps" in readable else "",
+        "gaps": f"{section.name}:\n{gaps}" if section.name and gaps else gaps,
         "images": images,
         "tables": [(_TABLES[name][1], table) for name, table in readable.items()],
         "unfinished": [run for run in section.runs if run.state != "finished"],

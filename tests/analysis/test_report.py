@@ -134,3 +134,12 @@ def test_the_report_escapes_names_and_imports_no_tensorflow(tmp_path):
     )
     assert pd.read_csv(tmp_path / "results.csv")["dataset"].str.startswith("'=").all()
     assert (tmp_path / "gap.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_each_sweep_of_a_folder_names_its_gap_table(tmp_path):
+    for name, score in (("cnn", 0.75), ("resnet", 0.5)):
+        write_run(tmp_path / name, 0.8)
+        write_run(tmp_path / name, score, partition="dirichlet")
+    cnn, resnet = analysis.report(tmp_path).gaps.split("\n\n")
+    assert cnn.startswith("cnn:\n") and "75.00" in cnn
+    assert resnet.startswith("resnet:\n") and "50.00" in resnet
