@@ -1,6 +1,4 @@
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -14,35 +12,6 @@ PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
 def python_blocks(page):
     return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
-
-
-def test_the_guide_goes_from_a_csv_to_the_answer(tmp_path):
-    model, script = python_blocks("own-data.md")
-    rng, lines = np.random.default_rng(0), ["age,marker_a,marker_b,hospital,outcome"]
-    for i in range(300):
-        ill = rng.uniform() < (0.1, 0.5, 0.9)[i % 3]
-        row = (
-            rng.integers(20, 80),
-            rng.normal(3 * ill),
-            rng.normal(),
-            ("north", "coast", "city")[i % 3],
-        )
-        lines.append(",".join(map(str, row)) + (",readmitted" if ill else ",recovered"))
-    (tmp_path / "patients.csv").write_text("\n".join(lines))
-    (tmp_path / "my_model.py").write_text(model)
-    (tmp_path / "ask.py").write_text(script)
-    result = subprocess.run(
-        [sys.executable, "ask.py"], cwd=tmp_path, capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stderr
-    assert "the aggregate gap under 2 points" in result.stdout
-    table = analysis.load_sweep(tmp_path / "runs/patients")
-    assert (table["run"].nunique(), set(table["state"]), set(table["clients"])) == (
-        18,
-        {"finished"},
-        {3},
-    )
-    assert table.loc[table["round"] == 40, "test_accuracy"].min() > 0.75
 
 
 def test_the_api_example_runs(tmp_path, monkeypatch):

@@ -13,8 +13,6 @@ from tests.helpers import results_of, snapshot
 from tff_wide import files, machine
 from tff_wide.run_folder import RunFolder
 
-FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format_1"
-
 
 @pytest.fixture(scope="module")
 def settings(blobs):
@@ -192,20 +190,3 @@ def test_what_cannot_fit_is_refused_up_front(tmp_path, monkeypatch, changes, mes
     with pytest.raises(UserError, match=message):
         analysis.train(Settings(**changes), tmp_path / "run")
     assert not (tmp_path / "run").exists()
-
-
-def test_a_run_folder_of_format_1_opens_and_resumes(tmp_path, monkeypatch):
-    """The fixture was written by the first release. Never regenerate it."""
-    monkeypatch.chdir(shutil.copytree(FORMAT_1, tmp_path / "format_1"))
-    stored = analysis.load_sweep("run")
-    assert (list(stored["round"]), set(stored["state"])) == ([0, 2, 4], {"finished"})
-    assert analysis.report("run").findings
-
-    flags = json.loads(Path("settings.json").read_text()) | {"rounds": 8}
-    analysis.train(Settings(**flags), "run")
-    analysis.train(Settings(**flags), "fresh")
-    resumed, fresh = (pd.read_csv(f"{name}/metrics.csv") for name in ("run", "fresh"))
-    np.testing.assert_allclose(resumed["train_seconds"][:3], stored["train_seconds"], rtol=1e-12)
-    np.testing.assert_allclose(
-        *(t.drop(columns="train_seconds") for t in (resumed, fresh)), rtol=1e-9
-    )

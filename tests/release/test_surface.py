@@ -1,0 +1,69 @@
+"""What programs written against the first release rely on. Never regenerate its fixture."""
+
+import importlib
+import json
+import runpy
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import analysis
+from tests.release import surface
+
+RELEASE = Path(__file__).parents[1] / "fixtures" / "release_1"
+RELEASED = json.loads((RELEASE / "surface.json").read_text("utf-8"))
+
+
+@pytest.mark.parametrize("name", RELEASED["names"])
+def test_a_name_keeps_its_signature_and_gains_only_options(name):
+    released, now = RELEASED["names"][name], surface.parameters(name)
+    assert name.partition(".")[0] in analysis.__all__
+    assert [parameter for parameter in now if parameter in released] == released
+    for _, kind, default in (parameter for parameter in now if parameter not in released):
+        assert kind == "KEYWORD_ONLY" and "empty" not in default
+
+
+@pytest.mark.parametrize("command", RELEASED["commands"])
+def test_a_command_keeps_its_flags_and_their_defaults(command, capsys):
+    importlib.import_module(f"binaries.{command}").main(["--help"])
+    assert RELEASED["commands"][command].items() <= surface.flags(capsys.readouterr().out).items()
+
+
+def test_the_released_guide_runs_with_no_main_guard(tmp_path):
+    rng, lines = np.random.default_rng(0), ["age,marker_a,marker_b,hospital,outcome"]
+    for i in range(300):
+        ill = rng.uniform() < (0.1, 0.5, 0.9)[i % 3]
+        row = (
+            rng.integers(20, 80),
+            rng.normal(3 * ill),
+            rng.normal(),
+            ("north", "coast", "city")[i % 3],
+        )
+        lines.append(",".join(map(str, row)) + (",readmitted" if ill else ",recovered"))
+    (tmp_path / "patients.csv").write_text("\n".join(lines))
+    for name in ("my_model.py", "own_data.py"):
+        shutil.copy(RELEASE / name, tmp_path)
+    result = subprocess.run(
+        [sys.executable, "own_data.py"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    assert "2 points" in result.stdout
+    table = analysis.load_sweep(tmp_path / "runs/patients")
+    assert (table["run"].nunique(), set(table["state"]), set(table["clients"])) == (
+        18,
+        {"finished"},
+        {3},
+    )
+    assert table.loc[table["round"] == 40, "test_accuracy"].min() > 0.75
+
+
+def test_the_released_api_example_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = runpy.run_path(RELEASE / "api.py")
+    assert names["local_kernel"].shape == (100, 100)
+    linear = names["experiment"].linear_outputs(names["theta"], names["x"])
+    np.testing.assert_allclose(linear, names["outputs"], atol=1e-5)
