@@ -14,6 +14,7 @@ check: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 # TORCH=/path/to/python adds the PyTorch loop, from an environment of its own.
 benchmark: setup

@@ -5,15 +5,15 @@ from typing import Any
 
 _HOMES = {
     "Settings": "analysis.settings",
-    "train": "analysis.training",
-    "sweep": "analysis.sweeps",
-    "load_sweep": "analysis.results",
-    "report": "analysis.reports",
-    "recommend_width": "analysis.advice",
-    "kernel": "analysis.theory",
-    "predict": "analysis.theory",
+    "train": "analysis.runs.training",
+    "sweep": "analysis.runs.sweeps",
+    "load_sweep": "analysis.results.loading",
+    "report": "analysis.reporting.page",
+    "recommend_width": "analysis.results.advice",
+    "kernel": "analysis.runs.predictions",
+    "predict": "analysis.runs.predictions",
     "Experiment": "analysis.experiment",
-    "LinearDynamics": "analysis.dynamics",
+    "LinearDynamics": "analysis.theory.dynamics",
     "UserError": "tff_wide.errors",
     "DivergedError": "tff_wide.errors",
 }

@@ -5,18 +5,21 @@ from pathlib import Path
 
 import numpy as np
 
-from analysis import analytic, sizing
-from analysis.dynamics import LinearDynamics, block_indices
-from analysis.linear import Linearization
-from analysis.ntk import DEFAULT_BUDGET, EmpiricalNTK
+from analysis import sizing
 from analysis.settings import Settings
+from analysis.theory import analytic
+from analysis.theory.dynamics import LinearDynamics, block_indices
+from analysis.theory.linearization import Linearization
+from analysis.theory.ntk import DEFAULT_BUDGET, EmpiricalNTK
 from tasks.task import load_task
-from tff_wide import backend, batches, models, streams, validation
+from tff_wide import backend, streams
 from tff_wide.backend import tf
-from tff_wide.client import ClientUpdate
 from tff_wide.data import batch_sizes, cohort_size, plan_round
 from tff_wide.errors import UserError
-from tff_wide.network import Network, Weights
+from tff_wide.federated import batches
+from tff_wide.federated.client import ClientUpdate
+from tff_wide.models import building, validation
+from tff_wide.models.network import Network, Weights
 from tff_wide.settings import FAMILIES
 
 KERNELS = ("empirical", "analytic", "limit")
@@ -39,7 +42,7 @@ class Experiment:
         self.task = load_task(settings)
         self.settings, self.data = self.task.settings, self.task.data
         sizing.require_run_fits(self.task)
-        model = models.build_model(self.settings, self.data.input_shape, self.data.outputs)
+        model = building.build_model(self.settings, self.data.input_shape, self.data.outputs)
         self.network = Network(model, self.data.input_shape)
         if settings.model not in FAMILIES:
             validation.check_network(self.network, self.data, str(self.settings.loss))

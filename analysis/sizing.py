@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 from analysis.settings import Settings
 from tasks.task import Task
-from tff_wide import costs, machine, models
+from tff_wide import machine
 from tff_wide.data import cohort
+from tff_wide.models import building, costs
 
 # A laptop's rates for each thread. They only have to give the order of magnitude.
 _FLOPS_PER_SECOND = 8e10
@@ -25,7 +26,7 @@ class Estimate(NamedTuple):
 def estimate(task: Task[Settings]) -> Estimate:
     settings = task.settings
     data = task.data.pooled() if settings.algorithm == "centralized" else task.data
-    sketch = models.sketch_model(settings, data.input_shape, data.outputs)
+    sketch = building.sketch_model(settings, data.input_shape, data.outputs)
     size = costs.model_size(sketch, data.input_shape)
     clients = cohort(data, settings, 1)
     steps = settings.rounds * settings.local_steps * len(clients)

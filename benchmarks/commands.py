@@ -10,9 +10,9 @@ from pathlib import Path
 
 from absl import app, flags
 
-from analysis.presets import MINI_MNIST
+from analysis.runs.presets import MINI_MNIST
 from benchmarks.timing import table_row
-from tff_wide.run_folder import RunFolder
+from tff_wide.storage.run_folder import RunFolder
 
 _CIFAR = flags.DEFINE_string("cifar", "cifar10", "CIFAR-10, as a TFDS name or a .npz.")
 _ONLY = flags.DEFINE_list("cases", None, "Time only the cases whose names contain one of these.")

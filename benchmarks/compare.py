@@ -11,12 +11,14 @@ import numpy as np
 from absl import app, flags, logging
 
 from benchmarks.timing import Side, interleaved, noise, table_row, timed
-from tff_wide import backend, costs, models, native
+from tff_wide import backend
 from tff_wide.backend import tf, tff
 from tff_wide.data import FederatedData, plan_round
-from tff_wide.network import Network
+from tff_wide.models import building, costs
+from tff_wide.models.network import Network
+from tff_wide.runtimes import native
 from tff_wide.settings import TrainingSettings
-from tff_wide.trainer import Trainer
+from tff_wide.training.trainer import Trainer
 
 _CASES = {
     "FNN1": ("fnn", 1),
@@ -34,7 +36,7 @@ _REPEATS = flags.DEFINE_integer("repeats", 3, "Turns of each side.", 1)
 
 
 def network_for(settings: TrainingSettings, data: FederatedData) -> Network:
-    return Network(models.build_model(settings, data.input_shape, data.outputs), data.input_shape)
+    return Network(building.build_model(settings, data.input_shape, data.outputs), data.input_shape)
 
 
 @contextlib.contextmanager
@@ -111,7 +113,7 @@ def compare_rounds(name: str) -> None:
         wanted = [*_SIDES.value, *(["torch"] if _TORCH.value else [])]
         sides = {side: stack.enter_context(makers[side]) for side in wanted}
         ms = interleaved(sides | {"product": timed(lambda: products(matrix))}, _REPEATS.value)
-    size = costs.model_size(models.sketch_model(settings, data.input_shape, 10), data.input_shape)
+    size = costs.model_size(building.sketch_model(settings, data.input_shape, 10), data.input_shape)
     flops = costs.round_flops(size, settings, data, np.arange(10))
     times = [ms.get(side, "-") for side in makers]
     ratios = [f"{ms[side] / ms['graph']:.2f}" if side in ms else "-" for side in ("stock", "torch")]

@@ -30,7 +30,7 @@ _CASES = {
 def measure(name: str) -> None:
     from benchmarks.compare import network_for
     from tff_wide import backend
-    from tff_wide.trainer import Trainer
+    from tff_wide.training.trainer import Trainer
 
     backend.configure(None, 10)
     settings, examples, clients = _CASES[name]

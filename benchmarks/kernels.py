@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from absl import app
 
-from analysis.ntk import EmpiricalNTK
+from analysis.theory.ntk import EmpiricalNTK
 from benchmarks.compare import network_for
 from benchmarks.timing import interleaved, noise, timed
 from tff_wide import backend

@@ -1,6 +1,6 @@
 """Narrow and wide networks on IID and non-IID digits, then the theory against training."""
 
-from binaries import sweeping
+from binaries.common import sweeping
 
 main = sweeping.preset_binary("demo", __doc__)
 

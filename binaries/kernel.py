@@ -3,8 +3,8 @@
 from absl import flags
 
 import analysis
-from analysis import reproduction
-from binaries import cli
+from analysis.runs import reproduction
+from binaries.common import cli
 
 
 @cli.binary("kernel", cli.settings_flags)

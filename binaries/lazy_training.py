@@ -1,6 +1,6 @@
 """Fig. 3: drift of the global NTK, a local NTK and the parameters, at several widths."""
 
-from binaries import sweeping
+from binaries.common import sweeping
 
 main = sweeping.preset_binary("lazy_training", __doc__)
 

@@ -1,6 +1,6 @@
 """Fig. 4: the global and a local model against their linearizations, narrow and wide."""
 
-from binaries import sweeping
+from binaries.common import sweeping
 
 main = sweeping.preset_binary("linearization", __doc__)
 

@@ -3,7 +3,7 @@
 import importlib
 import sys
 
-from binaries import cli
+from binaries.common import cli
 
 COMMANDS = {
     "demo": "the whole story in small, on the embedded digits",

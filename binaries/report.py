@@ -3,7 +3,7 @@
 from absl import flags
 
 import analysis
-from binaries import cli, printing
+from binaries.common import cli, printing
 
 
 def _flags(values: flags.FlagValues) -> None:

@@ -1,6 +1,6 @@
 """Fig. 2: the non-IID gap of a narrow and a wide network, at the rate η₀/n."""
 
-from binaries import sweeping
+from binaries.common import sweeping
 
 main = sweeping.preset_binary("scaled_learning_rate", __doc__)
 

@@ -1,6 +1,6 @@
 """Width exponents of the quantities in Theorems 1 and 2, with intervals and an IID control."""
 
-from binaries import sweeping
+from binaries.common import sweeping
 
 main = sweeping.preset_binary("scaling_laws", __doc__)
 

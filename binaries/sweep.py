@@ -2,8 +2,8 @@
 
 from absl import flags
 
-from analysis import reproduction
-from binaries import cli, sweeping
+from analysis.runs import reproduction
+from binaries.common import cli, sweeping
 
 
 @cli.binary("sweep", sweeping.sweep_flags, cli.settings_flags)

@@ -5,8 +5,8 @@ from pathlib import Path
 from absl import flags
 
 import analysis
-from binaries import cli, printing
-from tff_wide.run_folder import RunFolder
+from binaries.common import cli, printing
+from tff_wide.storage.run_folder import RunFolder
 
 
 @cli.binary("train", cli.dry_run_flag, cli.settings_flags)
@@ -14,7 +14,7 @@ def main(values: flags.FlagValues) -> None:
     """Trains one run into --output_dir. The same command resumes it; more --rounds extend it."""
     settings, folder = analysis.Settings(**cli.given_settings(values)), cli.output_dir(values)
     if values.dry_run:
-        from analysis.sweeps import plan_runs
+        from analysis.runs.sweeps import plan_runs
 
         printing.plan(plan_runs({str(folder): settings}, Path()), workers=1)
         return

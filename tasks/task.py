@@ -7,7 +7,8 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from tasks import archives, labels, partitions, public, scaling, subsets
+from tasks import labels, partitions, scaling, subsets
+from tasks.readers import archives, public
 from tasks.settings import TaskSettings
 from tasks.source import Source
 from tff_wide import machine, streams
@@ -41,7 +42,7 @@ def read_source(settings: TaskSettings) -> Source:
     try:
         if not settings.is_table:
             return archives.read_npz(path, sequences=settings.sequences)
-        from tasks import tables  # pandas is slow to import
+        from tasks.readers import tables  # pandas is slow to import
 
         return tables.read_csv(path, settings)
     except OSError as error:

@@ -24,15 +24,15 @@ def random_data(shape=(5,), outputs=3, sizes=(3, 0, 7, 14), seed=0):
 
 
 def network_for(settings, data):
-    from tff_wide.models import build_model
-    from tff_wide.network import Network
+    from tff_wide.models.building import build_model
+    from tff_wide.models.network import Network
 
     return Network(build_model(settings, data.input_shape, data.outputs), data.input_shape)
 
 
 def trained(settings, data, network=None):
     """A trainer after `settings.rounds` rounds."""
-    from tff_wide.trainer import Trainer
+    from tff_wide.training.trainer import Trainer
 
     trainer = Trainer(network or network_for(settings, data), data, settings)
     with trainer.running() as advance:

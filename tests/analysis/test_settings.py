@@ -3,9 +3,9 @@ import dataclasses
 import pytest
 
 from analysis import Settings, UserError
-from analysis.grid import expand
-from analysis.presets import PRESETS
-from analysis.reproduction import make_sweep, preset_sweeps
+from analysis.runs.grid import expand
+from analysis.runs.presets import PRESETS
+from analysis.runs.reproduction import make_sweep, preset_sweeps
 from tff_wide import fields, machine
 
 NUMBERS = [f.name for f in dataclasses.fields(Settings) if fields.value_type(f) in (int, float)]

@@ -8,9 +8,10 @@ import time
 import psutil
 import pytest
 
-from analysis import Settings, workers
+from analysis import Settings
+from analysis.runs import workers
 from tests.helpers import all_gone, command, results_of, started, wait_until
-from tff_wide.run_folder import RunFolder
+from tff_wide.storage.run_folder import RunFolder
 
 
 def test_twenty_kills_at_random_moments_change_nothing(tmp_path):
@@ -86,7 +87,7 @@ def test_a_dead_native_worker_gives_an_error(blobs, tmp_path):
 
 
 def test_the_native_worker_ends_after_an_exception():
-    from tff_wide import native
+    from tff_wide.runtimes import native
 
     before = set(psutil.Process().children())
     with pytest.raises(ZeroDivisionError), native.worker_context():

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tasks import public
+from tasks.readers import public
 from tasks.scaling import scale_inputs
 from tasks.settings import TaskSettings
 from tasks.task import load_task

@@ -1,0 +1,105 @@
+"""Probes: extra columns of metrics.csv. They read a run's weights and keep no state of its own."""
+
+import logging
+from typing import Any
+
+import numpy as np
+
+from analysis import sizing
+from analysis.theory.dynamics import apply_kernel, block_indices, rms
+from analysis.experiment import Experiment
+from tff_wide.models.network import Weights
+from tff_wide.storage.run_folder import Row
+from tff_wide.training.trainer import Probe
+
+_LOG = logging.getLogger(__name__)
+_REMEDY = "Probe a fixed subset with --probe_examples, such as --probe_examples=200."
+
+
+def build_probes(experiment: Experiment) -> list[Probe]:
+    kinds: dict[str, Any] = {"ntk": _KernelProbe, "linearization": _LinearizationProbe}
+    return [kind(experiment) for name, kind in kinds.items() if name in experiment.settings.probes]
+
+
+class _Probe:
+    def __init__(self, experiment: Experiment) -> None:
+        self._experiment, self._client = experiment, experiment.settings.probe_client
+        indices = experiment.probe_indices()
+        self._x = experiment.data.x_train[indices]
+        self._own = np.flatnonzero(experiment.data.client_train[indices] == self._client)
+        self._rows = len(indices) * experiment.data.outputs
+
+    def _client_weights(self, round_: int, local: dict[int, Weights]) -> Weights | None:
+        """The probed client's model, or None where it took no part in the round."""
+        federated = self._experiment.settings.algorithm != "centralized"
+        if round_ == 0 and federated and len(self._own):
+            return self._experiment.initial_weights
+        return local.get(self._client)
+
+
+class _KernelProbe(_Probe):
+    """Drift of the global and a local NTK (Eqs. 25 and 26), relative and absolute."""
+
+    def __init__(self, experiment: Experiment) -> None:
+        super().__init__(experiment)
+        sizing.require_kernels_fit(self._rows, self._rows, 4, _REMEDY)
+        self._initial = experiment.initial_kernel("empirical", self._x)
+        self._initial_local = self._initial[:, block_indices(self._own, experiment.data.outputs)]
+
+    def __call__(self, round_: int, weights: Weights, local: dict[int, Weights]) -> Row:
+        ntk, own = self._experiment.ntk, self._client_weights(round_, local)
+        if round_ == 0:
+            kernel, block = self._initial, self._initial_local
+        else:
+            kernel = ntk(weights, self._x)
+            block = ntk(own, self._x, self._x[self._own]) if own else self._initial_local
+        local_drift = _drift("local_ntk_drift", block, self._initial_local if own else None)
+        return _drift("ntk_drift", kernel, self._initial) | local_drift
+
+
+def _drift(name: str, kernel: np.ndarray, initial: np.ndarray | None) -> dict[str, float | None]:
+    if initial is None:
+        return {name: None, f"{name}_absolute": None}
+    distance = np.linalg.norm(kernel - initial)
+    return {name: float(distance / np.linalg.norm(initial)), f"{name}_absolute": float(distance)}
+
+
+class _LinearizationProbe(_Probe):
+    """Distances in function space: to the linear models, and between the clients."""
+
+    def __init__(self, experiment: Experiment) -> None:
+        super().__init__(experiment)
+        self._dynamics = None
+        reason = experiment.obstacle_to_theory()
+        if not reason and len(self._x) < len(experiment.data.x_train):
+            reason = "--probe_examples leaves some out"
+        if reason:
+            _LOG.warning(
+                "width_error and local_step_error are left out: they need plain full-batch MSE "
+                "FedAvg and the kernel of all training examples, and %s.",
+                reason,
+            )
+        else:
+            sizing.require_kernels_fit(self._rows, self._rows, 5, _REMEDY)
+            self._dynamics = experiment.dynamics()
+            self._initial_outputs = experiment.outputs(experiment.initial_weights, self._x)
+
+    def __call__(self, round_: int, weights: Weights, local: dict[int, Weights]) -> Row:
+        network, linear = self._experiment.outputs, self._experiment.linear_outputs
+        outputs, own = network(weights, self._x), self._client_weights(round_, local)
+        own_x = self._x[self._own]
+        distances = [rms(network(theta, self._x) - outputs) for theta in local.values()]
+        sizes = self._experiment.data.sizes[list(local)]
+        row = {
+            "linearization_gap": rms(linear(weights, self._x) - outputs),
+            "local_linearization_gap": rms(linear(own, own_x) - network(own, own_x))
+            if own
+            else None,
+            "client_disagreement": float(np.average(distances, weights=sizes)) if local else None,
+        }
+        if dynamics := self._dynamics:
+            fedavg = apply_kernel(dynamics.kernel, dynamics.fedavg(round_))
+            centralized = apply_kernel(dynamics.kernel, dynamics.centralized(round_))
+            row["width_error"] = rms(outputs - self._initial_outputs - fedavg)
+            row["local_step_error"] = rms(fedavg - centralized)
+        return row

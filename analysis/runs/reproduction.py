@@ -1,0 +1,94 @@
+"""Joins presets and a user's changes into sweeps."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from analysis import grid as grids
+from analysis.runs.grid import Grid
+from analysis.runs.presets import MINI_MNIST, PRESETS
+from analysis.settings import Settings
+from tff_wide.errors import UserError
+from tff_wide.settings import OPTION_NAMES
+
+_LOG = logging.getLogger(__name__)
+_RATES = {"learning_rate", "eta0"}
+_CHOOSE_DATA = {"dataset", "classes", "train_per_class", "test_per_class", "probe_examples"}
+
+
+class Sweep(NamedTuple):
+    """The arguments of one call of `sweep`, and whether predictions follow it."""
+
+    settings: Settings
+    folder: Path
+    grid: Grid
+    seeds: int
+    predict: bool = False
+
+
+def make_sweep(values: Mapping[str, Any], folder: Path, grid: Grid, seeds: int) -> Sweep:
+    """A sweep from flags, which may include options that only some of its algorithms take."""
+    options = {
+        name: [values[name]] for name in OPTION_NAMES if name in values and "algorithm" in grid
+    }
+    shared = {name: value for name, value in values.items() if name not in {*options, *grid}}
+    if grid.get("dataset"):  # the flags of a .csv need one
+        shared["dataset"] = grid["dataset"][0]
+    sweep = Sweep(Settings(**shared), folder, {**options, **grid}, seeds)
+    grids.expand(sweep.settings, sweep.grid, seeds)  # checks every cell
+    return sweep
+
+
+def preset_sweeps(
+    experiment: str,
+    preset: str,
+    root: Path,
+    changes: Mapping[str, Any],
+    grid: Grid,
+    seeds: int | None,
+) -> list[Sweep]:
+    """The sweeps of a preset. `changes` and `grid` replace its values; a `model` picks its part."""
+    parts = PRESETS[experiment][preset]
+    in_subfolders = len(parts) > 1
+    if "model" in changes and "fnn" in parts:
+        name = changes["model"] if changes["model"] in parts else "fnn"
+        parts = {name: parts[name]}
+    sweeps = []
+    for name, part in parts.items():
+        values = _without(part.settings, {*changes, *grid})
+        axes = {key: axis for key, axis in part.grid.items() if key not in changes}
+        count = 1 if seeds is None and "seed" in grid else part.seeds if seeds is None else seeds
+        sweep = make_sweep(
+            values | dict(changes), root / name if in_subfolders else root, axes | dict(grid), count
+        )
+        sweeps.append(sweep._replace(predict=part.predict))
+    return sweeps
+
+
+def theory_settings(changes: Mapping[str, Any]) -> Settings:
+    """Settings for `kernel` and `predict`. All the embedded digits would not fit in a kernel."""
+    if _CHOOSE_DATA & changes.keys():
+        return Settings(**changes)
+    preset = _without(MINI_MNIST | {"width_factor": 64}, set(changes))
+    _LOG.info("Using the setting of Fig. 3: %s", " ".join(f"--{k}={v}" for k, v in preset.items()))
+    return Settings(**preset, **changes)
+
+
+def _without(preset: Mapping[str, Any], given: set[str]) -> dict[str, Any]:
+    """The values of a preset that the user has not replaced. Either rate replaces both."""
+    replaced = given | _RATES if given & _RATES else given
+    return {name: value for name, value in preset.items() if name not in replaced}
+
+
+def add_predictions(sweep: Sweep, states: Mapping[str, str]) -> None:
+    """Stores the kernel's curves in each finished FedAvg run that the theory covers."""
+    from analysis.runs import predictions
+
+    cells = grids.place(grids.expand(sweep.settings, sweep.grid, sweep.seeds), sweep.folder)
+    for name, cell in cells.items():
+        if cell.algorithm == "fedavg" and states[name] == "finished":
+            try:
+                predictions.predict(cell, sweep.folder / name)
+            except UserError as error:
+                _LOG.warning("%s has no prediction. %s", name, error)

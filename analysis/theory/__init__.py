@@ -1,0 +1,1 @@
+"""Kernels and linearized models: Theorems 1 to 3."""

@@ -1,0 +1,1 @@
+"""From a file, a name or a Python object to examples."""

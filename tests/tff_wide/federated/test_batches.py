@@ -1,0 +1,67 @@
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.helpers import random_data
+from tff_wide.backend import tf
+from tff_wide.data import plan_round
+from tff_wide.federated.batches import flip_and_crop
+from tff_wide.settings import TrainingSettings
+
+
+def batches_of(plan):
+    parts = np.split(plan.examples, plan.starts[1:])
+    return {c: p.reshape(s) for c, p, s in zip(plan.clients, parts, plan.shapes, strict=True)}
+
+
+@given(
+    sizes=st.lists(st.integers(0, 30), min_size=1, max_size=6).filter(any),
+    batch=st.integers(0, 12),
+    steps=st.integers(1, 9),
+)
+def test_batches_are_whole_and_a_clients_own(sizes, batch, steps):
+    data = random_data(sizes=sizes)
+    drawn = batches_of(plan_round(data, TrainingSettings(batch_size=batch, local_steps=steps), 1))
+    assert list(drawn) == list(np.flatnonzero(sizes))
+    for client, batches in drawn.items():
+        size = sizes[client]
+        assert (data.client_train[batches] == client).all()
+        assert batches.shape == ((steps, batch) if 0 < batch < size else (1, size))
+        first_pass = batches[: size // batches.shape[1]]
+        assert len(np.unique(first_pass)) == first_pass.size
+
+
+def test_batches_depend_on_seed_client_and_round_only():
+    data = random_data(sizes=(40, 40, 40))
+
+    def drawn(round_=1, **changes):
+        return batches_of(plan_round(data, TrainingSettings(batch_size=4, **changes), round_))
+
+    ((client, sampled),) = drawn(clients_per_round=1, width_factor=9, algorithm="scaffold").items()
+    assert np.array_equal(sampled, drawn()[client])
+    assert not np.array_equal(drawn()[0], drawn(round_=2)[0])
+    assert not np.array_equal(drawn()[0], drawn(seed=1)[0])
+
+
+def test_cohorts_are_uniform_over_the_clients_that_have_data():
+    data, settings = random_data(sizes=(1, 0, 5, 50)), TrainingSettings(clients_per_round=2)
+    counts = np.bincount(
+        np.concatenate([plan_round(data, settings, r).clients for r in range(600)])
+    )
+    assert counts[1] == 0
+    np.testing.assert_allclose(counts[[0, 2, 3]], 400, atol=40)
+
+
+def test_augmentation_gives_every_flip_and_shift_and_nothing_else():
+    image = np.arange(1.0, 61).reshape(5, 6, 2)
+    padded = np.pad(image, [(4, 4), (4, 4), (0, 0)])
+    expected = {
+        padded[top : top + 5, left : left + 6][:, ::way].tobytes()
+        for top in range(9)
+        for left in range(9)
+        for way in (1, -1)
+    }
+    drawn = flip_and_crop(
+        tf.constant(np.tile(image, (3000, 1, 1, 1))), tf.constant([1, 2], tf.int64)
+    )
+    assert {result.tobytes() for result in drawn.numpy()} == expected

@@ -1,0 +1,191 @@
+import dataclasses
+import gc
+
+import numpy as np
+import pytest
+
+from tests.helpers import NumpyFNN, flat, network_for, numpy_training, random_data, trained
+from tff_wide.backend import tf, tff
+from tff_wide.data import plan_round
+from tff_wide.federated import batches, factored
+from tff_wide.federated.client import ClientUpdate
+from tff_wide.federated.computation import build_round
+from tff_wide.federated.values import ClientData, ServerState
+from tff_wide.models.network import Network
+from tff_wide.runtimes import lowering
+from tff_wide.settings import TrainingSettings
+from tff_wide.training.trainer import Trainer
+
+BASE = TrainingSettings(
+    width_factor=1, dtype="float64", rounds=3, local_steps=3, batch_size=4, loss="cross_entropy"
+)
+DATA = random_data()
+
+
+def changed(**changes):
+    return dataclasses.replace(BASE, **changes)
+
+
+def weights(trainer):
+    return flat(*trainer.state.weights)
+
+
+def assert_matches_numpy(settings, data):
+    network = network_for(settings, data)
+    oracle = NumpyFNN(network.model.get_weights(), settings.loss)
+    rate = settings.eta0 / (8 * settings.width_factor) if settings.eta0 else 0.1
+    theta, divergence = numpy_training(oracle, data, settings, rate)
+    trainer = trained(settings, data, network)
+    assert np.abs(theta - oracle.initial).max() > 1e-4
+    np.testing.assert_allclose(weights(trainer), theta, rtol=0, atol=1e-12)
+    assert trainer.divergence == pytest.approx(divergence, abs=1e-12)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"loss": "mse", "batch_size": 0, "eta0": 0.5},
+        {"weight_decay": 0.05, "clip_norm": 0.4, "clients_per_round": 2},
+        {"algorithm": "fedprox", "prox_mu": 0.7, "weight_decay": 0.05, "clients_per_round": 2},
+        {"algorithm": "scaffold", "clip_norm": 0.4},
+        {"algorithm": "scaffold", "server_learning_rate": 0.8, "clients_per_round": 2, "rounds": 5},
+        {"algorithm": "fedavgm", "server_learning_rate": 0.8, "server_momentum": 0.6},
+        {"algorithm": "fedadam", "server_learning_rate": 0.02, "server_momentum": 0.8},
+    ],
+    ids=str,
+)
+def test_matches_numpy_on_unequal_clients(changes):
+    assert_matches_numpy(changed(**changes), DATA)
+
+
+@pytest.mark.parametrize(
+    "changes", [{}, {"algorithm": "fedprox", "prox_mu": 0.7, "weight_decay": 0.05, "clip_norm": 2}]
+)
+def test_factored_wide_kernels_match_numpy(changes):
+    settings, data = changed(width_factor=64, rounds=2, **changes), random_data(shape=(600,))
+    assert sorted(factored.factored_layers(network_for(settings, data), rows=12)) == [0, 2]
+    assert_matches_numpy(settings, data)
+
+
+def test_a_factored_cnn_matches_its_plain_eager_steps():
+    settings, data = changed(model="cnn", width_factor=6, rounds=1), random_data((16, 16, 1))
+    network = network_for(settings, data)
+    assert factored.factored_layers(network, rows=12)
+    resident, start = (data.x_train, data.y_train), network.initial_weights()
+    last = batches.client_data(*resident, plan_round(data, settings, 1), 2, settings)
+    plain = ClientUpdate(network, settings)(start, (), last).weights(start)
+    local = trained(settings, data, network).local_weights()[3]
+    np.testing.assert_allclose(flat(*local), flat(*plain), rtol=0, atol=1e-13)
+
+
+def test_averaging_adds_no_rounding_to_weights_that_stand_still():
+    settings = changed(dtype="float32", learning_rate=1e-30)
+    arrays = ("x_train", "y_train", "x_test", "y_test")
+    data = dataclasses.replace(DATA, **{a: getattr(DATA, a).astype(np.float32) for a in arrays})
+    network = network_for(settings, data)
+    assert np.array_equal(weights(trained(settings, data, network)), flat(network.model.weights))
+
+
+def test_one_full_batch_step_is_centralized_gd():
+    federated = trained(changed(local_steps=1, batch_size=0, rounds=6), DATA)
+    pooled = trained(changed(local_steps=3, batch_size=0, rounds=2, algorithm="centralized"), DATA)
+    np.testing.assert_allclose(weights(federated), weights(pooled), rtol=0, atol=1e-13)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"algorithm": "fedprox", "prox_mu": 0},
+        {"algorithm": "fedavgm", "server_momentum": 0},
+        {"algorithm": "scaffold", "rounds": 1},
+        {"algorithm": "scaffold", "local_steps": 1, "batch_size": 0},
+        {"clients_per_round": 3},
+    ],
+    ids=str,
+)
+def test_variants_reduce_to_fedavg(changes):
+    shared = {
+        key: changes[key] for key in ("rounds", "local_steps", "batch_size") if key in changes
+    }
+    variant, fedavg = trained(changed(**changes), DATA), trained(changed(**shared), DATA)
+    np.testing.assert_allclose(weights(variant), weights(fedavg), rtol=0, atol=1e-13)
+
+
+@pytest.mark.parametrize(
+    ("changes", "shape"),
+    [
+        ({"algorithm": "scaffold", "clients_per_round": 2}, (5,)),
+        ({"model": "cnn", "augment": True}, (16, 16, 1)),
+        ({"model": "resnet"}, (6, 6, 2)),
+        ({"model": "tests.user_models:noisy", "algorithm": "fedadam"}, (5,)),
+    ],
+    ids=["fnn", "cnn", "resnet", "own"],
+)
+def test_graph_equals_native(changes, shape, caplog):
+    settings, data = changed(rounds=2, local_steps=2, **changes), random_data(shape)
+    graph = trained(settings, data)
+    assert "all network interfaces" not in caplog.text
+    native = trained(dataclasses.replace(settings, runtime="native"), data)
+    assert "all network interfaces" in caplog.text
+    np.testing.assert_allclose(weights(graph), weights(native), rtol=0, atol=1e-10)
+    assert graph.divergence == pytest.approx(native.divergence, abs=1e-10)
+
+
+def test_running_means_are_averaged_by_client_size():
+    model = tf.keras.Sequential(
+        [tf.keras.layers.BatchNormalization(momentum=0.0, input_shape=(1,))]
+    )
+    network = Network(model, (1,))
+    computation = build_round(network, TrainingSettings(loss="mse", local_steps=1))
+    clients = [
+        ClientData(np.full((1, size, 1), mean), np.zeros((1, size, 1)), size / 40, [0, 0])
+        for mean, size in ((0.0, 10), (4.0, 30))
+    ]
+    with tff.framework.get_context_stack().install(lowering.GraphContext()):
+        output = computation(ServerState(network.initial_weights()), clients)
+    assert [float(client.statistics[0]) for client in output.clients] == [0, 4]
+    assert float(output.state.weights.statistics[0]) == 3
+
+
+def test_loop_bodies_survive_garbage_collection():
+    trainer = Trainer(network_for(BASE, DATA), DATA, BASE)
+    with trainer.running() as advance:
+        gc.collect()
+        assert advance()
+
+
+def test_the_graph_does_not_grow_with_clients_or_steps():
+    def nodes(clients, steps):
+        network = network_for(BASE, DATA)
+        run = lowering.lower(build_round(network, changed(local_steps=steps)), clients=clients)
+        data = ClientData(DATA.x_train[None], DATA.y_train[None], np.float64(1), np.zeros(2, int))
+        at_clients = lowering.AtClients(lambda _: tf.nest.map_structure(tf.constant, data))
+        traced = tf.function(lambda: run(ServerState(network.initial_weights()), at_clients).state)
+        graph = traced.get_concrete_function().graph.as_graph_def()
+        return len(graph.node) + sum(len(f.node_def) for f in graph.library.function)
+
+    assert nodes(3, 2) == nodes(300, 200)
+
+
+def test_measurements_follow_their_definitions():
+    settings = changed(loss="mse", rounds=2, weight_decay=0.1)
+    trainer = trained(settings, DATA)
+    oracle = NumpyFNN(trainer.network.model.get_weights(), "mse")
+    row, clients = trainer.measure()
+
+    def accuracy(theta):
+        outputs = oracle.forward(flat(theta.trainable), DATA.x_test)[0]
+        return np.mean(outputs.argmax(1) == DATA.y_test.argmax(1))
+
+    residual = oracle.forward(weights(trainer), DATA.x_train)[0] - DATA.y_train
+    local = [accuracy(theta) for theta in trainer.local_weights().values()]
+    assert [client["client"] for client in clients] == [0, 2, 3]
+    assert row["train_loss"] == pytest.approx(np.sum(residual**2) / 2 / 24, rel=1e-12)
+    assert row["test_accuracy"] == accuracy(trainer.state.weights)
+    assert row["local_test_accuracy"] == pytest.approx(np.dot(local, [3, 7, 14]) / 24)
+    assert row["parameter_drift"] == pytest.approx(
+        np.linalg.norm(weights(trainer) - oracle.initial)
+    )
+    assert row["bytes_communicated"] == 2 * 3 * 2 * 8 * len(oracle.initial)
+    assert row["train_flops"] == 2 * 3 * (3 + 4 + 4) * 6 * (5 * 8 + 8 * 8 + 8 * 3)

@@ -1,0 +1,1 @@
+"""The round: the clients' local steps and the server's weighted average."""

@@ -1,0 +1,1 @@
+"""Executes the round, in this process or on TFF's own executor."""

@@ -1,0 +1,271 @@
+"""Lowers a TFF federated computation to TensorFlow operations in this process.
+
+`lower(computation)` evaluates the computation's syntax tree while TensorFlow traces. Structs are
+tuples, a value at the server is just its value, and a value at the clients is an `AtClients`.
+Clients run in a `tf.while_loop`, so the graph does not grow with their number.
+"""
+
+import atexit
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from tff_wide.backend import tf, tff
+
+# isort: split
+from tensorflow.python.saved_model import function_deserialization
+from tensorflow_federated.python.core.backends.native import compiler
+from tensorflow_federated.python.core.environments.tensorflow_frontend import tensorflow_computation
+
+blocks = tff.framework
+
+
+@dataclasses.dataclass(frozen=True)
+class AtClients:
+    """A value at the clients, as a function from a client's position to its tensors."""
+
+    read: Callable[[tf.Tensor], Any]
+
+
+def lower(computation: tff.Computation, *, clients: Any, parallel: int = 1) -> Callable[..., Any]:
+    """A function to call inside a `tf.function`, with the computation's arguments in order.
+
+    Args:
+        computation: Built from broadcast, map, zip, sum and mean.
+        clients: How many clients there are, as an int or a tensor.
+        parallel: How many may run at once. Sums are in client order, so results do not change.
+    """
+    function = _Evaluator(clients, parallel).evaluate(computation.to_building_block(), {})
+
+    def call(*arguments: Any) -> Any:
+        result = function(arguments[0] if len(arguments) == 1 else arguments)
+        return _in_containers(result, computation.type_signature.result)
+
+    return call
+
+
+class ClientStore:
+    """One structure of tensors per client, held without stacking or copying them."""
+
+    def __init__(self, spec: Any, lists: Sequence[tf.Tensor]) -> None:
+        self.spec, self.lists = spec, lists
+
+    @classmethod
+    def collect(cls, value: AtClients, spec: Any, clients: Any, parallel: int = 1) -> "ClientStore":
+        """Computes `value`, which has the tensor specs `spec`, for each client in a loop."""
+
+        def body(client: tf.Tensor, lists: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
+            items = tf.nest.flatten(value.read(client))
+            return client + 1, [
+                tf.raw_ops.TensorListSetItem(input_handle=handle, index=client, item=item)
+                for handle, item in zip(lists, items, strict=True)
+            ]
+
+        empty = [
+            tf.raw_ops.TensorListReserve(
+                element_shape=-1, num_elements=clients, element_dtype=leaf.dtype
+            )
+            for leaf in tf.nest.flatten(spec)
+        ]
+        loop = tf.while_loop(
+            lambda client, _: client < clients, body, (0, empty), parallel_iterations=parallel
+        )
+        return cls(spec, loop[1])
+
+    def __getitem__(self, client: Any) -> Any:
+        items = [
+            tf.ensure_shape(
+                tf.raw_ops.TensorListGetItem(
+                    input_handle=handle, index=client, element_shape=-1, element_dtype=leaf.dtype
+                ),
+                leaf.shape,
+            )
+            for handle, leaf in zip(self.lists, tf.nest.flatten(self.spec), strict=True)
+        ]
+        return tf.nest.pack_sequence_as(self.spec, items)
+
+
+class GraphContext(tff.framework.SyncContext):
+    """A TFF execution context on `lower`. Values at the clients go in and come out as lists."""
+
+    def invoke(self, comp: tff.Computation, arg: Any) -> Any:
+        sizes = set()
+
+        def to_tensors(value: Any, type_: tff.Type) -> Any:
+            if isinstance(type_, tff.StructType):
+                return tuple(to_tensors(v, t) for v, t in zip(value, type_, strict=True))
+            if not isinstance(type_, tff.FederatedType):
+                return tf.convert_to_tensor(value, type_.dtype)
+            if type_.placement is tff.SERVER:
+                return to_tensors(value, type_.member)
+            sizes.add(len(value))
+            members = [to_tensors(member, type_.member) for member in value]
+            return AtClients(lambda i: tf.switch_case(i, [lambda m=m: m for m in members]))
+
+        def to_list(value: Any) -> Any:
+            if not isinstance(value, AtClients):
+                return value
+            return [value.read(tf.constant(client)) for client in range(clients)]
+
+        argument = to_tensors(arg, comp.type_signature.parameter)
+        (clients,) = sizes or {0}
+        lowered = lower(comp, clients=clients)
+        return tf.function(
+            lambda: tf.nest.map_structure(to_list, lowered(argument)), autograph=False
+        )()
+
+
+# TFF's unused default context prints an error if it is still there at interpreter shutdown.
+atexit.register(tff.framework.set_default_context, GraphContext())
+
+
+class _Evaluator:
+    def __init__(self, clients: Any, parallel: int) -> None:
+        self._clients, self._parallel = clients, parallel
+
+    def evaluate(self, node: Any, scope: Mapping[str, Any]) -> Any:
+        match node:
+            case blocks.Reference():
+                return scope[node.name]
+            case blocks.Selection():
+                return self.evaluate(node.source, scope)[node.as_index()]
+            case blocks.Struct():
+                return tuple(self.evaluate(element, scope) for element in node)
+            case blocks.Literal():
+                return tf.constant(node.value, node.type_signature.dtype)
+            case blocks.Lambda():
+                name = node.parameter_name
+                return lambda argument: self.evaluate(node.result, {**scope, name: argument})
+            case blocks.Block():
+                for name, value in node.locals:
+                    scope = {**scope, name: self.evaluate(value, scope)}
+                return self.evaluate(node.result, scope)
+            case blocks.Call(function=blocks.Intrinsic()):
+                return self._intrinsic(node, self.evaluate(node.argument, scope))
+            case blocks.Call():
+                argument = None if node.argument is None else self.evaluate(node.argument, scope)
+                return self.evaluate(node.function, scope)(argument)
+            case blocks.CompiledComputation():
+                return functools.partial(_import_graph, node)
+        raise NotImplementedError(f"The graph runtime cannot lower {type(node).__name__}.")
+
+    def _intrinsic(self, call: Any, argument: Any) -> Any:
+        uri = call.function.uri
+        match uri:
+            case "federated_zip_at_server" | "federated_value_at_server":
+                return argument
+            case "federated_apply":
+                return argument[0](argument[1])
+            case "federated_broadcast" | "federated_value_at_clients":
+                return AtClients(lambda _: argument)
+            case "federated_zip_at_clients":
+                return AtClients(lambda i: tf.nest.map_structure(lambda v: v.read(i), argument))
+            case "federated_map" | "federated_map_all_equal":
+                function, value = argument
+                mapped = AtClients(lambda i: function(value.read(i)))
+                if _only_selects(call.argument):
+                    return mapped
+                spec = _spec(call.type_signature.member)
+                store = ClientStore.collect(mapped, spec, self._clients, self._parallel)
+                return AtClients(store.__getitem__)
+            case "federated_sum":
+                return self._sum(argument.read)
+            case "federated_mean":
+                return self._mean(argument, AtClients(lambda _: tf.constant(1.0)))
+            case "federated_weighted_mean":
+                return self._mean(*argument)
+        raise NotImplementedError(f"The graph runtime cannot lower {uri}.")
+
+    def _mean(self, value: AtClients, weight: AtClients) -> Any:
+        total = self._sum(weight.read)
+
+        def term(client: tf.Tensor) -> Any:
+            share = weight.read(client) / total
+            return tf.nest.map_structure(lambda v: v * tf.cast(share, v.dtype), value.read(client))
+
+        return self._sum(term)
+
+    def _sum(self, term: Callable[[tf.Tensor], Any]) -> Any:
+        return tf.while_loop(
+            lambda client, _: client < self._clients,
+            lambda client, sum_: (client + 1, tf.nest.map_structure(tf.add, sum_, term(client))),
+            (1, term(tf.constant(0))),
+            parallel_iterations=self._parallel,
+        )[1]
+
+
+def _only_selects(argument: Any) -> bool:
+    """Whether a map's function only rearranges its input, so that it needs no loop."""
+    if not isinstance(argument, blocks.Struct) or not isinstance(argument[0], blocks.Lambda):
+        return False
+    node = argument[0].result
+    while isinstance(node, blocks.Selection):
+        node = node.source
+    return isinstance(node, blocks.Reference)
+
+
+def _spec(type_: tff.Type) -> Any:
+    if isinstance(type_, tff.StructType):
+        return tuple(_spec(element) for element in type_)
+    return tf.TensorSpec(type_.shape, type_.dtype)
+
+
+def _in_containers(value: Any, type_: tff.Type) -> Any:
+    """Gives plain tuples back the named tuples that the computation returned."""
+    if isinstance(type_, tff.FederatedType):
+        if type_.placement is tff.SERVER:
+            return _in_containers(value, type_.member)
+        return AtClients(lambda client: _in_containers(value.read(client), type_.member))
+    if not isinstance(type_, tff.StructType):
+        return value
+    elements = [_in_containers(v, t) for v, t in zip(value, type_, strict=True)]
+    return getattr(type_.python_container, "_make", tuple)(elements)
+
+
+def _import_graph(node: Any, argument: Any) -> Any:
+    """Inlines a TensorFlow block of the computation into the graph being traced."""
+    proto = node.proto.tensorflow
+    graph_def = tf.compat.v1.GraphDef()
+    proto.graph_def.Unpack(graph_def)
+
+    # Loop bodies imported with the graph would vanish at garbage collection. They are loaded
+    # as functions instead, and live as long as the outermost graph.
+    functions = function_deserialization.load_function_def_library(graph_def.library)
+    graph = tf.compat.v1.get_default_graph()
+    for function in functions.values():
+        function.add_to_graph(graph)
+    while getattr(getattr(graph, "outer_graph", None), "building_function", False):
+        graph = graph.outer_graph
+    graph.add_to_collection("tff_wide_functions", functions)
+    for node_def in graph_def.node:
+        function_deserialization.fix_node_def(node_def, functions, "")
+    graph_def.ClearField("library")
+
+    inputs = [] if argument is None else tf.nest.flatten(argument)
+    names = _tensor_names(proto.parameter)
+    outputs = tf.graph_util.import_graph_def(
+        graph_def,
+        input_map={name: tf.identity(x) for name, x in zip(names, inputs, strict=True)},
+        return_elements=_tensor_names(proto.result),
+    )
+    spec = _spec(node.type_signature.result)
+    for output, leaf in zip(outputs or [], tf.nest.flatten(spec), strict=True):
+        output.set_shape(leaf.shape)
+    return tf.nest.pack_sequence_as(spec, outputs or [])
+
+
+def _tensor_names(binding: Any) -> list[str]:
+    if binding.HasField("tensor"):
+        return [binding.tensor.tensor_name]
+    return [name for element in binding.struct.element for name in _tensor_names(element)]
+
+
+def native_context(executors: tff.framework.ExecutorFactory) -> tff.framework.SyncContext:
+    """TFF's native context, on executors of our choosing."""
+    return tff.framework.SyncExecutionContext(
+        executor_fn=executors,
+        compiler_fn=compiler.desugar_and_transform_to_native,
+        transform_args=tensorflow_computation.transform_args,
+        transform_result=tensorflow_computation.transform_result,
+    )
