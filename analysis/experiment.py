@@ -18,9 +18,8 @@ from tff_wide.data import batch_sizes, cohort_size, plan_round
 from tff_wide.errors import UserError
 from tff_wide.federated import batches
 from tff_wide.federated.client import ClientUpdate
-from tff_wide.models import building, validation
-from tff_wide.models.network import Network, Weights
-from tff_wide.settings import FAMILIES
+from tff_wide.models import assembly
+from tff_wide.models.network import Weights
 
 KERNELS = ("empirical", "analytic", "limit")
 
@@ -42,10 +41,7 @@ class Experiment:
         self.task = load_task(settings)
         self.settings, self.data = self.task.settings, self.task.data
         sizing.require_run_fits(self.task)
-        model = building.build_model(self.settings, self.data.input_shape, self.data.outputs)
-        self.network = Network(model, self.data.input_shape)
-        if settings.model not in FAMILIES:
-            validation.check_network(self.network, self.data, str(self.settings.loss))
+        self.network, self._model_hash, _ = assembly.assemble(self.settings, self.data)
         self.width, self.initial_weights = self.network.width, self.network.initial_weights()
         self._memory_budget = memory_budget
 
@@ -62,12 +58,9 @@ class Experiment:
         """η₀, also where the settings give the rate η itself."""
         return self.settings.eta0 or self.settings.rate(self.width) * self.width
 
-    def hashes(self) -> dict[str, str]:
+    def hashes(self) -> dict[str, str | None]:
         """What the settings only point to: the data, and a user's model."""
-        own = self.settings.model not in FAMILIES
-        return {"data_hash": self.task.data_hash} | (
-            {"model_hash": self.network.digest()} if own else {}
-        )
+        return {"data_hash": self.task.data_hash, "model_hash": self._model_hash}
 
     def load_weights(self, path: str | Path) -> Weights:
         """Reads a run's initial_weights.npz or final_weights.npz."""

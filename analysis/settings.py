@@ -1,14 +1,13 @@
 """Every setting of a run, in one frozen object."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any
 
 from tasks.settings import TaskSettings
 from tasks.source import DEFAULT_CLIENTS
 from tff_wide.errors import UserError
-from tff_wide.fields import setting
-from tff_wide.settings import ALGORITHM_OPTIONS
+from tff_wide.fields import Stored, setting, stored
+from tff_wide.storage.config import RunConfig
 
 # These may differ when a run is started again. A different `threads` gives a warning.
 _FREE_ON_RESUME = ("rounds", "checkpoint_every", "data_dir", "threads")
@@ -38,33 +37,34 @@ class Settings(TaskSettings):
         """A copy with some settings changed."""
         return dataclasses.replace(self, **changes)
 
-    def resolved(self) -> dict[str, Any]:
+    def resolved(self) -> dict[str, Stored]:
         """The settings as config.json holds them, with the defaults that depend on others."""
-        values = {k: list(v) if isinstance(v, tuple) else v for k, v in vars(self).items()}
-        values |= {name: self.option(name) for name in ALGORITHM_OPTIONS[self.algorithm]}
+        values = {name: stored(value) for name, value in vars(self).items()}
+        values |= self.options
         rate = None if self.eta0 else self.rate(width=1)
         return values | {"learning_rate": rate, "init": self.initialization}
 
-    def differences(self, config: Mapping[str, Any]) -> list[str]:
+    def differences(self, config: RunConfig) -> list[str]:
         """How these settings would change the run that `config` describes."""
-        task = config.get("task") if self.task == "auto" else self.task
+        task = config.settings.get("task") if self.task == "auto" else self.task
         decided = {
             "task": task,
             "loss": self.loss or ("mse" if task == "regression" else "cross_entropy"),
-            "clients": self.clients or config.get("default_clients", DEFAULT_CLIENTS),
+            "clients": self.clients or config.default_clients or DEFAULT_CLIENTS,
         }
         defaults = Settings().resolved()
         return [
-            f"--{name} is {_shown(value)} here and {_shown(stored)} there"
+            f"--{name} is {_shown(value)} here and {_shown(there)} there"
             for name, value in (self.resolved() | decided).items()
-            if name not in _FREE_ON_RESUME and value != (stored := config.get(name, defaults[name]))
+            if name not in _FREE_ON_RESUME
+            and value != (there := config.settings.get(name, defaults[name]))
         ]
 
 
 NAMES = tuple(field.name for field in dataclasses.fields(Settings))
 
 
-def _shown(value: Any) -> str:
+def _shown(value: Stored) -> str:
     if value is None or value == []:
         return "not set"
     return ",".join(value) if isinstance(value, list) else str(value)

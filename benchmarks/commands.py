@@ -46,7 +46,7 @@ def measure(name: str, arguments: str, folder: Path) -> None:
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     cut = False
     while (ended := os.wait4(process.pid, os.WNOHANG))[0] == 0:
-        if not cut and name.startswith("to the first round") and run.status()["round"] >= 1:
+        if not cut and name.startswith("to the first round") and run.status().round >= 1:
             os.kill(process.pid, 9)
             cut = True
         time.sleep(0.02)

@@ -123,7 +123,7 @@ def compare_rounds(name: str) -> None:
 
 def main(_: Sequence[str]) -> None:
     logging.set_verbosity(logging.WARNING)
-    print(f"Median ms per round on {backend.configure(None, 10)[0]} threads, {backend.device()}.\n")
+    print(f"Median ms per round on {backend.configure(None, 1)[0]} threads, {backend.device()}.\n")
     columns = (
         "graph",
         "stock TFF",

@@ -13,7 +13,9 @@ PARTITIONS = ("iid", "dirichlet", "dirichlet_per_client", "class_exclusive", "na
 class TaskSettings(TrainingSettings):
     """Training settings, with the data that they apply to."""
 
-    dataset: str = setting("mnist5k", "mnist5k, a tensorflow-datasets name, a .npz or a .csv.")
+    dataset: str = setting(
+        "mnist5k", "mnist5k, a tensorflow-datasets name, a .npz or a .csv.", objects=True
+    )
     data_dir: str | None = setting(None, "TFDS's folder. Default: ~/tensorflow_datasets.")
     classes: tuple[str, ...] = setting((), "Keep only these classes, in this order, e.g. 0,1.")
     train_per_class: int | None = setting(None, "Training examples per class.", at_least=1)

@@ -24,11 +24,10 @@ __all__ = ["configure", "device", "parallelism", "tf", "tff"]
 tf.get_logger().setLevel(logging.ERROR)
 
 
-def configure(threads: int | None, clients: int = 1) -> tuple[int, int]:
+def configure(threads: int | None, per_operation: int | None = None) -> tuple[int, int]:
     """Asks for a thread count (default: every core) and for GPU memory growth.
 
-    Whole clients side by side beat splitting each operation, so an operation gets only the
-    threads that `clients` leave over. The first request in a process is the one that holds.
+    The first request in a process is the one that holds.
 
     Returns:
         The thread count in force, and the number for each operation.
@@ -37,7 +36,7 @@ def configure(threads: int | None, clients: int = 1) -> tuple[int, int]:
     with contextlib.suppress(RuntimeError):
         if not threading.get_inter_op_parallelism_threads():
             threading.set_inter_op_parallelism_threads(threads)
-            threading.set_intra_op_parallelism_threads(max(1, threads // clients))
+            threading.set_intra_op_parallelism_threads(per_operation or threads)
         for gpu in tf.config.list_physical_devices("GPU"):
             tf.config.experimental.set_memory_growth(gpu, True)
     return parallelism(), threading.get_intra_op_parallelism_threads() or machine.cores()

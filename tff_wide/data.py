@@ -21,6 +21,9 @@ class FederatedData:
     client_train: np.ndarray  # in range(clients), for each training example
     clients: int
     classification: bool
+    client_test: np.ndarray | None = None  # the client of each test example
+    x_validation: np.ndarray | None = None
+    y_validation: np.ndarray | None = None
 
     @property
     def input_shape(self) -> tuple[int, ...]:

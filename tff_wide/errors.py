@@ -11,3 +11,11 @@ class DivergedError(UserError):
 
 class NewerFormatError(UserError):
     """A stored file is from a later version of tff-wide."""
+
+
+class DamagedError(UserError):
+    """A stored file was cut short or spoiled."""
+
+
+class BusyError(UserError):
+    """Another process holds a folder's lock."""

@@ -13,6 +13,38 @@ from tff_wide.errors import UserError
 
 _LARGEST_INTEGER = 2**63 - 1
 
+Stored = bool | int | float | str | list[str] | None  # a setting as JSON holds it
+
+
+class InMemory(str):
+    """A Python object given for a setting that is otherwise text. Its text only describes it."""
+
+    value: object
+
+    @classmethod
+    def of(cls, value: object) -> "InMemory":
+        held = cls(f"<{getattr(value, '__name__', type(value).__name__).strip('<>')}>")
+        held.value = value
+        return held
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, InMemory) and self.value is other.value
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+
+def stored(value: object) -> Stored:
+    """A setting's value as config.json spells it."""
+    if isinstance(value, tuple):
+        return list(value)
+    if isinstance(value, InMemory) or value == math.inf:
+        return str(value)
+    return typing.cast(Stored, value)
+
 
 def setting(
     default: Any,
@@ -22,9 +54,15 @@ def setting(
     at_least: float | None = None,
     above: float | None = None,
     below: float | None = None,
+    infinite: bool = False,
+    objects: bool = False,
 ) -> Any:
-    """Declares a setting. Its flag, its help and its range check all come from here."""
+    """Declares a setting. Its flag, its help and its range check all come from here.
+
+    `infinite` lets a number be `inf`, and `objects` lets text be a Python object (`InMemory`).
+    """
     limits = {"choices": choices, "at_least": at_least, "above": above, "below": below}
+    limits |= {"infinite": infinite, "objects": objects}
     return dataclasses.field(default=default, metadata={"help": help, **limits})
 
 
@@ -39,8 +77,13 @@ def value_type(field: dataclasses.Field) -> type:
 def checked(field: dataclasses.Field, value: Any) -> Any:
     """`value`, which may be command-line text, as the field's type and within its limits."""
     kind, limits = value_type(field), field.metadata
-    if field.default is None and (value is None or (value == "none" and kind is not str)):
+    text = value.strip().lower() if isinstance(value, str) else None
+    if field.default is None and (value is None or (text == "none" and kind is not str)):
         return None
+    if limits["infinite"] and (text == "inf" or (isinstance(value, float) and value == math.inf)):
+        return math.inf
+    if limits["objects"] and not isinstance(value, str | os.PathLike | None):
+        return InMemory.of(value)
 
     def refuse(expected: str) -> UserError:
         return UserError(f"--{field.name} must be {expected}, not {value!r}.")

@@ -8,6 +8,7 @@ import signal
 import sys
 from pathlib import Path
 
+import humanize
 import psutil
 
 from tff_wide.errors import UserError
@@ -50,11 +51,7 @@ def require_memory(needed: float, what: str, remedy: str) -> None:
 
 
 def format_bytes(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 999.5:
-            return f"{count:.3g} {unit}"
-        count /= 1000
-    return f"{count:,.1f} TB"
+    return humanize.naturalsize(count)
 
 
 def die_with_parent(parent: int) -> None:

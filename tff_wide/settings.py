@@ -1,23 +1,14 @@
 """The settings of the model and of its training."""
 
 import dataclasses
+import math
 from pathlib import Path
 
+from tff_wide.algorithms import ALGORITHMS, OPTION_NAMES, Algorithm
 from tff_wide.errors import UserError
-from tff_wide.fields import Checked, setting
+from tff_wide.fields import Checked, InMemory, setting
 
 FAMILIES = ("fnn", "cnn", "resnet")
-
-# The options that each algorithm takes, with their defaults.
-ALGORITHM_OPTIONS: dict[str, dict[str, float]] = {
-    "fedavg": {},
-    "centralized": {},
-    "fedprox": {"prox_mu": 0.01},
-    "scaffold": {"server_learning_rate": 1.0},
-    "fedavgm": {"server_learning_rate": 1.0, "server_momentum": 0.9},
-    "fedadam": {"server_learning_rate": 0.01, "server_momentum": 0.9},
-}
-OPTION_NAMES = ("prox_mu", "server_learning_rate", "server_momentum")
 
 
 def in_final_stretch(round_: int, rounds: int) -> bool:
@@ -29,8 +20,15 @@ def in_final_stretch(round_: int, rounds: int) -> bool:
 class ModelSettings(Checked):
     """Which network to build, and how to draw θ⁰."""
 
-    model: str = setting("fnn", "fnn, cnn, resnet, or your own as package.module:function.")
-    width_factor: int = setting(4, "The width factor k of Tables 1 to 3.", at_least=1)
+    model: str = setting(
+        "fnn", "fnn, cnn, resnet, or your own as package.module:function.", objects=True
+    )
+    width_factor: int = setting(
+        4,
+        "The width factor k of Tables 1 to 3. inf is the infinite-width limit, and needs --eta0.",
+        at_least=1,
+        infinite=True,
+    )
     activation: str = setting(
         "relu", "Activation of the built-in models.", choices=("relu", "erf", "tanh")
     )
@@ -52,10 +50,15 @@ class ModelSettings(Checked):
     def __post_init__(self) -> None:
         super().__post_init__()
         module, _, function = self.model.rpartition(":")
-        if self.model not in FAMILIES and not (module and function):
+        given = isinstance(self.model, InMemory) and callable(self.model.value)
+        if not (self.model in FAMILIES or (module and function) or given):
             raise UserError(
                 f"--model must be fnn, cnn, resnet or package.module:function, not {self.model!r}."
             )
+
+    @property
+    def infinite(self) -> bool:
+        return self.width_factor == math.inf
 
     @property
     def model_file(self) -> Path | None:
@@ -89,7 +92,7 @@ class ModelSettings(Checked):
 class TrainingSettings(ModelSettings):
     """How a model is trained and how often it is measured."""
 
-    algorithm: str = setting("fedavg", "Training algorithm.", choices=tuple(ALGORITHM_OPTIONS))
+    algorithm: str = setting("fedavg", "Training algorithm.", choices=tuple(ALGORITHMS))
     prox_mu: float | None = setting(None, "μ of fedprox. Default: 0.01.", at_least=0)
     server_learning_rate: float | None = setting(
         None, "Server rate of scaffold, fedavgm (default: 1) and fedadam (default: 0.01).", above=0
@@ -138,22 +141,28 @@ class TrainingSettings(ModelSettings):
         if self.learning_rate is not None and self.eta0 is not None:
             raise UserError("--learning_rate and --eta0 both set the rate. Give one of them.")
         for name in OPTION_NAMES:
-            if getattr(self, name) is not None and name not in ALGORITHM_OPTIONS[self.algorithm]:
-                users = [key for key, options in ALGORITHM_OPTIONS.items() if name in options]
+            if getattr(self, name) is not None and name not in self.method.options:
+                users = [key for key, known in ALGORITHMS.items() if name in known.options]
                 raise UserError(
                     f"--{name} belongs to {', '.join(users)}, not to --algorithm={self.algorithm}."
                 )
-        if self.algorithm == "centralized" and self.clients_per_round is not None:
-            raise UserError("--clients_per_round does not apply to --algorithm=centralized.")
+        if self.method.pools and self.clients_per_round is not None:
+            raise UserError(f"--clients_per_round does not apply to --algorithm={self.algorithm}.")
+
+    @property
+    def method(self) -> Algorithm:
+        """The record of `--algorithm`."""
+        return ALGORITHMS[self.algorithm]
 
     def rate(self, width: int) -> float:
         """The clients' rate η for a network of width n."""
         return self.eta0 / width if self.eta0 else self.learning_rate or 0.1
 
-    def option(self, name: str) -> float:
-        """An option of the algorithm, or its default. Zero where the algorithm has none such."""
-        value = getattr(self, name)
-        return ALGORITHM_OPTIONS[self.algorithm].get(name, 0.0) if value is None else value
+    @property
+    def options(self) -> dict[str, float]:
+        """The options of the algorithm, with its defaults for those that were not given."""
+        given = {name: getattr(self, name) for name in self.method.options}
+        return {**self.method.options} | {k: v for k, v in given.items() if v is not None}
 
     def evaluates(self, round_: int) -> bool:
         """Whether metrics.csv has a row for this round."""

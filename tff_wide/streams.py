@@ -15,6 +15,10 @@ class Stream(enum.IntEnum):
     SUBSET = 4
     HOLDOUT = 5
     PROBE = 6
+    SHUFFLE = 7
+    VALIDATION = 8
+    TEST_CLIENTS = 9
+    LANDMARKS = 10
 
 
 def generator(seed: int, stream: Stream, *position: int) -> np.random.Generator:

@@ -84,7 +84,7 @@ def against_centralized(section: Section, table: pd.DataFrame) -> Figure:
 
 
 def _losses(panel: Axes, pair: comparisons.Twins, loss: str, colour: str) -> None:
-    name = f"FedAvg, n = {pair.fedavg.config['width']}"
+    name = f"FedAvg, n = {pair.fedavg.config.width}"
     panel.plot(pair.fedavg.curve(loss), color=colour, linewidth=2.5, label=name)
     if pair.centralized:
         panel.plot(pair.centralized.curve(loss), "--", color=ORANGE, label="centralized")
@@ -125,7 +125,7 @@ def _keys(panel: Axes, section: Section, dashes: Mapping[str, object]) -> None:
     """Legend entries: one for each width, and one for each line style."""
     colours = width_colours(section.width_factors)
     for factor, width in sorted(
-        {(r.settings["width_factor"], r.config["width"]) for r in section.started}
+        {(r.settings["width_factor"], r.config.width) for r in section.started}
     ):
         panel.plot([], [], color=colours[factor], linewidth=3, label=f"k = {factor}, n = {width}")
     for name, style in dashes.items():

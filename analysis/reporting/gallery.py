@@ -74,7 +74,8 @@ def _splits(section: Section) -> Figure:
         figure.colorbar(image, ax=panel, label="examples")
         for axis, key in ((panel.xaxis, "class_names"), (panel.yaxis, "client_names")):
             names = [
-                literal(name if len(name) <= 16 else name[:15] + "…") for name in run.config[key]
+                literal(name if len(name) <= 16 else name[:15] + "…")
+                for name in getattr(run.config, key)
             ]
             step = -(-len(names) // 12)
             turn = 45 if key == "class_names" and max(map(len, names)) > 2 else 0

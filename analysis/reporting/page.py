@@ -13,6 +13,7 @@ from analysis.reporting import findings, gallery, style
 from analysis.results import advice, comparisons, loading, sections
 from analysis.results.sections import Section
 from tff_wide.storage import files
+from tff_wide.storage.tables import as_text
 
 _TABLES = {
     "gaps": (comparisons.gap_table, "The non-IID gap, over the last 5% of rounds"),
@@ -92,10 +93,5 @@ def _settings(section: Section) -> dict[str, str]:
 
 
 def _write_csv(path: Path, table: pd.DataFrame) -> None:
-    def as_text(value: Any) -> Any:
-        """A spreadsheet would run a cell that starts like a formula."""
-        formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
-        return f"'{value}" if formula else value
-
     texts = {name: table[name].map(as_text) for name in table.select_dtypes(object)}
     files.write_bytes(path, table.assign(**texts).to_csv(index=False).encode())

@@ -153,15 +153,13 @@ class Twins(NamedTuple):
         assert self.centralized
         paths = (run.path / "final_weights.npz" for run in (self.fedavg, self.centralized))
         with np.load(next(paths)) as own, np.load(next(paths)) as pooled:
-            names = [
-                f"arr_{i}" for i in self.fedavg.config.get("trainable_arrays", range(len(own)))
-            ]
+            names = [f"arr_{i}" for i in self.fedavg.config.trainable_arrays or range(len(own))]
             return math.hypot(*(np.linalg.norm(own[k] - pooled[k].astype(float)) for k in names))
 
 
 def twins(section: Section) -> Iterator[Twins]:
     def label(run: Run) -> str:
-        parts = f"n = {run.config['width']}", section.variant(run, ["algorithm"]), split_name(run)
+        parts = f"n = {run.config.width}", section.variant(run, ["algorithm"]), split_name(run)
         return ", ".join(filter(None, parts))
 
     def key(run: Run) -> tuple[int, int, str]:

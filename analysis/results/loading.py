@@ -8,11 +8,13 @@ from typing import Any
 
 import pandas as pd
 
-from analysis.runs.workers import ERROR_FILE
 from analysis.settings import NAMES, Settings
 from tff_wide.errors import NewerFormatError, UserError
 from tff_wide.storage import files
-from tff_wide.storage.run_folder import CLIENT_METRICS, MANIFEST, RunFolder, require_known_format
+from tff_wide.storage.config import RunConfig
+from tff_wide.storage.manifest import MANIFEST, read_manifest
+from tff_wide.storage.run_folder import CLIENT_METRICS, RunFolder, find_runs
+from tff_wide.storage.status import State
 
 _LOG = logging.getLogger(__name__)
 
@@ -21,15 +23,15 @@ _LOG = logging.getLogger(__name__)
 class Run:
     name: str  # its path under the folder that was loaded
     path: Path
-    state: str
+    state: State
     reason: str
-    config: dict[str, Any]
+    config: RunConfig
     metrics: pd.DataFrame
 
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
         """The run's settings as plain, hashable values."""
-        values = Settings().resolved() | self.config
+        values = Settings().resolved() | dict(self.config.settings)
         return {k: ",".join(v) if isinstance(v := values[k], list) else v for k in NAMES}
 
     def curve(self, column: str) -> pd.Series:
@@ -47,31 +49,6 @@ class Run:
         return pd.read_csv(self.path / "prediction.csv", index_col="round")
 
 
-def run_state(folder: RunFolder) -> tuple[str, str]:
-    """One of pending, running, finished, diverged, crashed and damaged, and the reason if any."""
-    status, error = folder.status(), folder.path / ERROR_FILE
-    if status["state"] == "diverged":
-        return "diverged", status.get("message", "")
-    if folder.is_whole():
-        return "finished", ""
-    if error.exists():
-        return "crashed", error.read_text(errors="replace").partition("\n\n")[0].strip()
-    if status["state"] == "finished":
-        return "damaged", "Its results are incomplete. Run the same command again to restore them."
-    if (folder.path / "config.json").exists():
-        return "running", f"It has reached round {folder.reached()}."
-    return "pending", "It has not started."
-
-
-def read_manifest(folder: Path) -> dict[str, dict[str, Any]]:
-    """The settings of every cell that was asked of a sweep, by folder name."""
-    if not (folder / MANIFEST).exists():
-        return {}
-    manifest = files.read_json(folder / MANIFEST)
-    require_known_format(folder / MANIFEST, manifest)
-    return manifest["cells"]
-
-
 def load_runs(folder: str | Path) -> list[Run]:
     """Every run in or under a folder, and the cells of its sweeps that have not begun."""
     root = Path(folder)
@@ -81,17 +58,20 @@ def load_runs(folder: str | Path) -> list[Run]:
         for name, settings in read_manifest(manifest.parent).items()
     }
     runs = []
-    for path in sorted({config.parent for config in root.rglob("config.json")} | set(planned)):
+    for path in sorted({*find_runs(root), *planned}):
         stored = RunFolder(path)
         try:
-            config = stored.config() or planned[path]
+            config = stored.config() or RunConfig(
+                settings=planned[path], width=None, parameters=None, data_hash=""
+            )
         except NewerFormatError:
             raise
         except UserError as error:
             _LOG.warning("%s It is left out.", error)
             continue
         name = str(path.relative_to(root)) if path != root else root.resolve().name
-        runs.append(Run(name, path, *run_state(stored), config, _metrics(stored)))
+        state, _, reason = stored.outcome()
+        runs.append(Run(name, path, state, reason, config, _metrics(stored)))
     if not runs:
         raise UserError(f"--output_dir={root} holds no runs.")
     return runs
@@ -111,7 +91,7 @@ def _metrics(folder: RunFolder) -> pd.DataFrame:
 def tidy(runs: list[Run]) -> pd.DataFrame:
     rows = []
     for run in runs:
-        facts = {key: run.config.get(key) for key in ("width", "parameters")}
+        facts = {key: getattr(run.config, key) for key in ("width", "parameters")}
         shared = {"run": run.name, "state": run.state, **run.settings, **facts}
         rows += [shared | row for row in run.metrics.to_dict("records") or [{}]]
     return pd.DataFrame(rows)

@@ -56,13 +56,13 @@ class Section:
     def _varying(self) -> list[str]:
         table = pd.DataFrame([run.settings for run in self.started], dtype=object)
         varying = [k for k in table if k not in _NOT_VARIANTS and len(set(table[k])) > 1]
-        if "dataset" not in varying and len({run.config["data_hash"] for run in self.started}) > 1:
+        if "dataset" not in varying and len({run.config.data_hash for run in self.started}) > 1:
             varying.append("data_hash")
         return varying
 
     def variant(self, run: Run, ignoring: Collection[str] = ()) -> str:
         """What sets a run apart in this section, besides its width, split and seed."""
-        values = run.settings | {"data_hash": run.config["data_hash"][:8]}
+        values = run.settings | {"data_hash": run.config.data_hash[:8]}
         names = [k for k in self._varying if k not in ignoring and values[k] is not None]
         return ", ".join(f"{name}={values[name]}" for name in names)
 
@@ -94,7 +94,7 @@ class Section:
             "variant": self.variant(run),
             "split": split_name(run),
             **{
-                key: run.config[key]
+                key: (run.settings | vars(run.config))[key]
                 for key in ("algorithm", "width_factor", "width", "parameters", "seed")
             },
             **final.reindex(columns=_SCORES + _LOCAL_SCORES).mean(),

@@ -11,9 +11,10 @@ from typing import Any
 
 from analysis.settings import NAMES, Settings
 from tff_wide import fields
+from tff_wide.algorithms import ALGORITHMS, OPTION_NAMES
 from tff_wide.errors import UserError
+from tff_wide.storage.config import RunConfig
 from tff_wide.storage.run_folder import RunFolder
-from tff_wide.settings import ALGORITHM_OPTIONS, OPTION_NAMES
 
 MOST_CELLS = 10_000
 _LONGEST_NAME = 200
@@ -55,13 +56,13 @@ def _unused(values: Mapping[str, Any], axes: Grid) -> list[str]:
     """The settings that this cell ignores but another cell of the grid takes."""
     takes = {
         name: [
-            name in ALGORITHM_OPTIONS[algorithm]
+            name in ALGORITHMS[algorithm].options
             for algorithm in (values["algorithm"], *axes.get("algorithm", ()))
         ]
         for name in OPTION_NAMES
     }
     unused = [name for name, (own, *others) in takes.items() if not own and any(others)]
-    if values["algorithm"] == "centralized" and "algorithm" in axes:
+    if ALGORITHMS[values["algorithm"]].pools and "algorithm" in axes:
         unused.append("clients_per_round")
     if not values["partition"].startswith("dirichlet"):
         unused.append("alpha")
@@ -82,11 +83,13 @@ def _name(changes: Mapping[str, Any]) -> str:
 
 def place(cells: Mapping[str, Settings], folder: Path) -> dict[str, Settings]:
     """The cells by folder name. One that is stored already keeps its folder, whatever its name."""
-    stored: dict[tuple[Any, ...], list[tuple[str, dict[str, Any]]]] = {}
+    stored: dict[tuple[Any, ...], list[tuple[str, RunConfig]]] = {}
     keys = ("seed", "width_factor", "partition", "algorithm", "local_steps")
     for path in sorted(folder.glob("*/config.json")):
-        config = RunFolder(path.parent).config() or {}
-        stored.setdefault(tuple(map(config.get, keys)), []).append((path.parent.name, config))
+        if config := RunFolder(path.parent).config():
+            stored.setdefault(tuple(map(config.settings.get, keys)), []).append(
+                (path.parent.name, config)
+            )
     placed = {}
     for name, cell in cells.items():
         candidates = stored.get(tuple(getattr(cell, key) for key in keys), [])

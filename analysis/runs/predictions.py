@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from analysis.theory import analytic
 from analysis import sizing
-from analysis.theory.dynamics import apply_kernel, block_indices, rank_tolerance, rms
 from analysis.experiment import KERNELS, Experiment
+from analysis.runs.identity import check_resumable, require_unchanged
 from analysis.settings import Settings
-from analysis.runs.training import check_resumable, require_unchanged
+from analysis.theory import analytic
+from analysis.theory.dynamics import apply_kernel, block_indices, rank_tolerance, rms
 from tff_wide.storage import files
 from tff_wide.storage.run_folder import RunFolder
 

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from analysis import sizing
-from analysis.theory.dynamics import apply_kernel, block_indices, rms
 from analysis.experiment import Experiment
+from analysis.theory.dynamics import apply_kernel, block_indices, rms
 from tff_wide.models.network import Weights
-from tff_wide.storage.run_folder import Row
+from tff_wide.storage.tables import Row
 from tff_wide.training.trainer import Probe
 
 _LOG = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ class _Probe:
 
     def _client_weights(self, round_: int, local: dict[int, Weights]) -> Weights | None:
         """The probed client's model, or None where it took no part in the round."""
-        federated = self._experiment.settings.algorithm != "centralized"
+        federated = not self._experiment.settings.method.pools
         if round_ == 0 and federated and len(self._own):
             return self._experiment.initial_weights
         return local.get(self._client)

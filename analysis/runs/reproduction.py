@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from analysis import grid as grids
+from analysis.runs import grid as grids
 from analysis.runs.grid import Grid
 from analysis.runs.presets import MINI_MNIST, PRESETS
 from analysis.settings import Settings
+from tff_wide.algorithms import OPTION_NAMES
 from tff_wide.errors import UserError
-from tff_wide.settings import OPTION_NAMES
 
 _LOG = logging.getLogger(__name__)
 _RATES = {"learning_rate", "eta0"}

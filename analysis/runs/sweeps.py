@@ -11,19 +11,17 @@ from pathlib import Path
 import pandas as pd
 import tqdm
 
-from analysis.runs import dispatch
-from analysis.runs import grid
-from analysis.results import loading
-from analysis.runs import workers
+from analysis.runs import dispatch, grid, workers
 from analysis.runs.grid import Grid
+from analysis.runs.identity import check_resumable, require_unchanged
 from analysis.settings import Settings
-from analysis.runs.training import check_resumable, require_unchanged
 from tasks.source import Source
 from tasks.task import load_task, read_source
-from tff_wide.storage import files
 from tff_wide import machine
 from tff_wide.errors import UserError
-from tff_wide.storage.run_folder import FORMAT_VERSION, MANIFEST, RunFolder
+from tff_wide.storage import files
+from tff_wide.storage.manifest import read_manifest, write_manifest
+from tff_wide.storage.run_folder import RunFolder
 
 _LOG = logging.getLogger(__name__)
 _SKIPPED = ("finished", "diverged")
@@ -72,14 +70,12 @@ def sweep(
         _LOG.warning(sentence)
     pending = _pending(cells, root)
     with files.exclusive(root):
-        known = loading.read_manifest(root) | {
-            name: cell.resolved() for name, cell in cells.items()
-        }
-        files.write_json(root / MANIFEST, {"format_version": FORMAT_VERSION, "cells": known})
+        known = {**read_manifest(root)} | {name: cell.resolved() for name, cell in cells.items()}
+        write_manifest(root, known)
         _LOG.info("%s: %d cells, %d to run.", root, len(cells), len(pending))
         if pending:
             _run(pending, root, workers, scheduler, progress)
-    return {name: loading.run_state(RunFolder(root / name))[0] for name in cells}
+    return {name: RunFolder(root / name).outcome(cell.rounds).state for name, cell in cells.items()}
 
 
 def plan_sweep(
@@ -142,8 +138,8 @@ def _state(cell: Settings, folder: RunFolder, sources: _Sources) -> str:
     """The stored run's state, or "to extend". A conflict with that run is refused."""
     stored = check_resumable(cell, folder)
     require_unchanged(folder, stored, cell, data_hash=sources.digest(sources.of(cell)))
-    state = loading.run_state(folder)[0]
-    return "to extend" if state == "finished" and stored["rounds"] != cell.rounds else state
+    state = folder.outcome(cell.rounds).state
+    return "to extend" if state == "finished" and stored and stored.rounds != cell.rounds else state
 
 
 def _pending(cells: Mapping[str, Settings], root: Path) -> dict[str, Settings]:
@@ -197,6 +193,6 @@ def _run(
             ended, total=len(jobs), unit="cell", disable=None if progress else True
         ):
             folder = RunFolder(job["folder"])
-            state, reason = loading.run_state(folder)
+            state, _, reason = folder.outcome()
             if state != "finished":
                 _LOG.warning("%s %s: %s", folder.path.name, state, reason)

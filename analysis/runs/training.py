@@ -1,27 +1,37 @@
 """One run, from settings to a finished run folder."""
 
+import dataclasses
 import importlib.metadata
 import logging
 import platform
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from analysis.runs.identity import check_resumable, require_unchanged
 from analysis.settings import Settings
 from tasks.source import DEFAULT_CLIENTS
+from tff_wide import machine
+from tff_wide.errors import DamagedError, DivergedError, UserError
 from tff_wide.storage import files
-from tff_wide.errors import DivergedError, UserError
-from tff_wide.storage.run_folder import MANIFEST, RunFolder
+from tff_wide.storage.config import RunConfig
+from tff_wide.storage.run_folder import PARTITION, RunFolder
+from tff_wide.storage.status import State
 
 if TYPE_CHECKING:
     from analysis.experiment import Experiment
 
 _LOG = logging.getLogger(__name__)
-_AS_BEGUN = ("versions", "threads", "threads_per_operation", "device")
 _PACKAGES = ("tff-wide", "tensorflow", "tensorflow-federated", "keras", "numpy")
 
 
 def train(settings: Settings, output_dir: str | Path, *, progress: bool = False) -> None:
     """Trains into a run folder. Called again, it resumes the run or extends it to more rounds.
+
+    Args:
+        settings: The run.
+        output_dir: The run folder (docs/run-format.md). Damaged files in it are restored, and a
+            run that is finished and whole is left as it is.
+        progress: Whether to show a progress bar.
 
     Raises:
         UserError: For bad settings or data, or a folder that holds another run.
@@ -32,91 +42,69 @@ def train(settings: Settings, output_dir: str | Path, *, progress: bool = False)
     for sentence in settings.idle_flags():
         _LOG.warning(sentence)
 
-    from analysis.runs import probes
     from analysis.experiment import Experiment
+    from analysis.runs import probes
     from tff_wide import backend
-    from tff_wide.training import loop
-    from tff_wide.training import trainer
+    from tff_wide.training import loop, trainer
 
-    threads, per_operation = _configure_threads(settings, stored)
-    experiment = Experiment(settings.replace(threads=threads))
+    threads = _configure_threads(settings, stored)
+    experiment = Experiment(settings.replace(threads=threads[0]))
     task, network = experiment.task, experiment.network
     run_probes = probes.build_probes(experiment)
-    config = _config(experiment) | {
-        "threads_per_operation": per_operation,
-        "device": backend.device(),
-    }
 
     with files.exclusive(folder.path):
         stored = check_resumable(task.settings, folder)
         require_unchanged(folder, stored, settings, **experiment.hashes())
-        status = folder.status()
-        if status["state"] == "diverged":
-            raise DivergedError(status["message"])
+        status = folder.outcome(settings.rounds)
+        if status.state is State.DIVERGED:
+            raise DivergedError(status.message)
+        finished = stored is not None and status.state is State.FINISHED
+        if stored and finished and stored.rounds == settings.rounds:
+            return
+        _set_aside_if_lost(folder)
+        config = _config(experiment, threads[1], stored)
         _LOG.info(
             "Training %s parameters (n = %d) on %s, %d threads.",
-            *(f"{network.parameters:,}", network.width, config["device"], threads),
+            *(f"{network.parameters:,}", network.width, backend.device(), threads[0]),
         )
-        folder.write_config(config | {key: stored[key] for key in _AS_BEGUN if stored})
+        target = folder.begin_extension(settings.rounds) if finished else folder
+        target.write_config(config)
         files.write_arrays(
-            folder.path / "partition.npz",
+            target.path / PARTITION,
             client_train=task.data.client_train,
             class_counts=task.class_counts,
         )
         run = trainer.Trainer(network, task.data, task.settings)
         try:
-            loop.train_in_folder(run, folder, probes=run_probes, progress=progress)
+            loop.train_in_folder(run, target, probes=run_probes, progress=progress)
         except backend.tf.errors.OpError as error:
             cause = error.message.strip().splitlines()[-2:]
             raise UserError(f"TensorFlow stopped the run: {' '.join(cause)}") from error
+        if finished:
+            folder.adopt_extension()
 
 
-def check_resumable(settings: Settings, folder: RunFolder) -> dict[str, Any]:
-    """The folder's config, or {} if it is new. Refuses settings that would change its run."""
-    if (folder.path / MANIFEST).exists():
-        raise UserError(f"{folder.path} holds a sweep. A run needs a folder of its own.")
-    stored = folder.config()
-    if stored is None:
-        return {}
-    if differences := settings.differences(stored):
-        raise UserError(
-            f"{folder.path} holds a run with other settings: {'; '.join(differences)}. "
-            "Choose another --output_dir."
-        )
-    if settings.rounds < stored["rounds"] and settings.rounds <= (reached := folder.reached()):
-        raise UserError(
-            f"--rounds={settings.rounds}, but {folder.path} has reached round {reached} of "
-            f"{stored['rounds']}. A run can be extended, not cut back."
-        )
-    return stored
+def thread_plan(settings: Settings, stored: RunConfig | None) -> tuple[int, int]:
+    """The threads that a run asks for, in all and for each operation.
+
+    Whole clients side by side beat splitting each operation, so an operation gets only the
+    threads that the clients leave over. Sums depend on how threads split them, so a resumed run
+    asks for what it began with.
+    """
+    if stored:
+        begun = int(str(stored.settings["threads"]))
+        threads, clients = settings.threads or begun, begun // stored.threads_per_operation
+    else:
+        threads = settings.threads or machine.cores()
+        clients = settings.clients_per_round or settings.clients or DEFAULT_CLIENTS
+    return threads, threads if settings.method.pools else max(1, threads // clients)
 
 
-def require_unchanged(
-    folder: RunFolder, stored: dict[str, Any], settings: Settings, **hashes: str
-) -> None:
-    """Refuses a `data_hash` or `model_hash` that is not the stored run's."""
-    for key, value in hashes.items():
-        flag = {"data_hash": "dataset", "model_hash": "model"}[key]
-        if stored and stored[key] != value:
-            raise UserError(
-                f"--{flag}={getattr(settings, flag)} has changed since {folder.path} was started. "
-                "Restore it, or choose another --output_dir."
-            )
-
-
-def _configure_threads(settings: Settings, stored: dict[str, Any]) -> tuple[int, int]:
-    """Sums depend on how threads split them, so a resumed run asks for what it began with."""
+def _configure_threads(settings: Settings, stored: RunConfig | None) -> tuple[int, int]:
     from tff_wide import backend
 
-    begun = stored.get("threads"), stored.get("threads_per_operation", 1)
-    if stored:
-        clients = stored["threads"] // begun[1]
-    elif settings.algorithm == "centralized":
-        clients = 1
-    else:
-        clients = settings.clients_per_round or settings.clients or DEFAULT_CLIENTS
-    in_force = backend.configure(settings.threads or begun[0], clients)
-    if stored and in_force != begun:
+    in_force = backend.configure(*thread_plan(settings, stored))
+    if stored and in_force != (begun := (stored.settings["threads"], stored.threads_per_operation)):
         _LOG.warning(
             "The run began with %d threads (%d for each operation) and goes on with %d (%d), so "
             "its last digits may differ from an uninterrupted run's.",
@@ -126,24 +114,45 @@ def _configure_threads(settings: Settings, stored: dict[str, Any]) -> tuple[int,
     return in_force
 
 
-def _config(experiment: "Experiment") -> dict[str, Any]:
+def _set_aside_if_lost(folder: RunFolder) -> None:
+    try:
+        folder.config()
+    except DamagedError as error:
+        _LOG.warning(
+            "%s The run starts again; its files are kept in %s.", error, folder.set_aside()
+        )
+
+
+def _config(experiment: "Experiment", per_operation: int, stored: RunConfig | None) -> RunConfig:
+    from tff_wide import backend
+
     task, network = experiment.task, experiment.network
     trainable = {variable.ref() for variable in network.variables.trainable}
     versions = {name: importlib.metadata.version(name) for name in _PACKAGES}
-    return {
-        **task.settings.resolved(),
-        "width": network.width,
-        "parameters": network.parameters,
-        "rate": task.settings.rate(network.width),
-        "trainable_arrays": [
-            i for i, w in enumerate(network.model.weights) if w.ref() in trainable
-        ],
-        "train_examples": len(task.data.x_train),
-        "test_examples": len(task.data.x_test),
-        "class_names": task.class_names,
-        "client_names": task.client_names,
-        "default_clients": task.default_clients,
-        "empty_clients": int((task.data.sizes == 0).sum()),
-        **experiment.hashes(),
-        "versions": {"python": platform.python_version(), **versions},
-    }
+    config = RunConfig(
+        settings=task.settings.resolved(),
+        width=network.width,
+        parameters=network.parameters,
+        rate=task.settings.rate(network.width),
+        trainable_arrays=[i for i, w in enumerate(network.model.weights) if w.ref() in trainable],
+        train_examples=len(task.data.x_train),
+        test_examples=len(task.data.x_test),
+        class_names=task.class_names,
+        client_names=task.client_names,
+        default_clients=task.default_clients,
+        empty_clients=int((task.data.sizes == 0).sum()),
+        data_hash=task.data_hash,
+        model_hash=experiment.hashes()["model_hash"],
+        threads_per_operation=per_operation,
+        device=backend.device(),
+        versions={"python": platform.python_version(), **versions},
+    )
+    if stored is None:
+        return config
+    return dataclasses.replace(
+        config,
+        settings={**config.settings, "threads": stored.settings["threads"]},
+        threads_per_operation=stored.threads_per_operation,
+        device=stored.device,
+        versions=stored.versions,
+    )

@@ -16,12 +16,12 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from analysis.settings import Settings
 from analysis.runs.training import train
+from analysis.settings import Settings
 from tff_wide import machine
 from tff_wide.errors import DivergedError, UserError
+from tff_wide.storage.run_folder import ERROR, RunFolder
 
-ERROR_FILE = "error.txt"
 _RECORDED = 1  # the exit status of a cell that wrote its own error file
 
 
@@ -69,9 +69,7 @@ def run_alone(job: dict[str, Any]) -> None:
 
 
 def record_error(folder: Path, message: str) -> None:
-    with contextlib.suppress(OSError):  # on a full disk, the cell just stays unfinished
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / ERROR_FILE).write_text(message + "\n")
+    RunFolder(folder).record_error(message)
 
 
 def _run_cell(job: dict[str, Any]) -> int:
@@ -79,7 +77,7 @@ def _run_cell(job: dict[str, Any]) -> int:
     try:
         os.chdir(job["cwd"])
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / ERROR_FILE).unlink(missing_ok=True)
+        (folder / ERROR).unlink(missing_ok=True)
         logging.basicConfig(filename=folder / "log.txt", format="%(message)s", force=True)
         for package in ("analysis", "tasks", "tff_wide"):
             logging.getLogger(package).setLevel(logging.INFO)

@@ -22,7 +22,11 @@ MAY_BE_ZERO = {
 
 @pytest.mark.parametrize("name", NUMBERS)
 def test_every_number_is_checked_and_the_message_names_its_flag(name):
-    for value in ["-1", "nan", "inf", "many", ""] + ["0"] * (name not in MAY_BE_ZERO):
+    for value in (
+        ["-1", "nan", "many", ""]
+        + ["inf"] * (name != "width_factor")
+        + ["0"] * (name not in MAY_BE_ZERO)
+    ):
         with pytest.raises(UserError, match=f"--{name} must be"):
             Settings(**{name: value})
 

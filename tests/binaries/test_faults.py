@@ -39,15 +39,15 @@ def test_twenty_kills_at_random_moments_change_nothing(tmp_path):
     ):
         process = psutil.Process(worker._process.pid)
         for attempt in range(20):
-            reached = killed.status()["round"]
+            reached = killed.status().round
             running = pool.submit(worker.run, workers.job(settings, killed.path))
             (cell,) = wait_until(process.children)
             if attempt % 2:  # during training; the others are during set-up and restoring
-                wait_until(lambda reached=reached: killed.status()["round"] > reached)
+                wait_until(lambda reached=reached: killed.status().round > reached)
             time.sleep(rng.uniform(0, 0.1 if attempt % 2 else 1.2))
             cell.kill()
             assert running.result()
-            rounds.append(killed.status()["round"])
+            rounds.append(killed.status().round)
         settings = settings.replace(rounds=killed.reached() + 5)
         for name in ("killed", "whole"):
             assert worker.run(workers.job(settings, tmp_path / name))
@@ -59,7 +59,7 @@ def test_twenty_kills_at_random_moments_change_nothing(tmp_path):
 def training(blobs, folder, *flags):
     flags = f"--dataset={blobs}", "--rounds=1000000", "--checkpoint_every=1", *flags
     with started(command("train", *flags, f"--output_dir={folder}")) as process:
-        wait_until(lambda: RunFolder(folder).status()["round"] > 0)
+        wait_until(lambda: RunFolder(folder).status().round > 0)
         yield process, psutil.Process(process.pid)
 
 

@@ -36,7 +36,7 @@ class ClientUpdate:
     ) -> None:
         self._network, self._settings = network, settings
         self._rate = settings.rate(network.width)
-        self._pull = self._rate * settings.option("prox_mu")
+        self._pull = self._rate * settings.method.pull(settings.options)
         self._keep = 1 - self._rate * settings.weight_decay - self._pull
         self._pools = any(isinstance(x, tf.keras.layers.MaxPool2D) for x in network.layers)
         self._factored = {}

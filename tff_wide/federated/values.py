@@ -62,7 +62,10 @@ def server_update(
     control_change: Tensors,
 ) -> ServerState:
     """The next global model. FedAvg and FedProx add the clients' mean change (Eq. 10)."""
-    rate, beta = settings.option("server_learning_rate"), settings.option("server_momentum")
+    rate, beta = (
+        settings.options.get("server_learning_rate", 0),
+        settings.options.get("server_momentum", 0),
+    )
     direction = change
     if settings.algorithm == "scaffold":
         state = state._replace(control=each(tf.add, state.control, control_change))

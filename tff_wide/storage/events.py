@@ -7,16 +7,17 @@ from pathlib import Path
 from tensorboard.compat.proto import event_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from tff_wide.storage.run_folder import Row
+from tff_wide.storage.run_folder import EVENTS
+from tff_wide.storage.tables import Row
 
 
 class EventFile:
     """Replaces a folder's events with `rows`, so that a resumed run shows no round twice."""
 
     def __init__(self, folder: Path, rows: Iterable[Row]) -> None:
-        for old in folder.glob("events.out.tfevents.*.tff-wide"):
+        for old in folder.glob(EVENTS):
             old.unlink()
-        self._path = folder / f"events.out.tfevents.{int(time.time())}.tff-wide"
+        self._path = folder / EVENTS.replace("*", str(int(time.time())))
         self._write(event_pb2.Event(wall_time=time.time(), file_version="brain.Event:2"))
         for row in rows:
             self.add(row)

@@ -1,7 +1,6 @@
 """Whole-or-nothing file writes, and the lock that keeps a second process out of a folder."""
 
 import contextlib
-import fcntl
 import json
 import os
 import zipfile
@@ -9,9 +8,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
+import filelock
 import numpy as np
+from numpy.typing import ArrayLike
 
-from tff_wide.errors import UserError
+from tff_wide.errors import BusyError, DamagedError, UserError
+
+Json = dict[str, Any]
 
 
 @contextlib.contextmanager
@@ -33,16 +36,16 @@ def write_bytes(path: Path, content: bytes) -> None:
         file.write(content)
 
 
-def write_json(path: Path, content: Any) -> None:
+def write_json(path: Path, content: object) -> None:
     write_bytes(path, (json.dumps(content, indent=2, ensure_ascii=False) + "\n").encode())
 
 
-def write_arrays(path: Path, *arrays: Any, **named: Any) -> None:
+def write_arrays(path: Path, *arrays: ArrayLike, **named: ArrayLike) -> None:
     with replacing(path) as file:
         zip_arrays(file, {f"arr_{i}": array for i, array in enumerate(arrays)} | named)
 
 
-def zip_arrays(file: IO[bytes], arrays: Mapping[str, Any]) -> None:
+def zip_arrays(file: IO[bytes], arrays: Mapping[str, ArrayLike]) -> None:
     """`np.savez`, which on a full disk would leave its archive open to print a traceback later."""
     with zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
@@ -50,13 +53,21 @@ def zip_arrays(file: IO[bytes], arrays: Mapping[str, Any]) -> None:
                 np.save(member, array, allow_pickle=False)
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    try:
+        with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
+            return dict(archive)
+    except (zipfile.BadZipFile, ValueError, EOFError) as error:
+        raise DamagedError(f"{path} is damaged: {error}.") from error
+
+
+def read_json(path: Path) -> Json:
     try:
         content = json.loads(path.read_bytes())
     except ValueError as error:
-        raise UserError(f"{path} is damaged: {error}.") from error
+        raise DamagedError(f"{path} is damaged: {error}.") from error
     if not isinstance(content, dict):
-        raise UserError(f"{path} is damaged: it holds no JSON object.")
+        raise DamagedError(f"{path} is damaged: it holds no JSON object.")
     return content
 
 
@@ -76,9 +87,10 @@ def writing_to(folder: Path) -> Iterator[None]:
 @contextlib.contextmanager
 def exclusive(folder: Path) -> Iterator[None]:
     """Writes to a folder under a lock, which the kernel frees however the process ends."""
-    with writing_to(folder), (folder / ".lock").open("ab") as lock:
+    with writing_to(folder):
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UserError(f"Another process is using {folder}.") from None
-        yield
+            held = filelock.FileLock(folder / ".lock").acquire(blocking=False)
+        except filelock.Timeout:
+            raise BusyError(f"Another process is using {folder}.") from None
+        with held:
+            yield

@@ -1,156 +1,206 @@
 """The run folder (docs/run-format.md): reading it, and writing it so that a kill loses nothing.
 
-The checkpoint is the truth. It holds the state and the text of both metrics files, so resuming
-rebuilds every other file from it.
+The checkpoint is the truth. It holds the state, the config and both metrics files, so resuming
+rebuilds every other file from it. A finished run is extended in a folder of its own inside it,
+whose files replace the run's when they are all there.
 """
 
-import csv
-import io
-import logging
+import contextlib
+import json
+import shutil
+import tempfile
 import zipfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
 
-import numpy as np
+from tff_wide.errors import DamagedError, UserError
+from tff_wide.storage import checkpoints, files, tables
+from tff_wide.storage.checkpoints import Checkpoint
+from tff_wide.storage.config import RunConfig
+from tff_wide.storage.status import State, Status
+from tff_wide.storage.tables import Row
 
-from tff_wide.errors import NewerFormatError, UserError
-from tff_wide.storage import files
+CONFIG, STATUS, ENCODING, ERROR = "config.json", "status.json", "encoding.json", "error.txt"
+METRICS, CLIENT_METRICS, CLIENT_SCORES = "metrics.csv", "client_metrics.csv", "client_scores.csv"
+INITIAL_WEIGHTS, FINAL_WEIGHTS = "initial_weights.npz", "final_weights.npz"
+PARTITION, TEST_OUTPUTS = "partition.npz", "test_outputs.npz"
+CLIENT_WEIGHTS, FEATURES = "client_weights.npz", "features.npz"
+EVENTS = "events.out.tfevents.*.tff-wide"
 
-FORMAT_VERSION = 1
-METRICS, CLIENT_METRICS = "metrics.csv", "client_metrics.csv"
-MANIFEST = "sweep.json"  # of a sweep, beside its run folders
-_CHECKPOINTS = ("checkpoint.npz", "checkpoint.previous.npz")
-_RESULTS = (METRICS, "final_weights.npz", *_CHECKPOINTS)
-_LOG = logging.getLogger(__name__)
-
-Row = Mapping[str, float | None]
-
-
-class Checkpoint(NamedTuple):
-    """`progress` holds the round and the running costs; `arrays` the state, by name."""
-
-    progress: dict[str, Any]
-    arrays: dict[str, np.ndarray]
+_FINAL = (FINAL_WEIGHTS, CLIENT_WEIGHTS, CLIENT_SCORES, TEST_OUTPUTS)
+# A folder with one of these and no config belongs to someone else.
+_OWN: tuple[str, ...] = (METRICS, CLIENT_METRICS, STATUS, ENCODING, PARTITION, FEATURES, *_FINAL)
+_OWN += (checkpoints.CURRENT, checkpoints.PREVIOUS)
+_EXTENSION, _SET_ASIDE = ".extension", ".damaged"
 
 
-def require_known_format(path: Path, content: Mapping[str, Any]) -> None:
-    version = content.get("format_version")
-    if not isinstance(version, int):
-        raise UserError(f"{path} has no format_version, so it is not from tff-wide.")
-    if version > FORMAT_VERSION:
-        raise NewerFormatError(
-            f"{path} has format_version {version}, and this tff-wide reads up to "
-            f"{FORMAT_VERSION}. Upgrade tff-wide."
-        )
+def find_runs(root: Path) -> list[Path]:
+    """The folders in or under `root` that have a config.json."""
+    folders = (path.parent for path in root.rglob(CONFIG))
+    return sorted(f for f in folders if not f.name.startswith((_EXTENSION, _SET_ASIDE)))
 
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path)
+        self.path = Path(path).expanduser()
 
-    def config(self) -> dict[str, Any] | None:
-        """config.json, or None where no run has begun."""
-        path = self.path / "config.json"
-        if not path.exists():
-            if found := [name for name in _RESULTS if (self.path / name).exists()]:
-                raise UserError(
-                    f"{self.path} holds {found[0]} but no config.json, so it is not a run to "
-                    "resume. Choose another --output_dir."
-                )
-            return None
-        config = files.read_json(path)
-        require_known_format(path, config)
-        return config
+    def config(self) -> RunConfig | None:
+        """config.json or the checkpoint's copy of it, or None where no run has begun.
 
-    def write_config(self, config: Mapping[str, Any]) -> None:
-        files.write_json(self.path / "config.json", {"format_version": FORMAT_VERSION, **config})
-
-    def status(self) -> dict[str, Any]:
+        Raises:
+            DamagedError: If neither can be read.
+        """
+        path = self.path / CONFIG
         try:
-            return files.read_json(self.path / "status.json")
-        except (FileNotFoundError, UserError):
-            return {"state": "running", "round": 0}
-
-    def write_status(self, state: str, round_: int, **details: str) -> None:
-        files.write_json(self.path / "status.json", {"state": state, "round": round_, **details})
-
-    def rows(self, name: str = METRICS) -> list[dict[str, float | None]]:
-        """The whole rows of a metrics file. A line that was cut short ends them."""
-        path = self.path / name
-        text = path.read_text(errors="replace") if path.exists() else ""
-        rows = []
-        try:
-            for row in csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1])):
-                rows.append({key: None if v == "" else float(v) for key, v in row.items()})
-        except (TypeError, ValueError, csv.Error):
-            pass
-        return rows
-
-    def reached(self) -> int:
-        """The last round of which the folder has any record."""
-        return int(max([self.status()["round"], *(row["round"] for row in self.rows())]))
-
-    def is_whole(self) -> bool:
-        """Whether the run finished, and its results are all there."""
-        status, rows = self.status(), self.rows()
-        return (
-            status["state"] == "finished"
-            and status["round"] == (self.config() or {}).get("rounds")
-            and [row.get("round") for row in rows[-1:]] == [status["round"]]
-            and zipfile.is_zipfile(self.path / "final_weights.npz")
-        )
-
-    def append(self, name: str, rows: Sequence[Row]) -> None:
-        """Adds rows at full precision. The first row of a file sets its header."""
-        with (self.path / name).open("a", newline="") as file:
-            writer = csv.writer(file, lineterminator="\n")
-            if rows and file.tell() == 0:
-                writer.writerow(rows[0])
-            writer.writerows(row.values() for row in rows)
-
-    def save(self, checkpoint: Checkpoint) -> None:
-        current, previous = (self.path / name for name in _CHECKPOINTS)
-        tables = {
-            name: np.fromfile(self.path / name, np.uint8) for name in (METRICS, CLIENT_METRICS)
-        }
-        progress = {f"progress/{key}": value for key, value in checkpoint.progress.items()}
-        with files.replacing(current) as file:
-            files.zip_arrays(file, {**progress, **tables, **checkpoint.arrays})
-            if current.exists():
-                current.replace(previous)
-        self.write_status("running", checkpoint.progress["round"])
-
-    def load(self) -> Checkpoint | None:
-        """The newest checkpoint that can be read. None means that training starts at round 0."""
-        for path in (self.path / name for name in _CHECKPOINTS):
-            try:
-                with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
-                    arrays = dict(archive)
-            except FileNotFoundError:
-                continue
-            except (zipfile.BadZipFile, ValueError, EOFError):
-                _LOG.warning(
-                    "%s is damaged. Its rounds are trained again, to the same result.", path
-                )
-                path.unlink()
-                continue
-            keys = [key for key in arrays if key.startswith("progress/")]
-            return Checkpoint(
-                {k.removeprefix("progress/"): arrays.pop(k).item() for k in keys}, arrays
+            return RunConfig.from_json(path, files.read_json(path))
+        except (FileNotFoundError, NotADirectoryError, DamagedError) as error:
+            if copy := checkpoints.copy_of(self.path, CONFIG):
+                return RunConfig.from_json(path, json.loads(copy))
+            if isinstance(error, DamagedError):
+                raise
+        if found := [name for name in _OWN if (self.path / name).exists()]:
+            raise UserError(
+                f"{self.path} holds {found[0]} but no config.json, so it is not a run to "
+                "resume. Choose another --output_dir."
             )
         return None
 
+    def write_config(self, config: RunConfig) -> None:
+        files.write_json(self.path / CONFIG, config.to_json())
+
+    def status(self) -> Status:
+        """status.json. `outcome` also checks it against the other files."""
+        try:
+            stored = files.read_json(self.path / STATUS)
+            return Status(State(stored["state"]), stored["round"], stored.get("message", ""))
+        except (FileNotFoundError, DamagedError, KeyError, ValueError):
+            return Status(State.RUNNING)
+
+    def write_status(self, status: Status) -> None:
+        content = {key: value for key, value in status._asdict().items() if value != ""}
+        files.write_json(self.path / STATUS, content)
+
+    def outcome(self, rounds: int | None = None) -> Status:
+        """The run's state. With `rounds`, an extension that diverged by then counts too."""
+        status, extended, error = self.status(), self.extension.status(), self.path / ERROR
+        if status.state is State.DIVERGED:
+            return status
+        if extended.state is State.DIVERGED and extended.round <= (rounds or 0):
+            return extended
+        if self.is_whole():
+            return status
+        if error.exists():
+            reason = error.read_text("utf-8", "replace").partition("\n\n")[0].strip()
+            return Status(State.CRASHED, status.round, reason)
+        if status.state is State.FINISHED:
+            reason = "Its results are incomplete. Run the same command again to restore them."
+            return Status(State.DAMAGED, status.round, reason)
+        if (self.path / CONFIG).exists():
+            return Status(State.RUNNING, self.reached(), f"It has reached round {self.reached()}.")
+        return Status(State.PENDING, 0, "It has not started.")
+
+    def record_error(self, message: str) -> None:
+        """Marks the run as crashed. Its first paragraph is the reason that reports show."""
+        with contextlib.suppress(OSError):  # on a full disk, the run just stays unfinished
+            self.path.mkdir(parents=True, exist_ok=True)
+            (self.path / ERROR).write_text(message + "\n", "utf-8")
+
+    def rows(self, name: str = METRICS) -> list[Row]:
+        return tables.read_rows(self.path / name)
+
+    def append(self, name: str, rows: Sequence[Row]) -> None:
+        tables.append_rows(self.path / name, rows)
+
+    def reached(self) -> int:
+        """The last round of which the folder has any record."""
+        return int(max([self.status().round, *(row.get("round") or 0 for row in self.rows())]))
+
+    def is_whole(self) -> bool:
+        """Whether the run finished, and its results are all there."""
+        status = self.status()
+        if status.state is not State.FINISHED:
+            return False
+        try:
+            config = RunConfig.from_json(self.path / CONFIG, files.read_json(self.path / CONFIG))
+            archives = {
+                FINAL_WEIGHTS,
+                PARTITION,
+                *(p.name for p in self.path.glob("*_weights.npz")),
+            }
+            if config.limit_kernel:
+                archives.add(FEATURES)
+            if config.test_hash:  # format 1 has none of these
+                archives.add(TEST_OUTPUTS)
+                files.read_json(self.path / ENCODING)
+                if tables.count_rows(self.path / CLIENT_SCORES) != len(config.client_names):
+                    return False
+            return (
+                status.round == config.rounds
+                and all(zipfile.is_zipfile(self.path / name) for name in archives)
+                and all(self._ends_at(name, status.round) for name in (METRICS, CLIENT_METRICS))
+            )
+        except (FileNotFoundError, DamagedError):
+            return False
+
+    def _ends_at(self, name: str, round_: int) -> bool:
+        text = (self.path / name).read_bytes()
+        if (copy := checkpoints.copy_of(self.path, name)) is not None:
+            return text == copy
+        if not text:
+            return name == CLIENT_METRICS  # as under centralized training
+        return text.endswith(b"\n") and [r.get("round") for r in self.rows(name)[-1:]] == [round_]
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        checkpoints.save(self.path, checkpoint, (CONFIG, METRICS, CLIENT_METRICS))
+        self.write_status(Status(State.RUNNING, checkpoint.round))
+
+    def load(self) -> Checkpoint | None:
+        return checkpoints.load(self.path)
+
     def rewind(self, checkpoint: Checkpoint | None, keeps_row: Callable[[int], bool]) -> None:
         """Returns the metrics files to a checkpoint, with the rounds that `keeps_row` accepts."""
-        self.write_status("running", checkpoint.progress["round"] if checkpoint else 0)
-        (self.path / "final_weights.npz").unlink(missing_ok=True)
+        self.write_status(Status(State.RUNNING, checkpoint.round if checkpoint else 0))
+        for name in _FINAL:
+            (self.path / name).unlink(missing_ok=True)
         for name in (METRICS, CLIENT_METRICS):
             lines = checkpoint.arrays[name].tobytes().splitlines(True) if checkpoint else []
             kept = [line for line in lines[1:] if keeps_row(int(line.partition(b",")[0]))]
             files.write_bytes(self.path / name, b"".join(lines[:1] + kept))
 
-    def finish(self, round_: int, weights: Sequence[np.ndarray]) -> None:
-        files.write_arrays(self.path / "final_weights.npz", *weights)
-        self.write_status("finished", round_)
-        (self.path / _CHECKPOINTS[1]).unlink(missing_ok=True)
+    def finish(self, round_: int) -> None:
+        self.write_status(Status(State.FINISHED, round_))
+        for name in (checkpoints.PREVIOUS, ERROR):
+            (self.path / name).unlink(missing_ok=True)
+
+    @property
+    def extension(self) -> "RunFolder":
+        """Where the further rounds of a finished run are trained."""
+        return RunFolder(self.path / _EXTENSION)
+
+    def begin_extension(self, rounds: int) -> "RunFolder":
+        """The extension, started from this run's checkpoint unless it can go on from its own."""
+        extension = self.extension
+        if extension.reached() >= rounds or not (extension.path / checkpoints.CURRENT).exists():
+            shutil.rmtree(extension.path, ignore_errors=True)
+            extension.path.mkdir()
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copy(self.path / checkpoints.CURRENT, extension.path)
+        return extension
+
+    def adopt_extension(self) -> None:
+        """Takes over a finished extension's files. Cut short, it leaves a run that resumes."""
+        self.write_status(Status(State.RUNNING, self.status().round))
+        for old in self.path.glob(EVENTS):
+            old.unlink()
+        for path in sorted(self.extension.path.iterdir(), key=lambda path: path.name == STATUS):
+            path.replace(self.path / path.name)
+        self.extension.path.rmdir()
+
+    def set_aside(self) -> Path:
+        """Moves a run whose settings are lost into a folder inside this one, and returns that."""
+        kept = Path(tempfile.mkdtemp(prefix=f"{_SET_ASIDE}-", dir=self.path))
+        shutil.rmtree(self.extension.path, ignore_errors=True)
+        for name in (*_OWN, INITIAL_WEIGHTS, CONFIG):
+            with contextlib.suppress(FileNotFoundError):
+                (self.path / name).replace(kept / name)
+        return kept

@@ -12,6 +12,7 @@ from tff_wide.errors import DivergedError
 from tff_wide.storage import files
 from tff_wide.storage.events import EventFile
 from tff_wide.storage.run_folder import CLIENT_METRICS, METRICS, RunFolder
+from tff_wide.storage.status import State, Status
 from tff_wide.training.trainer import Probe, Trainer
 
 _LOG = logging.getLogger(__name__)
@@ -64,7 +65,8 @@ def train_in_folder(
             if due or trainer.round == settings.rounds:
                 folder.save(trainer.checkpoint())
                 saved = time.monotonic()
-    folder.finish(trainer.round, network.to_keras(trainer.state.weights))
+    files.write_arrays(folder.path / "final_weights.npz", *network.to_keras(trainer.state.weights))
+    folder.finish(trainer.round)
 
 
 def _resume(trainer: Trainer, folder: RunFolder) -> None:
@@ -84,5 +86,5 @@ def _diverge(trainer: Trainer, folder: RunFolder) -> NoReturn:
         f"Training diverged at round {trainer.round}: a loss or a weight is not finite. In a new "
         f"--output_dir, lower {flag}, set --clip_norm, or scale the inputs and targets."
     )
-    folder.write_status("diverged", trainer.round, message=message)
+    folder.write_status(Status(State.DIVERGED, trainer.round, message))
     raise DivergedError(message)

@@ -15,7 +15,8 @@ from tff_wide.models import costs
 from tff_wide.models.network import Network, Tensors, Weights
 from tff_wide.runtimes import execution
 from tff_wide.settings import TrainingSettings
-from tff_wide.storage.run_folder import Checkpoint, Row
+from tff_wide.storage.checkpoints import Checkpoint
+from tff_wide.storage.tables import Row
 from tff_wide.training.evaluation import Evaluator
 
 # (round, the aggregate, each of the round's clients just before aggregation) → columns
@@ -33,7 +34,7 @@ class Trainer:
 
     def __init__(self, network: Network, data: FederatedData, settings: TrainingSettings) -> None:
         self.network, self.settings = network, settings
-        self._federated = settings.algorithm != "centralized"
+        self._federated = not settings.method.pools
         self._data = data if self._federated else data.pooled()
         self._size = costs.model_size(network.model, network.input_shape)
         self._initial = network.initial_weights()
@@ -138,7 +139,7 @@ class Trainer:
             tensors = [tf.constant(checkpoint.arrays[f"{prefix}/{i}"]) for i in range(count)]
             return tf.nest.pack_sequence_as(like, tensors)
 
-        self.round = checkpoint.progress["round"]
+        self.round = checkpoint.round
         self._spent = {name: checkpoint.progress[name] for name in self._spent}
         self.state = read("server", self.state)
         self._controls = {

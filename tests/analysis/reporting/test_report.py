@@ -11,7 +11,9 @@ import analysis
 from analysis import Settings
 from analysis.results import comparisons, loading, sections
 from tff_wide.storage import files
+from tff_wide.storage.config import RunConfig
 from tff_wide.storage.run_folder import CLIENT_METRICS, METRICS, RunFolder
+from tff_wide.storage.status import State, Status
 
 NASTY = "=<script>alert(1)</script>$\\frac{$"
 
@@ -23,7 +25,9 @@ def write_run(root, score, *, state="finished", extra=(), **values):
     folder.path.mkdir(parents=True)
     facts = {"width": 8 * k, "parameters": 100 * k, "data_hash": "0"}
     folder.write_config(
-        settings.resolved() | facts | {"class_names": [NASTY, "b"], "client_names": [NASTY]}
+        RunConfig(
+            settings=settings.resolved(), **facts, class_names=[NASTY, "b"], client_names=[NASTY]
+        )
     )
     files.write_arrays(folder.path / "partition.npz", class_counts=np.array([[1, 2]]))
     for round_, value in (
@@ -40,8 +44,8 @@ def write_run(root, score, *, state="finished", extra=(), **values):
         row |= dict.fromkeys(sections.COSTS, round_ * k) | dict(extra)
         folder.append(METRICS, [row])
         folder.append(CLIENT_METRICS, [{"round": round_, "client": 0, **scores}])
-    folder.finish(40, [np.zeros(1)])
-    folder.write_status(state, 40, message=NASTY)
+    files.write_arrays(folder.path / "final_weights.npz", np.zeros(1))
+    folder.write_status(Status(State(state), 40, NASTY))
 
 
 def write_sweep(root, gap, widths=(1, 2, 4), noise=0.001, **values):

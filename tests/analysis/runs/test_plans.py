@@ -4,8 +4,7 @@ import pandas as pd
 import pytest
 
 import analysis
-from analysis import Settings
-from analysis import UserError
+from analysis import Settings, UserError
 from analysis.runs.sweeps import plan_sweep
 from binaries.common import printing
 from tests.helpers import snapshot
@@ -49,7 +48,7 @@ def test_a_plan_refuses_what_the_sweep_would(settings, stored):
     [
         (1, "90 s", ""),
         (2, "50 s", ""),
-        (4, "50 s", "need 13 GB at once, and the limit is 10 GB. Use --workers=2."),
+        (4, "50 s", "need 13.0 GB at once, and the limit is 10.0 GB. Use --workers=2."),
     ],
 )
 def test_a_plan_says_how_many_workers_fit(workers, time, advice, monkeypatch, capsys):

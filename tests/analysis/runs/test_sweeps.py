@@ -9,8 +9,7 @@ import psutil
 import pytest
 
 import analysis
-from analysis import Settings
-from analysis import UserError
+from analysis import Settings, UserError
 from tests.helpers import all_gone, command, results_of, snapshot, started, wait_until
 from tff_wide.storage.run_folder import RunFolder
 
@@ -39,7 +38,7 @@ def cells_under_way(folder):
     statuses = {
         path.parent: RunFolder(path.parent).status() for path in folder.glob("*/status.json")
     }
-    return [path for path, s in statuses.items() if s["state"] == "running" and s["round"] > 0]
+    return [path for path, s in statuses.items() if s.state == "running" and s.round > 0]
 
 
 def test_the_splits_of_a_seed_share_their_initial_weights(serial):

@@ -8,12 +8,10 @@ import pandas as pd
 import pytest
 
 import analysis
-from analysis import DivergedError
-from analysis import Settings
-from analysis import UserError
+from analysis import DivergedError, Settings, UserError
 from tests.helpers import results_of, snapshot
-from tff_wide.storage import files
 from tff_wide import machine
+from tff_wide.storage import files
 from tff_wide.storage.run_folder import RunFolder
 
 
@@ -48,10 +46,13 @@ def copy(reference, tmp_path):
 def test_the_run_folder(settings, reference):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    config, metrics = RunFolder(reference).config(), pd.read_csv(reference / "metrics.csv")
-    assert (config["format_version"], config["clients"], config["loss"]) == (1, 4, "cross_entropy")
+    config, metrics = (
+        files.read_json(reference / "config.json"),
+        pd.read_csv(reference / "metrics.csv"),
+    )
+    assert (config["format_version"], config["clients"], config["loss"]) == (2, 4, "cross_entropy")
     assert (config["learning_rate"], config["server_learning_rate"]) == (0.1, 1)
-    assert RunFolder(reference).status() == {"state": "finished", "round": 11}
+    assert files.read_json(reference / "status.json") == {"state": "finished", "round": 11}
     assert list(metrics["round"]) == [0, 2, 4, 6, 8, 10, 11]
     assert list(metrics["model_divergence"].isna()) == [True] + [False] * 6
     assert list(np.bincount(np.load(reference / "partition.npz")["client_train"])) == [3, 8, 12, 22]
@@ -128,9 +129,11 @@ def test_a_second_process_is_refused(settings, copy):
 
 
 def test_a_newer_format_is_refused(settings, copy):
-    files.write_json(copy / "config.json", RunFolder(copy).config() | {"format_version": 2})
+    files.write_json(
+        copy / "config.json", RunFolder(copy).config().to_json() | {"format_version": 3}
+    )
     for use in (lambda: analysis.train(settings, copy), lambda: analysis.report(copy)):
-        with pytest.raises(UserError, match="format_version 2"):
+        with pytest.raises(UserError, match="format_version 3"):
             use()
 
 
@@ -165,7 +168,7 @@ def test_an_edited_model_is_refused(blobs, tmp_path, monkeypatch):
 
 
 def test_an_extension_that_was_cut_at_once_is_not_finished(copy):
-    files.write_json(copy / "config.json", RunFolder(copy).config() | {"rounds": 99})
+    files.write_json(copy / "config.json", RunFolder(copy).config().to_json() | {"rounds": 99})
     assert set(analysis.load_sweep(copy)["state"]) != {"finished"}
 
 
@@ -183,7 +186,7 @@ def test_divergence_stops_the_run_at_its_round(blobs, tmp_path):
     [
         (
             {"width_factor": 10**6},
-            r"--width_factor=1000000 needs about [\d,.]+ TB .* limit here is 8 GB",
+            r"--width_factor=1000000 needs about [\d,.]+ PB .* limit here is 8\.0 GB",
         ),
         ({"probes": "ntk"}, "40,000 × 40,000 kernel.*--probe_examples"),
     ],

@@ -81,7 +81,7 @@ def test_an_archive_that_unpacks_past_memory_is_refused(tmp_path, monkeypatch):
         tmp_path / "d.npz", x_train=np.zeros((1000, 1000)), y_train=np.arange(1000) % 2
     )
     monkeypatch.setattr(machine, "memory_limit", lambda: 10**6)
-    with pytest.raises(UserError, match=r"Unpacking .* 16 MB .* limit here is 1 MB"):
+    with pytest.raises(UserError, match=r"Unpacking .* 16\.0 MB .* limit here is 1\.0 MB"):
         load_task(TaskSettings(dataset=tmp_path / "d.npz"))
 
 

@@ -1,0 +1,1 @@
+"""Fills folders: one run, a sweep of runs, or a prediction."""

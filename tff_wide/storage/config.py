@@ -1,0 +1,86 @@
+"""config.json: the settings of a run, and the facts that were fixed when it began."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Self
+
+from tff_wide.errors import DamagedError, NewerFormatError, UserError
+from tff_wide.fields import Stored
+from tff_wide.storage.files import Json
+
+FORMAT_VERSION = 2
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RunConfig:
+    """The content of config.json. A fact that an older format lacks has its default.
+
+    Attributes:
+        settings: Every setting, resolved. The file holds them beside the facts.
+        width: The paper's n. None at infinite width, like `parameters` and `rate`.
+        rate: The clients' rate η in round 1.
+        trainable_arrays: Which arrays of the weight files are θ.
+        data_hash: Of the data as it was read.
+        test_hash: Of the test rows, so that runs which share them can be told.
+        model_hash: Of a user's model at this width.
+        family_hash: Of a user's model at width factor 1, so that it is alike for all widths.
+        constant_scores: By metric name, the test score of the best guess that ignores the inputs.
+        warnings: What a reader of the results must know about the data.
+        limit_kernel: At infinite width, which kernel was used, in words for the reader.
+        compiled: Whether rounds run under XLA. The last digits depend on it, so it is kept.
+        fast_convolutions: Whether wide convolutions take fewer products. It is kept likewise.
+    """
+
+    settings: Mapping[str, Stored]
+    width: int | None
+    parameters: int | None
+    rate: float | None = None
+    trainable_arrays: Sequence[int] | None = None
+    train_examples: int | None = None
+    test_examples: int | None = None
+    class_names: Sequence[str] = ()
+    client_names: Sequence[str] = ()
+    default_clients: int | None = None
+    empty_clients: int = 0
+    data_hash: str
+    test_hash: str | None = None
+    model_hash: str | None = None
+    family_hash: str | None = None
+    constant_scores: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    warnings: Sequence[str] = ()
+    limit_kernel: str | None = None
+    compiled: bool = False
+    fast_convolutions: bool = False
+    threads_per_operation: int = 1
+    device: str = "CPU:0"
+    versions: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+    @property
+    def rounds(self) -> int:
+        return int(str(self.settings["rounds"]))
+
+    @classmethod
+    def from_json(cls, path: Path, content: Json) -> Self:
+        require_known_format(path, content)
+        names = {field.name for field in dataclasses.fields(cls)} - {"settings"}
+        facts = {key: value for key, value in content.items() if key in names}
+        settings = {k: v for k, v in content.items() if k not in {*names, "format_version"}}
+        if missing := {"width", "parameters", "data_hash", "rounds"} - content.keys():
+            raise DamagedError(f"{path} is damaged: it has no {min(missing)}.")
+        return cls(settings=settings, **facts)
+
+    def to_json(self) -> Json:
+        facts = {key: value for key, value in vars(self).items() if key != "settings"}
+        return {"format_version": FORMAT_VERSION, **self.settings, **facts}
+
+
+def require_known_format(path: Path, content: Json) -> None:
+    version = content.get("format_version")
+    if not isinstance(version, int):
+        raise UserError(f"{path} has no format_version, so it is not from tff-wide.")
+    if version > FORMAT_VERSION:
+        raise NewerFormatError(
+            f"{path} has format_version {version}, and this tff-wide reads up to "
+            f"{FORMAT_VERSION}. Upgrade tff-wide."
+        )
