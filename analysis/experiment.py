@@ -13,13 +13,17 @@ from analysis.theory.linearization import Linearization
 from analysis.theory.ntk import DEFAULT_BUDGET, EmpiricalNTK
 from tasks.task import load_task
 from tff_wide import backend, streams
+from tff_wide.algorithms import FEDAVG
 from tff_wide.backend import tf
-from tff_wide.data import batch_sizes, cohort_size, plan_round
+from tff_wide.data import batch_sizes, cohort_size, plan_round, step_counts
 from tff_wide.errors import UserError
-from tff_wide.federated import batches
-from tff_wide.federated.client import ClientUpdate
+from tff_wide.federated.client import ClientUpdate, memory_like
+from tff_wide.federated.values import each
 from tff_wide.models import assembly
 from tff_wide.models.network import Weights
+from tff_wide.runtimes.compiled import is_plain
+from tff_wide.runtimes.contract import own_data
+from tff_wide.settings import FAMILIES
 
 KERNELS = ("empirical", "analytic", "limit")
 
@@ -58,6 +62,15 @@ class Experiment:
         """η₀, also where the settings give the rate η itself."""
         return self.settings.eta0 or self.settings.rate(self.width) * self.width
 
+    @property
+    def architecture(self) -> str | None:
+        """A name that only models with the same graph have. None if the graph holds more."""
+        s, network = self.settings, self.network
+        if s.model in FAMILIES:
+            return f"{s.model} {s.width_factor} {s.activation} {s.normalization} {s.blocks}"
+        frozen = len(network.model.weights) > len(network.variables.trainable)
+        return self._model_hash if is_plain(network) and not frozen else None
+
     def hashes(self) -> dict[str, str | None]:
         """What the settings only point to: the data, and a user's model."""
         return {"data_hash": self.task.data_hash, "model_hash": self._model_hash}
@@ -70,19 +83,28 @@ class Experiment:
     def local_weights(
         self, weights: Weights, client: int, steps: int, *, round: int = 1
     ) -> Weights:
-        """θᵢ after `steps` of the τ local steps that start from `weights`, on `round`'s batches."""
-        settings = self.settings.replace(clients_per_round=None)
-        if settings.algorithm in ("centralized", "scaffold"):
+        """θᵢ part of the way through a round.
+
+        Args:
+            weights: The global model that the client starts from.
+            client: Its number, from 0.
+            steps: How many of its local steps it takes.
+            round: Counted from 1. It decides the batches, the noise and the decayed rate.
+        """
+        settings, method = self.settings.replace(clients_per_round=None), self.settings.method
+        if method.pools or method.controls:
             raise UserError(f"--algorithm={settings.algorithm} has no local steps to replay.")
         plan = plan_round(self.data, settings, round)
-        if client not in plan.clients or not 0 <= steps <= settings.local_steps:
+        if client not in plan.clients or not 0 <= steps <= step_counts(self.data, settings)[client]:
             raise UserError(f"Client {client} has no data, or takes no step {steps}.")
         if steps == 0:
             return weights
-        resident = tf.constant(self.data.x_train), tf.constant(self.data.y_train)
-        data = batches.client_data(*resident, plan, list(plan.clients).index(client), settings)
-        update = ClientUpdate(self.network, settings.replace(local_steps=steps))
-        return update(weights, (), data).weights(weights)
+        data = own_data(self.data, plan, [])[list(plan.clients).index(client)]
+        memory = each(tf.zeros_like, memory_like(weights, settings))
+        data = tf.nest.map_structure(tf.constant, data._replace(steps=steps, memory=memory))
+        rate = settings.rate(self.width) * settings.learning_rate_decay ** (round - 1)
+        update = ClientUpdate(self.network, settings)
+        return update(weights, (), tf.constant(rate, tf.float64), data).weights(weights)
 
     def outputs(self, weights: Weights, x: np.ndarray) -> np.ndarray:
         """f(x, θ), of shape [examples, outputs]."""
@@ -137,19 +159,22 @@ class Experiment:
             self.outputs(self.initial_weights, data.x_train) - data.y_train,
             data.client_train,
             eta0=self.eta0,
-            local_steps=self.settings.local_steps,
+            local_steps=self.settings.local_epochs or self.settings.local_steps,
         )
 
     def obstacle_to_theory(self) -> str | None:
         """What takes this run outside the reach of the linearized dynamics, if anything does."""
         settings, data = self.settings, self.data
         flags = {
-            "algorithm": settings.algorithm != "fedavg",
+            "algorithm": settings.method is not FEDAVG,
             "loss": settings.loss != "mse",
             "batch_size": (batch_sizes(data, settings) < data.sizes).any(),
             "weight_decay": settings.weight_decay,
             "clip_norm": settings.clip_norm,
             "augment": settings.augment,
+            "momentum": settings.momentum,
+            "client_optimizer": settings.adam,
+            "learning_rate_decay": settings.learning_rate_decay != 1,
             "clients_per_round": cohort_size(data, settings) < np.count_nonzero(data.sizes),
         }
         found = [

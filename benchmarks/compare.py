@@ -51,8 +51,8 @@ def stock(settings: TrainingSettings, data: FederatedData) -> Iterator[Side]:
     """`build_weighted_fed_avg`. In its favour, batches are ready and there is no divergence."""
     plan, steps = plan_round(data, settings, 1), settings.local_steps
     datasets = []
-    for start, shape in zip(plan.starts, plan.shapes, strict=True):
-        batches = np.resize(plan.examples[start : start + shape.prod()], (steps, shape[1]))
+    for own in plan.batches:
+        batches = np.resize(own, (steps, own.shape[1]))
         datasets.append(
             tf.data.Dataset.from_tensor_slices((data.x_train[batches], data.y_train[batches]))
         )

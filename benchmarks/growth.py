@@ -30,6 +30,7 @@ _CASES = {
 def measure(name: str) -> None:
     from benchmarks.compare import network_for
     from tff_wide import backend
+    from tff_wide.training.measurements import Meter
     from tff_wide.training.trainer import Trainer
 
     backend.configure(None, 10)
@@ -37,13 +38,14 @@ def measure(name: str) -> None:
     data = noise((28, 28, 1), examples, clients)
     trainer, memory = Trainer(network_for(settings, data), data, settings), []
     started = time.perf_counter()
+    meter = Meter(trainer)
     with trainer.running() as advance:
         advance()
         tracing, started = time.perf_counter() - started, time.perf_counter()
         for done in range(1, settings.rounds + 1):
             advance()
             if done % (settings.rounds // 10) == 0:
-                trainer.measure()
+                meter.rows()
                 memory.append(psutil.Process().memory_info().rss // 10**6)
     table_row(
         name,

@@ -20,7 +20,8 @@ def random_data(shape=(5,), outputs=3, sizes=(3, 0, 7, 14), seed=0):
     x = rng.normal(size=(count + 6, *shape))
     y = np.eye(outputs)[rng.integers(outputs, size=count + 6)]
     clients = rng.permutation(np.repeat(np.arange(len(sizes)), sizes))
-    return FederatedData(x[:count], y[:count], x[count:], y[count:], clients, len(sizes), True)
+    arrays = x[:count], y[:count], x[count:], y[count:]
+    return FederatedData(*arrays, clients, len(sizes), True, np.arange(6) % len(sizes))
 
 
 def network_for(settings, data):
@@ -30,14 +31,14 @@ def network_for(settings, data):
     return Network(build_model(settings, data.input_shape, data.outputs), data.input_shape)
 
 
-def trained(settings, data, network=None):
+def trained(settings, data, network=None, compiled=False):
     """A trainer after `settings.rounds` rounds."""
     from tff_wide.training.trainer import Trainer
 
-    trainer = Trainer(network or network_for(settings, data), data, settings)
+    trainer = Trainer(network or network_for(settings, data), data, settings, compiled=compiled)
     with trainer.running() as advance:
-        for _ in range(settings.rounds):
-            assert advance()
+        while trainer.round < settings.rounds:
+            assert advance(settings.rounds - trainer.round)
     return trainer
 
 
@@ -68,38 +69,65 @@ class NumpyFNN:
         return flat([x.T @ d1, d1.sum(0), h1.T @ d2, d2.sum(0), h2.T @ d3, d3.sum(0)])
 
 
+def numpy_client(model, data, s, start, batches, rate, correction):
+    """A client's weights after its batches, and the sum of its gradients' coefficients."""
+    own, first, second, coefficient, total = start, 0, 0, 0, 0
+    for step, batch in enumerate(batches, 1):
+        g = model.gradient(own, data.x_train[batch], data.y_train[batch])
+        if s.clip_norm:
+            g = g * min(1, s.clip_norm / np.linalg.norm(g))
+        g = g + s.weight_decay * own + (s.prox_mu or 0) * (own - start) + correction
+        if s.client_optimizer == "adam":
+            first, second = 0.9 * first + 0.1 * g, 0.999 * second + 0.001 * g**2
+            direction = first / (1 - 0.9**step) / (np.sqrt(second / (1 - 0.999**step)) + 1e-8)
+        else:
+            direction = first = s.momentum * first + g
+        coefficient = s.momentum * coefficient + 1
+        own, total = own - rate * direction, total + coefficient
+    return own, total
+
+
+def planned_batches(data, s, round_):
+    """For each client of the round, the examples of each of its steps."""
+    plan, planned = plan_round(data, s, round_), {}
+    for client, batches in zip(plan.clients, plan.batches, strict=True):
+        repeats = (s.local_epochs or s.local_steps) if len(batches) == 1 else 1
+        planned[client] = [batch[batch >= 0] for batch in batches] * repeats
+    return planned
+
+
 def numpy_training(model, data, settings, rate):
-    """Each algorithm as its paper writes it. Returns θ and the last round's Eq. 17."""
-    s, theta = settings, model.initial
+    """Each algorithm as its paper writes it. Returns each client's θ and the last Eq. 17."""
+    s, theta, sizes = settings, model.initial, np.bincount(data.client_train)
     first, second, server_control = (np.zeros_like(theta) for _ in range(3))
-    controls = np.zeros((data.clients, len(theta)))
+    controls, alone = np.zeros((data.clients, len(theta))), np.tile(theta, (data.clients, 1))
     for round_ in range(1, s.rounds + 1):
-        plan, local = plan_round(data, s, round_), []
-        for client, start, shape in zip(plan.clients, plan.starts, plan.shapes, strict=True):
-            batches, own = plan.examples[start : start + shape.prod()].reshape(shape), theta
-            for step in range(s.local_steps):
-                batch = batches[step % len(batches)]
-                g = model.gradient(own, data.x_train[batch], data.y_train[batch])
-                if s.clip_norm:
-                    g = g * min(1, s.clip_norm / np.linalg.norm(g))
-                g = g + s.weight_decay * own + (s.prox_mu or 0) * (own - theta)
-                own = own - rate * (g + server_control - controls[client])
-            local.append(own)
+        planned, eta = (
+            planned_batches(data, s, round_),
+            rate * s.learning_rate_decay ** (round_ - 1),
+        )
+        local, lengths, p = [], [], sizes[list(planned)] / sizes[list(planned)].sum()
+        for client, batches in planned.items():
+            start = alone[client].copy() if s.algorithm == "local" else theta
+            correction = server_control - controls[client]
+            alone[client], length = numpy_client(model, data, s, start, batches, eta, correction)
+            local.append(alone[client].copy())
+            lengths.append(length)
             if s.algorithm == "scaffold":
-                controls[client] += (theta - own) / (s.local_steps * rate) - server_control
-        sizes = np.bincount(data.client_train)
+                controls[client] += (theta - local[-1]) / (length * eta) - server_control
         server_control = np.average(controls, axis=0, weights=sizes)
-        mean = np.average(local, axis=0, weights=sizes[plan.clients])
-        divergence = np.average(np.linalg.norm(local - mean, axis=1), weights=sizes[plan.clients])
-        step = mean - theta
-        if s.algorithm == "fedavgm":
+        divergence = p @ np.linalg.norm(local - p @ local, axis=1)
+        step = p @ local - theta
+        if s.algorithm == "fednova":
+            step = (p @ lengths) * (p / lengths) @ (local - theta)
+        elif s.algorithm == "fedavgm":
             step = first = s.server_momentum * first + step
         elif s.algorithm == "fedadam":
             first = s.server_momentum * first + (1 - s.server_momentum) * step
             second = 0.99 * second + 0.01 * step**2
             step = first / (np.sqrt(second) + 1e-3)
         theta = theta + (s.server_learning_rate or 1) * step
-    return theta, divergence
+    return alone if s.algorithm == "local" else np.tile(theta, (data.clients, 1)), divergence
 
 
 def results_of(folder):

@@ -9,6 +9,8 @@ import numpy as np
 from tff_wide import streams
 from tff_wide.settings import TrainingSettings
 
+NO_EXAMPLE = -1
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class FederatedData:
@@ -43,38 +45,34 @@ class FederatedData:
         """The indices of each client's examples."""
         return np.split(np.argsort(self.client_train, kind="stable"), np.cumsum(self.sizes)[:-1])
 
+    @functools.cached_property
+    def shares(self) -> np.ndarray:
+        """pᵢ = |Dᵢ| / |D| for each client, in the training precision."""
+        return (self.sizes / len(self.x_train)).astype(self.y_train.dtype)
+
     def pooled(self) -> "FederatedData":
         """All examples at one client, which is centralized training."""
         return dataclasses.replace(self, client_train=np.zeros_like(self.client_train), clients=1)
 
 
 class Plan(NamedTuple):
-    """A round's clients and their batches, as small arrays with a row per client."""
+    """A round's clients and their batches. Each field has an entry for each client."""
 
     clients: np.ndarray
-    shares: np.ndarray  # pᵢ
     seeds: np.ndarray  # [clients, 2], for dropout and augmentation
-    shapes: np.ndarray  # [clients, 2]: the number of batches, and their size
-    starts: np.ndarray  # where each client's part of `examples` begins
-    examples: np.ndarray  # every batch of every client, end to end
+    steps: np.ndarray  # step r takes batch r modulo the number of batches
+    batches: list[np.ndarray]  # [batches, size] indices; NO_EXAMPLE fills up a short batch
 
 
 def plan_round(data: FederatedData, settings: TrainingSettings, round_: int) -> Plan:
     """The plan of a round, counted from 1. It depends on the seed, the round and the split."""
     clients = cohort(data, settings, round_)
     seeds, batches = [], []
-    for client in clients:
+    for client in clients.tolist():
         rng = streams.generator(settings.seed, streams.Stream.BATCHES, round_, client)
         seeds.append(rng.integers(2**62, size=2))
         batches.append(_draw_batches(rng, data.members[client], settings))
-    return Plan(
-        clients=clients,
-        shares=(data.sizes[clients] / len(data.x_train)).astype(settings.dtype),
-        seeds=np.array(seeds),
-        shapes=np.array([batch.shape for batch in batches]),
-        starts=np.cumsum([0] + [batch.size for batch in batches[:-1]]),
-        examples=np.concatenate(batches, axis=None),
-    )
+    return Plan(clients, np.array(seeds), step_counts(data, settings)[clients], batches)
 
 
 def cohort(data: FederatedData, settings: TrainingSettings, round_: int) -> np.ndarray:
@@ -95,16 +93,31 @@ def batch_sizes(data: FederatedData, settings: TrainingSettings) -> np.ndarray:
     return np.minimum(data.sizes, settings.batch_size or data.sizes)
 
 
+def step_counts(data: FederatedData, settings: TrainingSettings) -> np.ndarray:
+    """The steps of each client in a round in which it takes part."""
+    if not settings.local_epochs:
+        return np.where(data.sizes > 0, settings.local_steps, 0)
+    return settings.local_epochs * -(-data.sizes // np.maximum(batch_sizes(data, settings), 1))
+
+
+def round_examples(data: FederatedData, settings: TrainingSettings) -> np.ndarray:
+    """The examples that each client processes in a round in which it takes part."""
+    if settings.local_epochs:
+        return settings.local_epochs * data.sizes
+    return settings.local_steps * batch_sizes(data, settings)
+
+
 def _draw_batches(
     rng: np.random.Generator, members: np.ndarray, settings: TrainingSettings
 ) -> np.ndarray:
-    """τ batches, without replacement while the examples last; or the one full batch."""
+    """The one full batch; E shuffled passes; or τ batches, without replacement while they last."""
     size, steps = settings.batch_size, settings.local_steps
     if not 0 < size < len(members):
         return members[np.newaxis]
+    if settings.local_epochs:
+        filling = np.full(-len(members) % size, NO_EXAMPLE)
+        passes = [[rng.permutation(members), filling] for _ in range(settings.local_epochs)]
+        return np.concatenate([part for parts in passes for part in parts]).reshape(-1, size)
     per_pass = len(members) // size
-    passes = [
-        rng.choice(members, (min(per_pass, steps - done), size), replace=False)
-        for done in range(0, steps, per_pass)
-    ]
-    return np.concatenate(passes)
+    shapes = [(min(per_pass, steps - done), size) for done in range(0, steps, per_pass)]
+    return np.concatenate([rng.choice(members, shape, replace=False) for shape in shapes])

@@ -29,6 +29,10 @@ class ModelSettings(Checked):
         at_least=1,
         infinite=True,
     )
+    kernel_width_factor: int = setting(
+        8, "For inf: the width whose kernel stands in where there is no analytic one.", at_least=1
+    )
+    kernel_rank: int = setting(4096, "For inf: the most kernel features to keep.", at_least=1)
     activation: str = setting(
         "relu", "Activation of the built-in models.", choices=("relu", "erf", "tanh")
     )
@@ -72,8 +76,25 @@ class ModelSettings(Checked):
         """The initialization in force. None leaves a user's model as its function built it."""
         return self.init or ("fan_in" if self.model in FAMILIES else None)
 
+    @property
+    def has_analytic_kernel(self) -> bool:
+        gaussian = self.initialization != "uniform"
+        return self.model == "fnn" and self.activation != "tanh" and gaussian
+
+    def unused(self) -> list[str]:
+        """The settings that this run does not read."""
+        return list(self._idle())
+
     def idle_flags(self) -> list[str]:
-        """A sentence for each setting that was changed and that this model does not read."""
+        """A sentence for each setting that was changed and that this run does not read."""
+        return [
+            f"--{name} has no effect {cause}."
+            for name, cause in self._idle().items()
+            if getattr(self, name) != getattr(type(self), name)
+        ]
+
+    def _idle(self) -> dict[str, str]:
+        """For each setting that this run does not read, the cause."""
         causes: dict[str, str] = {}
         if self.model != "resnet":
             causes |= dict.fromkeys(("normalization", "blocks"), f"on --model={self.model}")
@@ -81,11 +102,11 @@ class ModelSettings(Checked):
             causes["activation"] = f"on --model={self.model}"
         if self.initialization in (None, "uniform"):
             causes |= dict.fromkeys(("sigma_w", "sigma_b"), "without a Gaussian --init")
-        return [
-            f"--{name} has no effect {cause}."
-            for name, cause in causes.items()
-            if getattr(self, name) != getattr(ModelSettings, name)
-        ]
+        if not self.infinite:
+            causes |= dict.fromkeys(("kernel_width_factor", "kernel_rank"), "at a finite width")
+        elif self.has_analytic_kernel:
+            causes["kernel_width_factor"] = "on a model that has an analytic kernel"
+        return causes
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -105,9 +126,22 @@ class TrainingSettings(ModelSettings):
         "Default: cross_entropy for classes, and mse (Eq. 2) for regression.",
         choices=("mse", "cross_entropy"),
     )
-    learning_rate: float | None = setting(None, "The clients' rate η. Default: 0.1.", above=0)
+    learning_rate: float | None = setting(
+        None, "The clients' rate η. Default: 0.1, or 0.001 for adam.", above=0
+    )
     eta0: float | None = setting(None, "Use the rate η₀/n instead of --learning_rate.", above=0)
     local_steps: int = setting(5, "Steps of each client in a round (τ).", at_least=1, below=2**31)
+    local_epochs: int | None = setting(
+        None,
+        "Shuffled passes over a client's data, in place of --local_steps.",
+        at_least=1,
+        below=10**6,
+    )
+    client_optimizer: str = setting(
+        "sgd", "The clients' optimizer, started afresh in each round.", choices=("sgd", "adam")
+    )
+    momentum: float = setting(0.0, "β of the clients' SGD.", at_least=0, below=1)
+    learning_rate_decay: float = setting(1.0, "γ: round t has the rate ηγ^(t−1).", above=0)
     batch_size: int = setting(64, "Examples in a step; 0 is the full batch.", at_least=0)
     weight_decay: float = setting(0.0, "Adds λθ to the gradient, after clipping.", at_least=0)
     clip_norm: float | None = setting(None, "Clips the loss gradient to this 2-norm.", above=0)
@@ -140,6 +174,25 @@ class TrainingSettings(ModelSettings):
         super().__post_init__()
         if self.learning_rate is not None and self.eta0 is not None:
             raise UserError("--learning_rate and --eta0 both set the rate. Give one of them.")
+        if self.local_epochs and self.local_steps != TrainingSettings.local_steps:
+            raise UserError("--local_epochs and --local_steps both set a round's length. Give one.")
+        if self.learning_rate_decay > 1:
+            raise UserError(
+                f"--learning_rate_decay must be at most 1, not {self.learning_rate_decay}."
+            )
+        if self.adam and self.momentum:
+            raise UserError("--momentum belongs to --client_optimizer=sgd, not to adam.")
+        if self.adam and (self.method.controls or self.method.normalizes):
+            raise UserError(
+                f"--client_optimizer=adam does not suit --algorithm={self.algorithm}, which needs "
+                "a client's change to be a sum of its gradients."
+            )
+        if self.infinite and (reason := self.obstacle_to_limit()):
+            raise UserError(f"--width_factor=inf cannot be trained: {reason}.")
+        if self.infinite and not self.eta0:
+            raise UserError(
+                "--width_factor=inf needs --eta0 in place of --learning_rate: its rate is η₀/n."
+            )
         for name in OPTION_NAMES:
             if getattr(self, name) is not None and name not in self.method.options:
                 users = [key for key, known in ALGORITHMS.items() if name in known.options]
@@ -154,9 +207,37 @@ class TrainingSettings(ModelSettings):
         """The record of `--algorithm`."""
         return ALGORITHMS[self.algorithm]
 
+    @property
+    def adam(self) -> bool:
+        return self.client_optimizer == "adam"
+
     def rate(self, width: int) -> float:
-        """The clients' rate η for a network of width n."""
-        return self.eta0 / width if self.eta0 else self.learning_rate or 0.1
+        """The clients' rate η in round 1, for a network of width n."""
+        if self.eta0:
+            return self.eta0 / width
+        return self.learning_rate or (0.001 if self.adam else 0.1)
+
+    def obstacle_to_limit(self) -> str | None:
+        """Why these settings have no infinite-width limit, whatever their own width."""
+        flags = {
+            "clip_norm": self.clip_norm,
+            "client_optimizer": self.adam,
+            "algorithm": not self.method.linear,
+            "augment": self.augment,
+            "init": self.init == "fan_out",
+            "normalization": self.model == "resnet" and self.normalization == "batch",
+        }
+        found = [f"--{name}={getattr(self, name)}" for name, applies in flags.items() if applies]
+        return f"there is no infinite-width limit with {' and '.join(found)}" if found else None
+
+    def _idle(self) -> dict[str, str]:
+        causes = super()._idle()
+        if self.local_epochs:
+            causes["local_steps"] = "under --local_epochs"
+        if self.infinite:
+            vanishing = "at --width_factor=inf, where it vanishes with the rate η₀/n"
+            causes |= dict.fromkeys(("weight_decay", "prox_mu"), vanishing)
+        return causes
 
     @property
     def options(self) -> dict[str, float]:

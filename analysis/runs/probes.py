@@ -10,7 +10,7 @@ from analysis.experiment import Experiment
 from analysis.theory.dynamics import apply_kernel, block_indices, rms
 from tff_wide.models.network import Weights
 from tff_wide.storage.tables import Row
-from tff_wide.training.trainer import Probe
+from tff_wide.training.measurements import Probe
 
 _LOG = logging.getLogger(__name__)
 _REMEDY = "Probe a fixed subset with --probe_examples, such as --probe_examples=200."

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from analysis.runs.identity import check_resumable, require_unchanged
 from analysis.settings import Settings
-from tasks.source import DEFAULT_CLIENTS
+from tasks.source import DEFAULT_CLIENTS, Source
 from tff_wide import machine
 from tff_wide.errors import DamagedError, DivergedError, UserError
 from tff_wide.storage import files
@@ -37,6 +37,13 @@ def train(settings: Settings, output_dir: str | Path, *, progress: bool = False)
         UserError: For bad settings or data, or a folder that holds another run.
         DivergedError: If a loss or a weight stops being finite.
     """
+    train_from(None, settings, output_dir, progress=progress)
+
+
+def train_from(
+    source: Source | None, settings: Settings, output_dir: str | Path, *, progress: bool = False
+) -> None:
+    """`train`, on data that may have been read already."""
     folder = RunFolder(output_dir)
     stored = check_resumable(settings, folder)
     for sentence in settings.idle_flags():
@@ -62,7 +69,14 @@ def train(settings: Settings, output_dir: str | Path, *, progress: bool = False)
         if stored and finished and stored.rounds == settings.rounds:
             return
         _set_aside_if_lost(folder)
-        config = _config(experiment, threads[1], stored)
+        run = trainer.Trainer(
+            network,
+            task.data,
+            task.settings,
+            compiled=stored.compiled if stored else None,
+            architecture=experiment.architecture,
+        )
+        config = dataclasses.replace(_config(experiment, threads[1], stored), compiled=run.compiled)
         _LOG.info(
             "Training %s parameters (n = %d) on %s, %d threads.",
             *(f"{network.parameters:,}", network.width, backend.device(), threads[0]),
@@ -74,12 +88,14 @@ def train(settings: Settings, output_dir: str | Path, *, progress: bool = False)
             client_train=task.data.client_train,
             class_counts=task.class_counts,
         )
-        run = trainer.Trainer(network, task.data, task.settings)
         try:
-            loop.train_in_folder(run, target, probes=run_probes, progress=progress)
+            loop.train_in_folder(
+                run, target, task.client_names, probes=run_probes, progress=progress
+            )
         except backend.tf.errors.OpError as error:
             cause = error.message.strip().splitlines()[-2:]
             raise UserError(f"TensorFlow stopped the run: {' '.join(cause)}") from error
+        target.finish(run.round)
         if finished:
             folder.adopt_extension()
 

@@ -1,37 +1,64 @@
-"""Gathers a client's batches from resident tensors, and augments them."""
+"""Takes a step's batch from a client's data, and augments it."""
+
+from typing import NamedTuple
 
 from tff_wide.backend import tf
-from tff_wide.data import Plan
+from tff_wide.data import NO_EXAMPLE
 from tff_wide.federated.values import ClientData
 from tff_wide.settings import TrainingSettings
 
 _PADDING = 4
+_SHIFTS = 2 * _PADDING + 1
 
 
-def client_data(
-    x: tf.Tensor, y: tf.Tensor, plan: Plan, position: tf.Tensor, settings: TrainingSettings
-) -> ClientData:
-    """The data of the client at `position` in the plan."""
-    shape, start = tf.gather(plan.shapes, position), tf.gather(plan.starts, position)
-    examples = tf.reshape(tf.slice(plan.examples, [start], [tf.reduce_prod(shape)]), shape)
-    examples = tf.ensure_shape(examples, [None, None])
-    seed = tf.gather(plan.seeds, position)
-    if settings.augment:
-        # A full batch is augmented afresh for each step.
-        examples = tf.broadcast_to(examples, [settings.local_steps, shape[1]])
-        inputs = flip_and_crop(tf.gather(x, tf.reshape(examples, [-1])), seed - 1)
-        inputs = tf.reshape(inputs, [settings.local_steps, -1, *x.shape[1:]])
-    else:
-        inputs = tf.gather(x, examples)
-    return ClientData(inputs, tf.gather(y, examples), tf.gather(plan.shares, position), seed)
+class Batch(NamedTuple):
+    """`size` counts the real examples. `real` marks them, and is None where all are."""
+
+    x: tf.Tensor
+    y: tf.Tensor
+    size: tf.Tensor
+    real: tf.Tensor | None
 
 
-def flip_and_crop(images: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
+class Batches:
+    """A client's batch for each step of a round.
+
+    With `fixed_shape`, a short batch keeps its filling, which then gets no gradient. That is only
+    right for a model whose examples do not interact.
+    """
+
+    def __init__(self, data: ClientData, settings: TrainingSettings, fixed_shape: bool) -> None:
+        self._data, self._fixed_shape = data, fixed_shape
+        self._may_be_short = bool(settings.local_epochs)
+        self._draws = None
+        if settings.augment:  # a full batch is augmented afresh for each step
+            self._draws = draw_augmentations([data.steps, tf.shape(data.batches)[1]], data.seed - 1)
+
+    def __getitem__(self, step: tf.Tensor) -> Batch:
+        data = self._data
+        rows = tf.gather(data.batches, step % tf.shape(data.batches)[0])
+        size, real = tf.size(rows), None
+        if self._fixed_shape or self._may_be_short:
+            size = tf.reduce_sum(tf.cast(rows != NO_EXAMPLE, tf.int32))
+        if self._fixed_shape:
+            rows, real = tf.maximum(rows, 0), rows != NO_EXAMPLE
+        elif self._may_be_short:
+            rows = rows[:size]
+        x = tf.gather(data.x, rows)
+        if self._draws is not None:
+            x = flip_and_crop(x, self._draws[step, : tf.size(rows)])
+        return Batch(x, tf.gather(data.y, rows), size, real)
+
+
+def draw_augmentations(shape: list[tf.Tensor], seed: tf.Tensor) -> tf.Tensor:
+    """For each image, one number that stands for its flip and its two shifts."""
+    return tf.random.stateless_uniform(shape, seed, 0, 2 * _SHIFTS**2, tf.int32, alg="philox")
+
+
+def flip_and_crop(images: tf.Tensor, draws: tf.Tensor) -> tf.Tensor:
     """Mirrors half of the images, and shifts each by up to 4 pixels with zeros coming in."""
-    count, (height, width) = tf.shape(images)[0], images.shape[1:3]
-    shifts = 2 * _PADDING + 1
-    draw = tf.random.stateless_uniform([count, 1], seed, 0, 2 * shifts**2, tf.int32, alg="philox")
-    flip, top, left = draw % 2 == 1, draw // 2 % shifts, draw // 2 // shifts
+    (height, width), draw = images.shape[1:3], draws[:, tf.newaxis]
+    flip, top, left = draw % 2 == 1, draw // 2 % _SHIFTS, draw // 2 // _SHIFTS
     columns = left + tf.where(flip, tf.range(width - 1, -1, -1), tf.range(width))
     padded = tf.pad(images, [[0, 0], [_PADDING] * 2, [_PADDING] * 2, [0, 0]])
     rows = tf.gather(padded, top + tf.range(height), axis=1, batch_dims=1)

@@ -1,91 +1,193 @@
 """A client's local steps (Eq. 5).
 
-A step is θ ← θ − η (clip(∇Φᵢ) + λθ + μ(θ − θ_start) + c − cᵢ), with FedProx's μ and SCAFFOLD's
-controls. To pass over wide weights as seldom as possible it is computed as
-keep · θ − η clip(∇Φᵢ) + offset, and a term that an algorithm lacks is not in its graph.
+A step's gradient is g = clip(∇Φᵢ) + λθ + μ(θ − θ_start) + the algorithm's correction. To pass
+over wide weights as seldom as possible, plain SGD computes θ − ηg as
+keep · θ − η clip(∇Φᵢ) + offset, and a term that a run lacks is not in its graph.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tff_wide.backend import tf
-from tff_wide.federated import factored, losses
+from tff_wide.federated import factored, losses, optimizers
+from tff_wide.federated.batches import Batch, Batches
 from tff_wide.federated.factored import FactoredKernel
 from tff_wide.federated.values import ClientData, ClientResult, each
 from tff_wide.models.network import Network, Tensors, Weights, observed
 from tff_wide.settings import TrainingSettings
 
+_ByIndex = dict[int, tf.Tensor]  # some of the tensors of θ
+
 
 class _Local(NamedTuple):
-    """A client's model between steps. Keys are indices in θ, each in one of the two dicts."""
+    """A client's model between steps. Each index of θ is in `tensors` or in `kernels`."""
 
-    tensors: dict[int, tf.Tensor]
+    tensors: _ByIndex
     kernels: dict[int, FactoredKernel]
     statistics: Tensors
+    moments: dict[int, Tensors]
+
+
+class _Terms(NamedTuple):
+    """The coefficients of a round's steps. `scale` is η for plain SGD, and otherwise 1."""
+
+    rate: tf.Tensor
+    scale: tf.Tensor
+    shrink: tf.Tensor  # scale · (λ + μ)
+    keep: tf.Tensor  # 1 − shrink
+    pull: tf.Tensor  # scale · μ
+    clip: tf.Tensor  # scale · the largest norm
+
+
+def memory_like(weights: Weights, settings: TrainingSettings) -> Tensors:
+    """Tensors of the shapes that a client keeps between rounds. Its memory starts at zero.
+
+    It is the control cᵢ or, for a client that trains alone, its weights minus θ⁰.
+    """
+    if settings.method.isolates:
+        return (*weights.trainable, *weights.statistics)
+    return weights.trainable if settings.method.controls else ()
 
 
 class ClientUpdate:
-    """(global weights, SCAFFOLD's c, a client's data) → that client after τ steps.
+    """(global weights, the server's control c, η, a client's data) → that client after its steps.
 
-    `largest_batch`, where it is known, lets wide kernels be factored (see `factored`).
+    Args:
+        network: The model.
+        settings: The algorithm and the optimizer.
+        rows: The most examples that a client processes in a round. Where it is given, wide
+            kernels may be factored (see `factored`).
+        fixed_shape: See `Batches`.
     """
 
     def __init__(
-        self, network: Network, settings: TrainingSettings, largest_batch: int | None = None
+        self,
+        network: Network,
+        settings: TrainingSettings,
+        rows: int | None = None,
+        fixed_shape: bool = False,
     ) -> None:
-        self._network, self._settings = network, settings
-        self._rate = settings.rate(network.width)
-        self._pull = self._rate * settings.method.pull(settings.options)
-        self._keep = 1 - self._rate * settings.weight_decay - self._pull
+        self._network, self._settings, self._fixed_shape = network, settings, fixed_shape
+        self._method, self._optimizer = settings.method, optimizers.optimizer(settings)
+        self._mu = self._method.pull(settings.options)
+        self._shrinks = bool(settings.weight_decay or self._mu)
         self._pools = any(isinstance(x, tf.keras.layers.MaxPool2D) for x in network.layers)
         self._factored = {}
-        if largest_batch and settings.algorithm != "scaffold":  # its offset has full rank
-            self._factored = factored.factored_layers(network, settings.local_steps * largest_batch)
+        if rows and self._method.factorable and not self._optimizer:
+            self._factored = factored.factored_layers(network, rows)
 
-    def __call__(self, start: Weights, control: Tensors, data: ClientData) -> ClientResult:
-        steps, theta = self._settings.local_steps, dict(enumerate(start.trainable))
-        offset: Tensors = ()
-        if self._pull:
-            offset = each(lambda w: w * self._pull, start.trainable)
-        elif control:
-            offset = each(lambda own, c: (own - c) * self._rate, data.control, control)
+    def __call__(
+        self, server: Weights, control: Tensors, rate: tf.Tensor, data: ClientData
+    ) -> ClientResult:
+        terms, controls = self._terms(rate), self._method.controls
+        if self._method.isolates:
+            return self._go_on_alone(server, terms, data)
+        if not controls:
+            return ClientResult(*self._train(server, (), terms, data), ())
+        correction = each(controls.correction, data.memory, control)
+        change, statistics = self._train(server, correction, terms, data)
+        length = terms.rate * optimizers.effective_steps(
+            self._settings, data.steps, terms.rate.dtype
+        )
+        gradient = each(lambda d: tf.math.divide_no_nan(-d, length), change)
+        return ClientResult(change, statistics, each(controls.update, correction, gradient))
 
+    def _go_on_alone(self, origin: Weights, terms: _Terms, data: ClientData) -> ClientResult:
+        moved = tf.nest.pack_sequence_as(origin, data.memory)
+        start = tf.nest.map_structure(tf.add, origin, moved)
+        change, statistics = self._train(start, (), terms, data)
+        change = each(tf.add, moved.trainable, change)
+        memory = (*change, *each(tf.subtract, statistics, origin.statistics))
+        return ClientResult(change, statistics, memory)
+
+    def _terms(self, rate: tf.Tensor) -> _Terms:
+        """Worked out in float64, and rounded once."""
+        scale = tf.ones_like(rate) if self._optimizer else rate
+        decay, pull = scale * self._settings.weight_decay, scale * self._mu
+        clip = scale * (self._settings.clip_norm or 0)
+        terms = rate, scale, decay + pull, 1 - decay - pull, pull, clip
+        return _Terms(*(tf.cast(term, self._network.dtype) for term in terms))
+
+    def _train(
+        self, start: Weights, correction: Tensors, terms: _Terms, data: ClientData
+    ) -> tuple[Tensors, Tensors]:
+        """θ − θ_start after the client's steps, and its statistics."""
+        offsets = [each(lambda c: c * -terms.scale, correction)] if correction else []
+        if self._mu:
+            offsets.append(each(lambda w: w * terms.pull, start.trainable))
+        offset = each(lambda *parts: tf.add_n(parts), *offsets)
+
+        theta = dict(enumerate(start.trainable))
         kernels = {i: FactoredKernel.unchanged(theta.pop(i)) for i in self._factored}
-        local = _Local(theta, kernels, start.statistics)
+        count = self._optimizer.moments if self._optimizer else 0
+        moments = {i: (tf.zeros_like(w),) * count for i, w in theta.items() if count}
+        local = _Local(theta, kernels, start.statistics, moments)
         shapes = tf.nest.map_structure(
             lambda t: tf.TensorShape([n or None for n in t.shape]), local
         )
-        step = functools.partial(self._step, start, offset, data)
+        batches = Batches(data, self._settings, self._fixed_shape)
+        step = functools.partial(self._step, start, offset, terms, batches, data.seed)
         if self._pools:
             # oneDNN takes over a pool's gradient only if it meets the pool first, which inside a
             # loop's cycle is chance. A function that is not inlined has no cycle.
             step = tf.function(step, autograph=False, experimental_attributes={"_noinline": True})
         _, local = tf.while_loop(
-            lambda index, _: index < steps,
+            lambda index, _: index < data.steps,
             lambda index, local: (index + 1, step(index, local)),
             (0, local),
             shape_invariants=(tf.TensorShape([]), shapes),
             parallel_iterations=1,
         )
         change = tuple(
-            local.kernels[i].change(w, scaled=self._keep != 1)
+            local.kernels[i].change(w, scaled=self._shrinks)
             if i in local.kernels
             else local.tensors[i] - w
             for i, w in enumerate(start.trainable)
         )
-        if control:  # SCAFFOLD's option II: cᵢ ← cᵢ − c + (θ_start − θ_end) / τη
-            control = each(lambda o, d: (o - d / steps) / self._rate, offset, change)
-        return ClientResult(change, local.statistics, control)
+        return change, local.statistics
 
     def _step(
-        self, start: Weights, offset: Tensors, data: ClientData, index: tf.Tensor, local: _Local
+        self,
+        start: Weights,
+        offset: Tensors,
+        terms: _Terms,
+        batches: Batches,
+        seed: tf.Tensor,
+        index: tf.Tensor,
+        local: _Local,
     ) -> _Local:
-        batch = index % tf.shape(data.x)[0]
-        x, y = data.x[batch], data.y[batch]
+        seed += tf.cast(index, tf.int64)
+        descent, inputs, statistics = self._descent(start, local, batches[index], terms, seed)
+        tensors, moments = {}, {}
+        for i, w in local.tensors.items():
+            descent[i].set_shape(w.shape)  # a gradient through a reshape can lose it
+            if self._optimizer:
+                g = descent[i] + w * terms.shrink if self._shrinks else descent[i]
+                g = g - offset[i] if offset else g
+                direction, moments[i] = self._optimizer.direction(g, local.moments[i], index + 1)
+                tensors[i] = w - direction * terms.rate
+            else:
+                w = (w * terms.keep if self._shrinks else w) - descent[i]
+                tensors[i] = w + offset[i] if offset else w
+        kernels = {
+            i: kernel.step(terms.keep, terms.pull, inputs[i], descent[i])
+            for i, kernel in local.kernels.items()
+        }
+        return _Local(tensors, kernels, statistics, moments)
+
+    def _descent(
+        self, start: Weights, local: _Local, batch: Batch, terms: _Terms, seed: tf.Tensor
+    ) -> tuple[_ByIndex, _ByIndex, Tensors]:
+        """scale · clip(∇Φᵢ), the factored layers' inputs, and the new statistics.
+
+        A factored kernel's entry is the gradient by its layer's product.
+        """
         inputs, products = {}, {}
 
-        def factored_dense(layer: Any, h: tf.Tensor, _: Callable[[], Any]) -> tf.Tensor:
+        def factored_dense(
+            layer: tf.keras.layers.Layer, h: tf.Tensor, _: Callable[[], tf.Tensor]
+        ) -> tf.Tensor:
             i = next(i for i, candidate in self._factored.items() if candidate is layer)
             inputs[i], products[i] = h, local.kernels[i].multiply(start.trainable[i], h)
             tape.watch(products[i])
@@ -94,37 +196,24 @@ class ClientUpdate:
         theta = tuple(local.tensors.get(i, w) for i, w in enumerate(start.trainable))
         with tf.GradientTape() as tape, observed(list(self._factored.values()), factored_dense):
             tape.watch(local.tensors)
-            seed = data.seed + tf.cast(index, tf.int64)
-            outputs, statistics = self._network.train(Weights(theta, local.statistics), x, seed)
-        # η ∇Φᵢ = J (η g / |batch|): the rate is applied to the small residual.
-        residual = losses.residual(self._settings.loss or "cross_entropy", outputs, y)
-        residual *= self._rate / tf.cast(tf.shape(y)[0], y.dtype)
-        descent = tape.gradient(outputs, local.tensors | products, residual, "zero")
-        descent = self._clipped({i: tf.convert_to_tensor(d) for i, d in descent.items()}, inputs)
+            weights = Weights(theta, local.statistics)
+            outputs, statistics = self._network.train(weights, batch.x, seed)
+        # scale · ∇Φᵢ = J (scale · g / |batch|): the rate is applied to the small residual.
+        residual = losses.residual(self._settings.loss or "cross_entropy", outputs, batch.y)
+        residual *= terms.scale / tf.cast(batch.size, residual.dtype)
+        if batch.real is not None:
+            residual = tf.where(batch.real[:, tf.newaxis], residual, tf.zeros_like(residual))
+        gradients = tape.gradient(outputs, local.tensors | products, residual, "zero")
+        descent = {i: tf.convert_to_tensor(d) for i, d in gradients.items()}
+        if self._settings.clip_norm:
+            descent = _clipped(descent, inputs, terms.clip)
+        return descent, inputs, statistics
 
-        def moved(i: int, w: tf.Tensor) -> tf.Tensor:
-            descent[i].set_shape(w.shape)  # a gradient through a reshape can lose it
-            w = (w if self._keep == 1 else w * self._keep) - descent[i]
-            return w + offset[i] if offset else w
 
-        return _Local(
-            {i: moved(i, w) for i, w in local.tensors.items()},
-            {
-                i: k.step(self._keep, self._pull, inputs[i], descent[i])
-                for i, k in local.kernels.items()
-            },
-            statistics,
-        )
-
-    def _clipped(
-        self, descent: dict[int, tf.Tensor], inputs: dict[int, tf.Tensor]
-    ) -> dict[int, tf.Tensor]:
-        if not self._settings.clip_norm:
-            return descent
-        squares = [
-            factored.squared_norm(inputs[i], d) if i in inputs else 2 * tf.nn.l2_loss(d)
-            for i, d in descent.items()
-        ]
-        limit = tf.constant(self._rate * self._settings.clip_norm, self._network.dtype)
-        factor = limit / tf.sqrt(tf.maximum(tf.add_n(squares), limit**2))
-        return {i: d * factor for i, d in descent.items()}
+def _clipped(descent: _ByIndex, inputs: _ByIndex, limit: tf.Tensor) -> _ByIndex:
+    squares = [
+        factored.squared_norm(inputs[i], d) if i in inputs else 2 * tf.nn.l2_loss(d)
+        for i, d in descent.items()
+    ]
+    factor = tf.math.divide_no_nan(limit, tf.sqrt(tf.maximum(tf.add_n(squares), limit**2)))
+    return {i: d * factor for i, d in descent.items()}

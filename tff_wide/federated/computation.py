@@ -1,70 +1,107 @@
 """The round, as one TFF federated computation. Nothing else implements FedAvg on a network."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tff_wide.backend import tf, tff
-from tff_wide.federated import values
-from tff_wide.federated.client import ClientUpdate
-from tff_wide.federated.values import ClientData, ClientResult, ServerState
-from tff_wide.models.network import Network, Tensors
+from tff_wide.federated import optimizers, server, values
+from tff_wide.federated.client import ClientUpdate, memory_like
+from tff_wide.federated.values import ClientData, ClientResult, ServerState, each
+from tff_wide.models.network import Network, Tensors, Weights
 from tff_wide.settings import TrainingSettings
 
 
 class RoundOutput(NamedTuple):
     """The next state and Eq. 17 at the server, and each client as it was before aggregation."""
 
-    state: Any
-    divergence: Any
-    clients: Any
+    state: tff.Value
+    divergence: tff.Value
+    clients: tff.Value
+
+
+class RoundSpecs(NamedTuple):
+    """The shapes and types of a round's values."""
+
+    state: ServerState
+    data: ClientData
+    result: ClientResult
+
+
+def round_specs(network: Network, settings: TrainingSettings) -> RoundSpecs:
+    weights, method = network.spec, settings.method
+    memory = memory_like(weights, settings)
+    state = ServerState(
+        weights,
+        moments=(weights.trainable,) * method.moments,
+        control=weights.trainable if method.controls else (),
+        rate=tf.TensorSpec([], tf.float64),
+    )
+    data = ClientData(
+        x=network.input_spec,
+        y=tf.TensorSpec([None, network.outputs], network.dtype),
+        batches=tf.TensorSpec([None, None], tf.int32),
+        steps=tf.TensorSpec([], tf.int32),
+        share=tf.TensorSpec([], network.dtype),
+        seed=tf.TensorSpec([2], tf.int64),
+        memory=memory,
+    )
+    return RoundSpecs(state, data, ClientResult(weights.trainable, weights.statistics, memory))
 
 
 def build_round(
-    network: Network, settings: TrainingSettings, largest_batch: int | None = None
+    network: Network, settings: TrainingSettings, rows: int | None = None, fixed_shape: bool = False
 ) -> tff.Computation:
-    """(ServerState@SERVER, {ClientData}@CLIENTS) → RoundOutput."""
-    client_update = ClientUpdate(network, settings, largest_batch)
-    state_spec = tf.nest.map_structure(
-        tf.TensorSpec.from_tensor, values.initial_state(network.initial_weights(), settings)
-    )
-    data_spec = ClientData(
-        x=tf.TensorSpec([None, None, *network.input_shape], network.dtype),
-        y=tf.TensorSpec([None, None, network.outputs], network.dtype),
-        share=tf.TensorSpec([], network.dtype),
-        seed=tf.TensorSpec([2], tf.int64),
-        control=state_spec.control,
+    """(ServerState@SERVER, {ClientData}@CLIENTS) → RoundOutput. See `ClientUpdate` for the rest."""
+    client_update = ClientUpdate(network, settings, rows, fixed_shape)
+    method, specs = settings.method, round_specs(network, settings)
+    # In a tf.function, loops are functional operations, which both runtimes can import. It is
+    # traced out here, as in TFF's own graph a model's `x == 0` would compare objects, not values.
+    traced = tf.function(client_update.__call__, autograph=False).get_concrete_function(
+        specs.state.weights, specs.state.control, specs.state.rate, specs.data
     )
 
     @tff.tensorflow.computation
-    def train(start: Any, control: Tensors, data: ClientData) -> ClientResult:
-        # Inside a tf.function, loops are functional operations, which both runtimes can import.
-        return tf.function(client_update.__call__, autograph=False)(start, control, data)
+    def train(start: Weights, control: Tensors, rate: tf.Tensor, data: ClientData) -> ClientResult:
+        return traced(start, control, rate, data)
 
     @tff.tensorflow.computation
-    def control_change(result: ClientResult, data: ClientData) -> Tensors:
-        return values.each(lambda new, old: (new - old) * data.share, result.control, data.control)
+    def per_step(change: Tensors, steps: tf.Tensor) -> tuple[Tensors, tf.Tensor]:
+        steps = optimizers.effective_steps(settings, steps, network.dtype)
+        return each(lambda d: d / steps, change), steps
+
+    @tff.tensorflow.computation
+    def times_steps(change: Tensors, steps: tf.Tensor) -> Tensors:
+        return each(lambda d: d * steps, change)
+
+    @tff.tensorflow.computation
+    def control_change(new: Tensors, old: Tensors, share: tf.Tensor) -> Tensors:
+        return each(lambda after, before: (after - before) * share, new, old)
 
     @tff.tensorflow.computation
     def update_server(
         state: ServerState, change: Tensors, statistics: Tensors, control_change: Tensors
     ) -> ServerState:
-        return values.server_update(settings, state, change, statistics, control_change)
+        return server.update(settings, state, change, statistics, control_change)
 
     distance = tff.tensorflow.computation(values.distance)
 
     @tff.federated_computation(
-        tff.FederatedType(tff.types.tensorflow_to_type(state_spec), tff.SERVER),
-        tff.FederatedType(tff.types.tensorflow_to_type(data_spec), tff.CLIENTS),
+        tff.FederatedType(tff.types.tensorflow_to_type(specs.state), tff.SERVER),
+        tff.FederatedType(tff.types.tensorflow_to_type(specs.data), tff.CLIENTS),
     )
-    def run_round(state: Any, data: Any) -> RoundOutput:
-        start, control = map(tff.federated_broadcast, (state.weights, state.control))
-        clients = tff.federated_map(train, (start, control, data))  # Eq. 5
-        sent = tff.federated_zip((clients.change, clients.statistics))
-        change, statistics = tff.federated_mean(sent, data.share)
+    def run_round(state: tff.Value, data: tff.Value) -> RoundOutput:
+        sent = map(tff.federated_broadcast, (state.weights, state.control, state.rate))
+        clients = tff.federated_map(train, (*sent, data))  # Eq. 5
+        returned = tff.federated_zip((clients.change, clients.statistics))
+        change, statistics = tff.federated_mean(returned, data.share)
         distances = tff.federated_map(distance, (clients.change, tff.federated_broadcast(change)))
         divergence = tff.federated_mean(distances, data.share)  # Eq. 17
+        if method.normalizes:
+            normalized = tff.federated_map(per_step, (clients.change, data.steps))
+            change = tff.federated_map(times_steps, tff.federated_mean(normalized, data.share))
         controls = state.control
-        if state_spec.control:
-            controls = tff.federated_sum(tff.federated_map(control_change, (clients, data)))
+        if method.controls:
+            changes = tff.federated_map(control_change, (clients.memory, data.memory, data.share))
+            controls = tff.federated_sum(changes)
         state = tff.federated_map(update_server, (state, change, statistics, controls))  # Eq. 10
         return RoundOutput(state, divergence, clients)
 

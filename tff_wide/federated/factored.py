@@ -30,7 +30,9 @@ class FactoredKernel(NamedTuple):
         product = tf.squeeze(tf.expand_dims(x, 0) @ tf.expand_dims(start, 0), 0)
         return product * self.scale - overlaps @ self.gradients
 
-    def step(self, keep: float, pull: float, x: tf.Tensor, delta: tf.Tensor) -> "FactoredKernel":
+    def step(
+        self, keep: tf.Tensor, pull: tf.Tensor, x: tf.Tensor, delta: tf.Tensor
+    ) -> "FactoredKernel":
         """keep · W − xᵀ delta + pull · W_start."""
         return FactoredKernel(
             self.scale * keep + pull,

@@ -28,12 +28,12 @@ class AtClients:
     read: Callable[[tf.Tensor], Any]
 
 
-def lower(computation: tff.Computation, *, clients: Any, parallel: int = 1) -> Callable[..., Any]:
+def lower(computation: tff.Computation, *, clients: int, parallel: int = 1) -> Callable[..., Any]:
     """A function to call inside a `tf.function`, with the computation's arguments in order.
 
     Args:
         computation: Built from broadcast, map, zip, sum and mean.
-        clients: How many clients there are, as an int or a tensor.
+        clients: How many clients there are.
         parallel: How many may run at once. Sums are in client order, so results do not change.
     """
     function = _Evaluator(clients, parallel).evaluate(computation.to_building_block(), {})
@@ -46,13 +46,17 @@ def lower(computation: tff.Computation, *, clients: Any, parallel: int = 1) -> C
 
 
 class ClientStore:
-    """One structure of tensors per client, held without stacking or copying them."""
+    """One structure of tensors per client.
 
-    def __init__(self, spec: Any, lists: Sequence[tf.Tensor]) -> None:
-        self.spec, self.lists = spec, lists
+    `tensors` has an entry for each leaf of `spec`: a tensor list, which holds the clients' values
+    without copying them, or those values stacked.
+    """
+
+    def __init__(self, spec: Any, tensors: Sequence[tf.Tensor]) -> None:
+        self.spec, self.tensors = spec, tensors
 
     @classmethod
-    def collect(cls, value: AtClients, spec: Any, clients: Any, parallel: int = 1) -> "ClientStore":
+    def collect(cls, value: AtClients, spec: Any, clients: int, parallel: int = 1) -> "ClientStore":
         """Computes `value`, which has the tensor specs `spec`, for each client in a loop."""
 
         def body(client: tf.Tensor, lists: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
@@ -73,17 +77,36 @@ class ClientStore:
         )
         return cls(spec, loop[1])
 
-    def __getitem__(self, client: Any) -> Any:
-        items = [
-            tf.ensure_shape(
-                tf.raw_ops.TensorListGetItem(
-                    input_handle=handle, index=client, element_shape=-1, element_dtype=leaf.dtype
-                ),
-                leaf.shape,
+    def __getitem__(self, client: int | tf.Tensor) -> Any:
+        def item(held: tf.Tensor, leaf: tf.TensorSpec) -> tf.Tensor:
+            if held.dtype != tf.variant:
+                return tf.gather(held, client)
+            return tf.raw_ops.TensorListGetItem(
+                input_handle=held, index=client, element_shape=-1, element_dtype=leaf.dtype
             )
-            for handle, leaf in zip(self.lists, tf.nest.flatten(self.spec), strict=True)
-        ]
-        return tf.nest.pack_sequence_as(self.spec, items)
+
+        return self._each(lambda held, leaf: tf.ensure_shape(item(held, leaf), leaf.shape))
+
+    def count(self) -> tf.Tensor:
+        first = self.tensors[0]
+        if first.dtype == tf.variant:
+            return tf.raw_ops.TensorListLength(input_handle=first)
+        return tf.shape(first)[0]
+
+    def stacked(self, clients: int) -> Any:
+        """The lists as one structure of tensors [clients, ...]."""
+        return self._each(
+            lambda held, leaf: tf.raw_ops.TensorListStack(
+                input_handle=held,
+                element_shape=tf.constant(leaf.shape.as_list(), tf.int32),
+                element_dtype=leaf.dtype,
+                num_elements=clients,
+            )
+        )
+
+    def _each(self, read: Callable[[tf.Tensor, tf.TensorSpec], tf.Tensor]) -> Any:
+        pairs = zip(self.tensors, tf.nest.flatten(self.spec), strict=True)
+        return tf.nest.pack_sequence_as(self.spec, [read(held, leaf) for held, leaf in pairs])
 
 
 class GraphContext(tff.framework.SyncContext):
@@ -121,7 +144,7 @@ atexit.register(tff.framework.set_default_context, GraphContext())
 
 
 class _Evaluator:
-    def __init__(self, clients: Any, parallel: int) -> None:
+    def __init__(self, clients: int, parallel: int) -> None:
         self._clients, self._parallel = clients, parallel
 
     def evaluate(self, node: Any, scope: Mapping[str, Any]) -> Any:
@@ -240,13 +263,15 @@ def _import_graph(node: Any, argument: Any) -> Any:
     graph.add_to_collection("tff_wide_functions", functions)
     for node_def in graph_def.node:
         function_deserialization.fix_node_def(node_def, functions, "")
-    graph_def.ClearField("library")
 
     inputs = [] if argument is None else tf.nest.flatten(argument)
-    names = _tensor_names(proto.parameter)
+    given = dict(zip(_tensor_names(proto.parameter), inputs, strict=True))
+    # The arguments take the placeholders' place. XLA refuses even one that nothing reads.
+    nodes = [node_def for node_def in graph_def.node if node_def.op != "Placeholder"]
+    read = {name.removesuffix(":0") + ":0" for node_def in nodes for name in node_def.input}
     outputs = tf.graph_util.import_graph_def(
-        graph_def,
-        input_map={name: tf.identity(x) for name, x in zip(names, inputs, strict=True)},
+        tf.compat.v1.GraphDef(node=nodes, versions=graph_def.versions),
+        input_map={name: tf.identity(x) for name, x in given.items() if name in read},
         return_elements=_tensor_names(proto.result),
     )
     spec = _spec(node.type_signature.result)

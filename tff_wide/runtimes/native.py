@@ -10,22 +10,46 @@ import logging
 import os
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import grpc
 import portpicker
 
 from tff_wide import machine
-from tff_wide.backend import tff
+from tff_wide.backend import tf, tff
+from tff_wide.data import Plan
 from tff_wide.errors import UserError
+from tff_wide.federated.computation import build_round, round_specs
+from tff_wide.federated.values import ServerState
 from tff_wide.runtimes import lowering
+from tff_wide.runtimes.contract import Advance, Memory, Problem, own_data, remember
 
 _LOG = logging.getLogger(__name__)
 _WORKER = Path(tff.__file__).parent / "data" / "worker_binary"
 _LARGEST_MESSAGE = 2 * 10**9
 _START_SECONDS = 25
+
+
+class NativeRuntime:
+    """Sends each client's data to the executor in every round."""
+
+    block = 1
+
+    def __init__(self, problem: Problem, context: tff.framework.SyncContext) -> None:
+        self._data, self._context = problem.data, context
+        self._spec = round_specs(problem.network, problem.settings).result
+        self._round = build_round(problem.network, problem.settings, problem.rows)
+
+    def __call__(self, state: ServerState, plans: Sequence[Plan], memory: Memory) -> Advance:
+        (plan,) = plans
+        with tff.framework.get_context_stack().install(self._context):
+            output = self._round(state, own_data(self._data, plan, memory))
+        leaves = zip(*map(tf.nest.flatten, output.clients), strict=True)
+        clients = lowering.ClientStore(self._spec, [tf.stack(leaf) for leaf in leaves])
+        remember(memory, plan, clients)
+        after = tf.nest.map_structure(tf.convert_to_tensor, output.state)
+        return Advance(1, after, float(output.divergence), state.weights, clients)
 
 
 @contextlib.contextmanager
@@ -55,7 +79,7 @@ def worker_context() -> Iterator[tff.framework.SyncContext]:
                 "command again to resume."
             )
 
-    def connect(cardinalities: dict[Any, int]) -> tff.framework.RemoteExecutor:
+    def connect(cardinalities: dict[object, int]) -> tff.framework.RemoteExecutor:
         """TFF calls this at first and after each lost connection."""
         deadline = time.monotonic() + _START_SECONDS
         require_worker()

@@ -24,10 +24,10 @@ CONFIG, STATUS, ENCODING, ERROR = "config.json", "status.json", "encoding.json",
 METRICS, CLIENT_METRICS, CLIENT_SCORES = "metrics.csv", "client_metrics.csv", "client_scores.csv"
 INITIAL_WEIGHTS, FINAL_WEIGHTS = "initial_weights.npz", "final_weights.npz"
 PARTITION, TEST_OUTPUTS = "partition.npz", "test_outputs.npz"
-CLIENT_WEIGHTS, FEATURES = "client_weights.npz", "features.npz"
+FEATURES = "features.npz"
 EVENTS = "events.out.tfevents.*.tff-wide"
 
-_FINAL = (FINAL_WEIGHTS, CLIENT_WEIGHTS, CLIENT_SCORES, TEST_OUTPUTS)
+_FINAL = (FINAL_WEIGHTS, CLIENT_SCORES, TEST_OUTPUTS)
 # A folder with one of these and no config belongs to someone else.
 _OWN: tuple[str, ...] = (METRICS, CLIENT_METRICS, STATUS, ENCODING, PARTITION, FEATURES, *_FINAL)
 _OWN += (checkpoints.CURRENT, checkpoints.PREVIOUS)

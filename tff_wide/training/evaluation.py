@@ -1,47 +1,106 @@
-"""Compiled, batched loss and accuracy of any weights on a whole data set."""
+"""Compiled, batched scores of one model or of all of a round's clients."""
 
+import math
+from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+import tqdm
+
 from tff_wide.backend import parallelism, tf
-from tff_wide.federated import losses
+from tff_wide.federated import losses, values
+from tff_wide.federated.computation import round_specs
+from tff_wide.models.costs import ModelSize
 from tff_wide.models.network import Network, Weights
+from tff_wide.runtimes import traces
+from tff_wide.runtimes.contract import Problem
+from tff_wide.runtimes.lowering import ClientStore
 
 _NUMBERS_PER_BATCH = 2**22  # keeps a batch's activations near the processor's cache
+_FLOPS_PER_CALL = 10**11  # about a second, so that progress can be shown
 
 
-class Score(NamedTuple):
-    loss: float
-    accuracy: float
+class Evaluation(NamedTuple):
+    """`scores` are those of `metrics.OF_LOCAL_MODELS`; `outputs` is [examples, outputs]."""
+
+    scores: list[float]
+    outputs: np.ndarray
+
+
+def batched_outputs(network: Network, weights: Weights, x: tf.Tensor, batch: int) -> tf.Tensor:
+    """f(x, θ) in a graph, `batch` examples at a time."""
+
+    def add(i: tf.Tensor, parts: tf.TensorArray) -> tuple[tf.Tensor, tf.TensorArray]:
+        return i + 1, parts.write(i, network.predict(weights, x[i * batch : (i + 1) * batch]))
+
+    count = (tf.shape(x)[0] + batch - 1) // batch
+    parts = tf.TensorArray(
+        network.dtype, count, element_shape=[None, network.outputs], infer_shape=False
+    )
+    loop = tf.while_loop(lambda i, _: i < count, add, (0, parts), parallel_iterations=parallelism())
+    return loop[1].concat()
 
 
 class Evaluator:
-    def __init__(self, network: Network, loss: str, activations: int) -> None:
-        batch = min(max(_NUMBERS_PER_BATCH // activations, 32), 2048)
+    def __init__(self, problem: Problem, size: ModelSize, progress: bool = False) -> None:
+        self._problem, self._progress = problem, progress
+        self._specs = round_specs(problem.network, problem.settings)
+        self._batch = min(max(_NUMBERS_PER_BATCH // size.activations, 32), 2048)
+        batches = math.ceil(_FLOPS_PER_CALL / (max(size.forward_flops, 1) * self._batch))
+        self._rows_per_call = self._batch * max(batches, parallelism())
+        self._one, self._clients = traces.shared(problem, self._trace, "evaluation")
 
-        def totals(weights: Weights, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
-            def add(start: tf.Tensor, total: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-                outputs = network.predict(weights, x[start : start + batch])
-                targets = y[start : start + batch]
-                values = (
-                    losses.example_losses(loss, outputs, targets),
-                    losses.correct(outputs, targets),
-                )
-                sums = [tf.reduce_sum(tf.cast(value, tf.float64)) for value in values]
-                return start + batch, total + tf.stack(sums)
+    def __call__(self, weights: Weights, x: tf.Tensor, y: tf.Tensor) -> Evaluation:
+        rows, step = x.shape[0], self._rows_per_call
+        if rows <= step:
+            parts = [self._one(weights, x, y)]
+        else:
+            starts = tqdm.trange(
+                0,
+                rows,
+                step,
+                desc="measuring",
+                leave=False,
+                disable=None if self._progress else True,
+            )
+            parts = [self._one(weights, x[i : i + step], y[i : i + step]) for i in starts]
+        totals = np.sum([total.numpy() for total, _ in parts], axis=0)
+        return Evaluation((totals / rows).tolist(), np.concatenate([f.numpy() for _, f in parts]))
 
-            initial = (0, tf.zeros(2, tf.float64))
-            return tf.while_loop(
-                lambda start, _: start < tf.shape(x)[0],
-                add,
-                initial,
+    def clients(
+        self, start: Weights, results: ClientStore, aggregate: Weights, x: tf.Tensor, y: tf.Tensor
+    ) -> np.ndarray:
+        """A row for each client of a round: its scores, and its distance from `aggregate`."""
+        return self._clients(start, list(results.tensors), aggregate, x, y).numpy()
+
+    def _trace(self) -> tuple[Callable[..., tuple[tf.Tensor, tf.Tensor]], Callable[..., tf.Tensor]]:
+        network, specs, batch = self._problem.network, self._specs, self._batch
+        loss = self._problem.settings.loss or "cross_entropy"
+
+        def one(weights: Weights, x: tf.Tensor, y: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            outputs = batched_outputs(network, weights, x, batch)
+            parts = losses.example_losses(loss, outputs, y), losses.correct(outputs, y)
+            return tf.stack([tf.reduce_sum(tf.cast(part, tf.float64)) for part in parts]), outputs
+
+        def clients(
+            start: Weights, tensors: list[tf.Tensor], aggregate: Weights, x: tf.Tensor, y: tf.Tensor
+        ) -> tf.Tensor:
+            results = ClientStore(specs.result, tensors)
+
+            def row(position: tf.Tensor) -> tf.Tensor:
+                weights = results[position].weights(start)
+                scores = one(weights, x, y)[0] / tf.cast(tf.shape(x)[0], tf.float64)
+                distance = values.distance(weights.trainable, aggregate.trainable)
+                return tf.concat([scores, [tf.cast(distance, tf.float64)]], axis=0)
+
+            return tf.map_fn(
+                row,
+                tf.range(results.count()),
+                fn_output_signature=tf.float64,
                 parallel_iterations=parallelism(),
-            )[1]
+            )
 
-        self._totals = tf.function(totals, autograph=False).get_concrete_function(
-            network.spec,
-            network.input_spec,
-            tf.TensorSpec([None, network.outputs], network.dtype),
+        traced = tf.function(one, autograph=False).get_concrete_function(
+            network.spec, *specs.data[:2]
         )
-
-    def __call__(self, weights: Weights, x: tf.Tensor, y: tf.Tensor) -> Score:
-        return Score(*(self._totals(weights, x, y).numpy() / len(x)).tolist())
+        return traced, tf.function(clients, autograph=False, reduce_retracing=True)

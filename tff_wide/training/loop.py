@@ -6,37 +6,47 @@ import time
 from collections.abc import Sequence
 from typing import NoReturn
 
+import numpy as np
 import tqdm
 
 from tff_wide.errors import DivergedError
-from tff_wide.storage import files
+from tff_wide.settings import TrainingSettings
+from tff_wide.storage import files, run_folder, tables
 from tff_wide.storage.events import EventFile
-from tff_wide.storage.run_folder import CLIENT_METRICS, METRICS, RunFolder
+from tff_wide.storage.run_folder import RunFolder
 from tff_wide.storage.status import State, Status
-from tff_wide.training.trainer import Probe, Trainer
+from tff_wide.training.measurements import Meter, Probe
+from tff_wide.training.trainer import Trainer
 
 _LOG = logging.getLogger(__name__)
 _CHECKPOINT_SECONDS = 15
 _MUST_BE_FINITE = ("train_loss", "test_loss", "parameter_drift")
+_FARTHEST_STOP = 100
 
 
 def train_in_folder(
-    trainer: Trainer, folder: RunFolder, *, probes: Sequence[Probe] = (), progress: bool = False
+    trainer: Trainer,
+    folder: RunFolder,
+    client_names: Sequence[str],
+    *,
+    probes: Sequence[Probe] = (),
+    progress: bool = False,
 ) -> None:
     """Trains to `settings.rounds`, from the folder's checkpoint if it has one.
 
-    The caller holds the folder's lock and has checked that its settings are the trainer's.
+    The caller holds the folder's lock, has checked that its settings are the trainer's, and marks
+    it as finished.
     """
-    settings, network = trainer.settings, trainer.network
+    settings, meter = trainer.settings, Meter(trainer, probes, progress)
     _resume(trainer, folder)
     events = EventFile(folder.path, folder.rows())
 
     def record() -> None:
-        row, clients = trainer.measure(probes)
+        row, clients = meter.rows()
         if not all(math.isfinite(row[name] or 0) for name in _MUST_BE_FINITE):
-            _diverge(trainer, folder)
-        folder.append(CLIENT_METRICS, clients)
-        folder.append(METRICS, [row])
+            _diverge(trainer, folder, client_names)
+        folder.append(run_folder.CLIENT_METRICS, clients)
+        folder.append(run_folder.METRICS, [row])
         events.add(row)
         bar.set_postfix(test_loss=f"{row['test_loss']:.4g}", refresh=False)
 
@@ -53,38 +63,64 @@ def train_in_folder(
             record()
         saved = time.monotonic()
         while trainer.round < settings.rounds:
-            if not advance():
-                _diverge(trainer, folder)
-            bar.update()
+            before = trainer.round
+            if not advance(_next_stop(settings, before) - before):
+                _diverge(trainer, folder, client_names)
+            bar.update(trainer.round - before)
             if settings.evaluates(trainer.round):
                 record()
-            if settings.checkpoint_every:
-                due = trainer.round % settings.checkpoint_every == 0
-            else:
-                due = time.monotonic() - saved > _CHECKPOINT_SECONDS
-            if due or trainer.round == settings.rounds:
+            overdue = time.monotonic() - saved > _CHECKPOINT_SECONDS
+            if _must_save(settings, trainer.round) or (overdue and not settings.checkpoint_every):
                 folder.save(trainer.checkpoint())
                 saved = time.monotonic()
-    files.write_arrays(folder.path / "final_weights.npz", *network.to_keras(trainer.state.weights))
-    folder.finish(trainer.round)
+    _write_results(trainer, meter, folder, client_names)
+
+
+def _must_save(settings: TrainingSettings, round_: int) -> bool:
+    return round_ == settings.rounds or round_ % (settings.checkpoint_every or math.inf) == 0
+
+
+def _next_stop(settings: TrainingSettings, done: int) -> int:
+    """The next round after which there is something to write."""
+    ahead = range(done + 1, done + _FARTHEST_STOP)
+    return next((r for r in ahead if settings.evaluates(r) or _must_save(settings, r)), ahead.stop)
 
 
 def _resume(trainer: Trainer, folder: RunFolder) -> None:
-    settings, checkpoint = trainer.settings, folder.load()
-    initial = trainer.network.to_keras(trainer.state.weights)
-    if checkpoint:
+    initial = trainer.network.to_keras(trainer.initial)
+    files.write_arrays(folder.path / run_folder.INITIAL_WEIGHTS, *initial)
+    if checkpoint := folder.load():
         trainer.restore(checkpoint)
-        _LOG.info("Resuming %s from round %d.", folder.path, trainer.round)
+        _LOG.info("Resuming from round %d.", trainer.round)
+    folder.rewind(checkpoint, trainer.settings.evaluates)
+
+
+def _write_results(trainer: Trainer, meter: Meter, folder: RunFolder, names: Sequence[str]) -> None:
+    data, to_keras = trainer.data, trainer.network.to_keras
+    if trainer.settings.method.isolates:
+        models = [to_keras(trainer.weights_of(client)) for client in range(data.clients)]
+        arrays = [np.stack(parts) for parts in zip(*models, strict=True)]
     else:
-        files.write_arrays(folder.path / "initial_weights.npz", *initial)
-    folder.rewind(checkpoint, settings.evaluates)
+        arrays = to_keras(trainer.state.weights)
+    files.write_arrays(folder.path / run_folder.FINAL_WEIGHTS, *arrays)
+    outputs = meter.test_outputs()
+    files.write_arrays(
+        folder.path / run_folder.TEST_OUTPUTS,
+        outputs=outputs,
+        targets=data.y_test,
+        client_test=np.asarray(data.client_test),
+    )
+    tables.write_rows(folder.path / run_folder.CLIENT_SCORES, meter.client_scores(outputs, names))
 
 
-def _diverge(trainer: Trainer, folder: RunFolder) -> NoReturn:
-    flag = "--eta0" if trainer.settings.eta0 else "--learning_rate"
+def _diverge(trainer: Trainer, folder: RunFolder, client_names: Sequence[str]) -> NoReturn:
+    settings, client = trainer.settings, trainer.wildest_client()
+    remedy = "lower --eta0" if settings.eta0 else "lower --learning_rate"
+    remedy += "" if settings.infinite else ", set --clip_norm"
+    origin = "" if client is None else f" It began at client {client_names[client]!r}."
     message = (
-        f"Training diverged at round {trainer.round}: a loss or a weight is not finite. In a new "
-        f"--output_dir, lower {flag}, set --clip_norm, or scale the inputs and targets."
+        f"Training diverged at round {trainer.round}: a loss or a weight is not finite.{origin} "
+        f"In a new --output_dir, {remedy}, or scale the inputs and targets."
     )
     folder.write_status(Status(State.DIVERGED, trainer.round, message))
     raise DivergedError(message)

@@ -4,14 +4,13 @@ from hypothesis import strategies as st
 
 from tests.helpers import random_data
 from tff_wide.backend import tf
-from tff_wide.data import plan_round
-from tff_wide.federated.batches import flip_and_crop
+from tff_wide.data import NO_EXAMPLE, plan_round, round_examples
+from tff_wide.federated.batches import draw_augmentations, flip_and_crop
 from tff_wide.settings import TrainingSettings
 
 
 def batches_of(plan):
-    parts = np.split(plan.examples, plan.starts[1:])
-    return {c: p.reshape(s) for c, p, s in zip(plan.clients, parts, plan.shapes, strict=True)}
+    return dict(zip(plan.clients, plan.batches, strict=True))
 
 
 @given(
@@ -29,6 +28,31 @@ def test_batches_are_whole_and_a_clients_own(sizes, batch, steps):
         assert batches.shape == ((steps, batch) if 0 < batch < size else (1, size))
         first_pass = batches[: size // batches.shape[1]]
         assert len(np.unique(first_pass)) == first_pass.size
+
+
+@given(
+    sizes=st.lists(st.integers(0, 30), min_size=1, max_size=6).filter(any),
+    batch=st.integers(0, 12),
+    epochs=st.integers(1, 3),
+)
+def test_each_epoch_is_one_pass_and_takes_no_idle_step(sizes, batch, epochs):
+    data, settings = (
+        random_data(sizes=sizes),
+        TrainingSettings(batch_size=batch, local_epochs=epochs),
+    )
+    for client, _, steps, batches in zip(*plan_round(data, settings, 1), strict=True):
+        taken = batches[np.arange(steps) % len(batches)]
+        assert (taken[:, 0] != NO_EXAMPLE).all()
+        assert (taken != NO_EXAMPLE).sum() == round_examples(data, settings)[client]
+        for epoch in taken.reshape(epochs, -1):
+            assert sorted(epoch[: sizes[client]]) == list(data.members[client])
+            assert (epoch[sizes[client] :] == NO_EXAMPLE).all()
+
+
+def test_each_epoch_is_shuffled_afresh():
+    plan = plan_round(random_data(sizes=(20,)), TrainingSettings(batch_size=4, local_epochs=2), 1)
+    first, second = plan.batches[0].reshape(2, 20)
+    assert list(first) != list(second)
 
 
 def test_batches_depend_on_seed_client_and_round_only():
@@ -61,7 +85,6 @@ def test_augmentation_gives_every_flip_and_shift_and_nothing_else():
         for left in range(9)
         for way in (1, -1)
     }
-    drawn = flip_and_crop(
-        tf.constant(np.tile(image, (3000, 1, 1, 1))), tf.constant([1, 2], tf.int64)
-    )
+    draws = draw_augmentations([3000], tf.constant([1, 2], tf.int64))
+    drawn = flip_and_crop(tf.constant(np.tile(image, (3000, 1, 1, 1))), draws)
     assert {result.tobytes() for result in drawn.numpy()} == expected

@@ -7,13 +7,16 @@ import pytest
 from tests.helpers import NumpyFNN, flat, network_for, numpy_training, random_data, trained
 from tff_wide.backend import tf, tff
 from tff_wide.data import plan_round
-from tff_wide.federated import batches, factored
+from tff_wide.federated import factored
 from tff_wide.federated.client import ClientUpdate
 from tff_wide.federated.computation import build_round
-from tff_wide.federated.values import ClientData, ServerState
+from tff_wide.federated.server import initial_state
+from tff_wide.federated.values import ClientData
 from tff_wide.models.network import Network
 from tff_wide.runtimes import lowering
+from tff_wide.runtimes.contract import own_data
 from tff_wide.settings import TrainingSettings
+from tff_wide.training.measurements import Meter
 from tff_wide.training.trainer import Trainer
 
 BASE = TrainingSettings(
@@ -30,15 +33,30 @@ def weights(trainer):
     return flat(*trainer.state.weights)
 
 
-def assert_matches_numpy(settings, data):
+def assert_matches_numpy(settings, data, compiled=False):
     network = network_for(settings, data)
     oracle = NumpyFNN(network.model.get_weights(), settings.loss)
     rate = settings.eta0 / (8 * settings.width_factor) if settings.eta0 else 0.1
-    theta, divergence = numpy_training(oracle, data, settings, rate)
-    trainer = trained(settings, data, network)
+    theta, divergence = numpy_training(oracle, data, settings, settings.learning_rate or rate)
+    trainer = trained(settings, data, network, compiled)
     assert np.abs(theta - oracle.initial).max() > 1e-4
-    np.testing.assert_allclose(weights(trainer), theta, rtol=0, atol=1e-12)
+    ours = [flat(*trainer.weights_of(client)) for client in range(data.clients)]
+    np.testing.assert_allclose(ours, theta, rtol=0, atol=1e-12)
     assert trainer.divergence == pytest.approx(divergence, abs=1e-12)
+
+
+# The clients hold 3, 7 and 14 examples: one full batch, and two passes that end in a short one.
+EPOCHS = {"local_steps": 5, "local_epochs": 2}
+SAMPLED = {"clients_per_round": 2, "rounds": 5}
+ALL_TERMS = {"weight_decay": 0.05, "clip_norm": 0.4, "learning_rate_decay": 0.8}
+ADAM = {"client_optimizer": "adam", "learning_rate": 0.01}
+PROTOCOLS = [
+    EPOCHS | SAMPLED | ALL_TERMS | {"algorithm": "fedprox", "prox_mu": 0.7, "momentum": 0.6},
+    EPOCHS | SAMPLED | ALL_TERMS | ADAM,
+    EPOCHS | SAMPLED | {"algorithm": "scaffold", "learning_rate_decay": 0.8},
+    EPOCHS | SAMPLED | {"algorithm": "fednova", "momentum": 0.6},
+    EPOCHS | SAMPLED | {"algorithm": "local", "weight_decay": 0.05},
+]
 
 
 @pytest.mark.parametrize(
@@ -52,6 +70,9 @@ def assert_matches_numpy(settings, data):
         {"algorithm": "scaffold", "server_learning_rate": 0.8, "clients_per_round": 2, "rounds": 5},
         {"algorithm": "fedavgm", "server_learning_rate": 0.8, "server_momentum": 0.6},
         {"algorithm": "fedadam", "server_learning_rate": 0.02, "server_momentum": 0.8},
+        EPOCHS | {"algorithm": "fednova"},
+        EPOCHS | {"algorithm": "scaffold", "momentum": 0.6},
+        *PROTOCOLS,
     ],
     ids=str,
 )
@@ -59,8 +80,32 @@ def test_matches_numpy_on_unequal_clients(changes):
     assert_matches_numpy(changed(**changes), DATA)
 
 
+@pytest.mark.parametrize("changes", PROTOCOLS, ids=str)
+def test_the_native_runtime_matches_numpy(changes):
+    assert_matches_numpy(changed(**changes, runtime="native"), DATA)
+
+
 @pytest.mark.parametrize(
-    "changes", [{}, {"algorithm": "fedprox", "prox_mu": 0.7, "weight_decay": 0.05, "clip_norm": 2}]
+    "changes",
+    [
+        {"rounds": 13},  # more than one call takes
+        {"loss": "mse", "batch_size": 0, "algorithm": "fedadam"}
+        | {"server_learning_rate": 0.02, "server_momentum": 0.8},
+        *PROTOCOLS,
+    ],
+    ids=str,
+)
+def test_compiled_rounds_match_numpy(changes):
+    assert_matches_numpy(changed(**changes), DATA, compiled=True)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"algorithm": "fedprox", "prox_mu": 0.7, "weight_decay": 0.05, "clip_norm": 2},
+        {"algorithm": "local", "local_steps": 5, "local_epochs": 1, "learning_rate_decay": 0.5},
+    ],
 )
 def test_factored_wide_kernels_match_numpy(changes):
     settings, data = changed(width_factor=64, rounds=2, **changes), random_data(shape=(600,))
@@ -72,9 +117,8 @@ def test_a_factored_cnn_matches_its_plain_eager_steps():
     settings, data = changed(model="cnn", width_factor=6, rounds=1), random_data((16, 16, 1))
     network = network_for(settings, data)
     assert factored.factored_layers(network, rows=12)
-    resident, start = (data.x_train, data.y_train), network.initial_weights()
-    last = batches.client_data(*resident, plan_round(data, settings, 1), 2, settings)
-    plain = ClientUpdate(network, settings)(start, (), last).weights(start)
+    start, last = network.initial_weights(), own_data(data, plan_round(data, settings, 1), [])[2]
+    plain = ClientUpdate(network, settings)(start, (), np.float64(0.1), last).weights(start)
     local = trained(settings, data, network).local_weights()[3]
     np.testing.assert_allclose(flat(*local), flat(*plain), rtol=0, atol=1e-13)
 
@@ -133,17 +177,20 @@ def test_graph_equals_native(changes, shape, caplog):
 
 
 def test_running_means_are_averaged_by_client_size():
+    settings = TrainingSettings(loss="mse", local_steps=1)
     model = tf.keras.Sequential(
         [tf.keras.layers.BatchNormalization(momentum=0.0, input_shape=(1,))]
     )
     network = Network(model, (1,))
-    computation = build_round(network, TrainingSettings(loss="mse", local_steps=1))
+    computation = build_round(network, settings)
     clients = [
-        ClientData(np.full((1, size, 1), mean), np.zeros((1, size, 1)), size / 40, [0, 0])
+        ClientData(
+            np.full((size, 1), mean), np.zeros((size, 1)), [range(size)], 1, size / 40, [0, 0]
+        )
         for mean, size in ((0.0, 10), (4.0, 30))
     ]
     with tff.framework.get_context_stack().install(lowering.GraphContext()):
-        output = computation(ServerState(network.initial_weights()), clients)
+        output = computation(initial_state(network.initial_weights(), 1, settings), clients)
     assert [float(client.statistics[0]) for client in output.clients] == [0, 4]
     assert float(output.state.weights.statistics[0]) == 3
 
@@ -159,9 +206,10 @@ def test_the_graph_does_not_grow_with_clients_or_steps():
     def nodes(clients, steps):
         network = network_for(BASE, DATA)
         run = lowering.lower(build_round(network, changed(local_steps=steps)), clients=clients)
-        data = ClientData(DATA.x_train[None], DATA.y_train[None], np.float64(1), np.zeros(2, int))
+        data = own_data(DATA, plan_round(DATA, changed(local_steps=steps), 1), [])[0]
+        state = initial_state(network.initial_weights(), 8, BASE)
         at_clients = lowering.AtClients(lambda _: tf.nest.map_structure(tf.constant, data))
-        traced = tf.function(lambda: run(ServerState(network.initial_weights()), at_clients).state)
+        traced = tf.function(lambda: run(state, at_clients).state)
         graph = traced.get_concrete_function().graph.as_graph_def()
         return len(graph.node) + sum(len(f.node_def) for f in graph.library.function)
 
@@ -172,7 +220,7 @@ def test_measurements_follow_their_definitions():
     settings = changed(loss="mse", rounds=2, weight_decay=0.1)
     trainer = trained(settings, DATA)
     oracle = NumpyFNN(trainer.network.model.get_weights(), "mse")
-    row, clients = trainer.measure()
+    row, clients = Meter(trainer).rows()
 
     def accuracy(theta):
         outputs = oracle.forward(flat(theta.trainable), DATA.x_test)[0]

@@ -1,0 +1,180 @@
+"""The same round under XLA, several rounds for each call.
+
+A small model's round is thousands of tiny operations, and dispatching them costs far more than
+their arithmetic. XLA needs fixed shapes, so plans and data are filled up to sizes that runs with
+other seeds and splits share. The filling takes no step and gets no gradient.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tff_wide import backend
+from tff_wide.backend import tf
+from tff_wide.data import NO_EXAMPLE, Plan, batch_sizes, cohort_size, step_counts
+from tff_wide.federated.computation import build_round, round_specs
+from tff_wide.federated.values import ClientData, ServerState
+from tff_wide.models.network import Network, Tensors, Weights
+from tff_wide.runtimes import lowering, traces
+from tff_wide.runtimes.contract import Advance, Memory, Problem
+
+_layers = tf.keras.layers
+# Layers that treat each example on its own and draw no random numbers, which XLA draws differently.
+_PLAIN = {_layers.InputLayer, _layers.Flatten, _layers.Dense, _layers.Activation, _layers.ReLU}
+_PLAIN |= {_layers.LeakyReLU, _layers.Softmax, _layers.Add, _layers.Concatenate}
+_PLAIN |= {tf.keras.Sequential}
+_MOST_FLOPS = 2e6  # of a forward pass on a batch; past it, TensorFlow's own products are faster
+_MOST_NUMBERS = 2**22  # in a round's plan, and in the clients' memory
+_BLOCK = 10
+
+
+def is_plain(network: Network) -> bool:
+    """Whether the model is only Dense layers and what usually stands between them."""
+    model = network.model
+    wired = isinstance(model, tf.keras.Sequential) or bool(model.inputs)  # not its own `call`
+    return wired and all(type(layer) in _PLAIN for layer in network.layers if layer is not model)
+
+
+def suits(problem: Problem, forward_flops: int) -> bool:
+    """Whether compiling pays, and gives the results of the plain graph."""
+    network, settings, shape = problem.network, problem.settings, _Shape.of(problem)
+    return (
+        settings.runtime == "graph"
+        and backend.device().startswith("CPU")
+        and is_plain(network)
+        and not settings.augment
+        and forward_flops * shape.size <= _MOST_FLOPS
+        and shape.cohort * shape.batches * shape.size <= _MOST_NUMBERS
+        and problem.data.clients * network.parameters <= _MOST_NUMBERS
+    )
+
+
+class _Shape(NamedTuple):
+    """The fixed sizes: clients in a round, batches of each, and examples in a batch."""
+
+    cohort: int
+    batches: int
+    size: int
+
+    @classmethod
+    def of(cls, problem: Problem) -> "_Shape":
+        data, settings = problem.data, problem.settings
+        steps, size = int(step_counts(data, settings).max()), int(batch_sizes(data, settings).max())
+        return cls(
+            int(cohort_size(data, settings)),
+            _rounded_up(steps) if settings.local_epochs else steps,
+            size if size == settings.batch_size else _rounded_up(size),
+        )
+
+
+def _rounded_up(count: int) -> int:
+    """The next number with at most three significant bits."""
+    unit = 1 << max(count.bit_length() - 3, 0)
+    return -(-count // unit) * unit
+
+
+class _Plans(NamedTuple):
+    """A block of plans. Each field has the shape [rounds, cohort, ...]."""
+
+    clients: tf.Tensor
+    steps: tf.Tensor
+    shares: tf.Tensor
+    batches: tf.Tensor
+
+
+class _Progress(NamedTuple):
+    """`Advance`, with the clients' results stacked and their memory."""
+
+    rounds: tf.Tensor
+    state: ServerState
+    divergence: tf.Tensor
+    start: Weights
+    clients: Tensors
+    memory: Tensors
+
+
+class CompiledRuntime:
+    block = _BLOCK
+
+    def __init__(self, problem: Problem) -> None:
+        self._problem, self._shape = problem, _Shape.of(problem)
+        self._specs = round_specs(problem.network, problem.settings)
+        rows = len(problem.data.x_train)
+        self._resident = [
+            tf.constant(np.resize(array, (_rounded_up(rows), *array.shape[1:])))
+            for array in (problem.data.x_train, problem.data.y_train)
+        ]
+        self._rounds = traces.shared(problem, self._trace, "xla", self._shape, problem.data.clients)
+
+    def __call__(self, state: ServerState, plans: Sequence[Plan], memory: Memory) -> Advance:
+        arrays = np.int32(len(plans)), self._packed(plans), tuple(memory)
+        last = self._rounds(state, *self._resident, *tf.nest.map_structure(tf.constant, arrays))
+        for kept, tensor in zip(memory, last.memory, strict=True):
+            kept[...] = tensor
+        clients = lowering.ClientStore(self._specs.result, last.clients)
+        return Advance(int(last.rounds), last.state, float(last.divergence), last.start, clients)
+
+    def _packed(self, plans: Sequence[Plan]) -> _Plans:
+        clients, steps = np.zeros((2, _BLOCK, self._shape.cohort), np.int32)
+        batches = np.full((_BLOCK, *self._shape), NO_EXAMPLE, np.int32)
+        for r, plan in enumerate(plans):
+            clients[r], steps[r] = plan.clients, plan.steps
+            for i, (own, count) in enumerate(zip(plan.batches, plan.steps.tolist(), strict=True)):
+                batches[r, i, :count, : own.shape[1]] = own  # a full batch goes to every step
+        return _Plans(clients, steps, self._problem.data.shares[clients], batches)
+
+    def _trace(self) -> Callable[..., _Progress]:
+        problem, specs, cohort = self._problem, self._specs, self._shape.cohort
+        computation = build_round(problem.network, problem.settings, fixed_shape=True)
+        lowered = lowering.lower(computation, clients=cohort)
+
+        def one_round(x: tf.Tensor, y: tf.Tensor, plans: _Plans, last: _Progress) -> _Progress:
+            plan = _Plans(*(tf.gather(part, last.rounds) for part in plans))
+
+            def read(i: tf.Tensor) -> ClientData:
+                client, steps, share, batches = (tf.gather(part, i) for part in plan)
+                memory = tuple(tf.gather(kept, client) for kept in last.memory)
+                return ClientData(x, y, batches, steps, share, tf.zeros(2, tf.int64), memory)
+
+            output = lowered(last.state, lowering.AtClients(read))
+            results = lowering.ClientStore.collect(output.clients, specs.result, cohort).stacked(
+                cohort
+            )
+            memory = tuple(
+                tf.tensor_scatter_nd_update(kept, plan.clients[:, tf.newaxis], new)
+                for kept, new in zip(last.memory, results.memory, strict=True)
+            )
+            clients = tuple(tf.nest.flatten(results))
+            start = last.state.weights
+            return _Progress(
+                last.rounds + 1, output.state, output.divergence, start, clients, memory
+            )
+
+        def run(
+            state: ServerState,
+            x: tf.Tensor,
+            y: tf.Tensor,
+            count: tf.Tensor,
+            plans: _Plans,
+            memory: Tensors,
+        ) -> _Progress:
+            none = tuple(
+                tf.zeros([cohort, *s.shape], s.dtype) for s in tf.nest.flatten(specs.result)
+            )
+            return tf.while_loop(
+                lambda last: (last.rounds < count) & tf.math.is_finite(last.divergence),
+                lambda last: [one_round(x, y, plans, last)],
+                [_Progress(0, state, tf.zeros([], y.dtype), state.weights, none, memory)],
+            )[0]
+
+        def spec(shape: Sequence[int], dtype: tf.DType = tf.int32) -> tf.TensorSpec:
+            return tf.TensorSpec(shape, dtype)
+
+        each = [_BLOCK, cohort]
+        plans = _Plans(
+            spec(each), spec(each), spec(each, specs.data.y.dtype), spec([_BLOCK, *self._shape])
+        )
+        memory = tuple(spec([problem.data.clients, *s.shape], s.dtype) for s in specs.data.memory)
+        traced = tf.function(run, autograph=False, jit_compile=True)
+        return traced.get_concrete_function(specs.state, *specs.data[:2], spec([]), plans, memory)

@@ -1,0 +1,38 @@
+"""Keeps traced graphs, so that runs which differ only in seed, split or rate trace once."""
+
+import collections
+from collections.abc import Callable, Hashable
+from typing import TypeVar, cast
+
+from tff_wide.runtimes.contract import Problem
+
+_MOST_TRACES = 48
+_MOST_PARAMETERS = 10**6  # a trace keeps its first run's model alive
+_IN_GRAPH = (
+    *("algorithm", "prox_mu", "server_learning_rate", "server_momentum", "loss", "dtype"),
+    *("client_optimizer", "momentum", "learning_rate_decay", "local_epochs"),
+    *("weight_decay", "clip_norm", "augment"),
+)
+_TRACES: collections.OrderedDict[Hashable, object] = collections.OrderedDict()
+_T = TypeVar("_T")
+
+
+def shared(problem: Problem, trace: Callable[[], _T], *details: Hashable) -> _T:
+    """The result of `trace()`, or of an earlier call for the same graph.
+
+    Args:
+        problem: Gives the architecture and the settings that end up in a graph.
+        trace: Traces the graph. Weights, data and the rate must be its arguments, not constants.
+        details: Whatever else `trace` depends on, and a name for the kind of graph.
+    """
+    network = problem.network
+    if problem.architecture is None or network.parameters > _MOST_PARAMETERS:
+        return trace()
+    options = (getattr(problem.settings, name) for name in _IN_GRAPH)
+    key = (problem.architecture, network.input_shape, network.outputs, *options, *details)
+    if key not in _TRACES:
+        _TRACES[key] = trace()
+        if len(_TRACES) > _MOST_TRACES:
+            _TRACES.popitem(last=False)
+    _TRACES.move_to_end(key)
+    return cast(_T, _TRACES[key])

@@ -1,0 +1,157 @@
+"""A run's scores: the rows of its metrics files, and each client's at the end."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from tff_wide import metrics
+from tff_wide.backend import tf
+from tff_wide.data import FederatedData
+from tff_wide.models.network import Weights
+from tff_wide.storage.tables import Row
+from tff_wide.training.evaluation import Evaluator
+from tff_wide.training.trainer import Trainer
+
+# (round, the aggregate, each of the round's clients just before aggregation) → columns
+Probe = Callable[[int, Weights, dict[int, Weights]], Row]
+
+
+def metrics_of(data: FederatedData) -> list[metrics.Metric]:
+    return metrics.for_task("classification" if data.classification else "regression")
+
+
+def constant_scores(data: FederatedData, loss: str) -> dict[str, float]:
+    """The test scores of the best guess that ignores the inputs: the training targets' mean."""
+    guess = data.y_train.mean(axis=0, dtype=float)
+    if loss != "mse":
+        guess = np.log(np.maximum(guess, np.finfo(float).tiny))
+    outputs = np.broadcast_to(guess, data.y_test.shape)
+    scores = {metric.name: metric.score(outputs, data.y_test, loss) for metric in metrics_of(data)}
+    return {name: score for name, score in scores.items() if math.isfinite(score)}
+
+
+class Meter:
+    """Measures a trainer as it stands. `progress` shows a bar during a long measurement."""
+
+    def __init__(
+        self, trainer: Trainer, probes: Sequence[Probe] = (), progress: bool = False
+    ) -> None:
+        self._trainer, self._probes, data = trainer, probes, trainer.data
+        self._loss, self._metrics = trainer.settings.loss or "cross_entropy", metrics_of(data)
+        self._evaluate = Evaluator(trainer.problem, trainer.size, progress)
+        self._initial = [tensor.numpy() for tensor in trainer.initial.trainable]
+        self._sets = {"test": (tf.constant(data.x_test), tf.constant(data.y_test))}
+        if data.x_validation is not None:
+            self._sets["validation"] = (
+                tf.constant(data.x_validation),
+                tf.constant(data.y_validation),
+            )
+
+    def rows(self) -> tuple[Row, list[Row]]:
+        """This round's row of metrics.csv, and its rows of client_metrics.csv."""
+        trainer, clients = self._trainer, self._client_rows()
+        scores = dict(self._scores())
+        row: dict[str, float | None] = {
+            "round": trainer.round,
+            "train_seconds": trainer.spent["train_seconds"],
+            "train_loss": scores.pop("train_loss"),
+            **{m.column(): scores.pop(m.column(), None) for m in metrics.OF_LOCAL_MODELS},
+        }
+        for metric in reversed(metrics.OF_LOCAL_MODELS):
+            row[metric.column("local_test")] = _mean_by_size(clients, metric.column())
+        row["model_divergence"] = trainer.divergence if clients else None
+        row["parameter_drift"] = scores.pop("parameter_drift")
+        for cost in ("bytes_communicated", "train_flops"):
+            row[cost] = None if trainer.settings.infinite else int(trainer.spent[cost])
+        row |= {column: _or_none(score) for column, score in scores.items()}
+        if self._probes:
+            local = trainer.local_weights()
+            for probe in self._probes:
+                row |= probe(trainer.round, trainer.state.weights, local)
+        return row, clients
+
+    def _scores(self) -> Row:
+        """Of the aggregate or, where clients train alone, their mean by size."""
+        trainer, data = self._trainer, self._trainer.data
+        if not trainer.settings.method.isolates:
+            return self._model_scores(trainer.state.weights, *trainer.problem.resident)
+        rows = []
+        for client in np.flatnonzero(data.sizes).tolist():
+            own = (tf.gather(part, data.members[client]) for part in trainer.problem.resident)
+            scores = self._model_scores(trainer.weights_of(client), *own)
+            rows.append({"examples": data.sizes[client], **scores})
+        return {column: _mean_by_size(rows, column) for column in scores}
+
+    def _model_scores(self, weights: Weights, x: tf.Tensor, y: tf.Tensor) -> dict[str, float]:
+        with np.errstate(over="ignore", invalid="ignore"):  # of a run that diverges
+            pairs = zip(weights.trainable, self._initial, strict=True)
+            squares = sum(np.square(now.numpy() - then).sum(dtype=float) for now, then in pairs)
+        scores = {
+            "train_loss": self._evaluate(weights, x, y).scores[0],
+            "parameter_drift": math.sqrt(squares),
+        }
+        for part, (inputs, targets) in self._sets.items():
+            result = self._evaluate(weights, inputs, targets)
+            known = dict(zip(metrics.OF_LOCAL_MODELS, result.scores, strict=True))
+            for metric in self._metrics:
+                if metric not in known:
+                    known[metric] = metric.score(result.outputs, targets.numpy(), self._loss)
+                scores[metric.column(part)] = known[metric]
+        return scores
+
+    def _client_rows(self) -> list[Row]:
+        trainer, last = self._trainer, self._trainer.last
+        if last is None or trainer.settings.method.pools:
+            return []
+        test, aggregate = self._sets["test"], trainer.state.weights
+        table = self._evaluate.clients(last.start, last.clients, aggregate, *test).tolist()
+        return [
+            {
+                "round": trainer.round,
+                "client": client,
+                "examples": int(trainer.data.sizes[client]),
+                **{
+                    metric.column(): score if metric in self._metrics else None
+                    for metric, score in zip(metrics.OF_LOCAL_MODELS, scores, strict=True)
+                },
+                "distance": distance,
+            }
+            for client, (*scores, distance) in zip(trainer.cohort.tolist(), table, strict=True)
+        ]
+
+    def test_outputs(self) -> np.ndarray:
+        """For each test example, the outputs of the model that its client ends up with."""
+        trainer, test = self._trainer, self._sets["test"]
+        if not trainer.settings.method.isolates:
+            return self._evaluate(trainer.state.weights, *test).outputs
+        outputs = np.empty_like(trainer.data.y_test)
+        for client in np.unique(np.asarray(trainer.data.client_test)).tolist():
+            rows = np.flatnonzero(trainer.data.client_test == client)
+            own = (tf.gather(part, rows) for part in test)
+            outputs[rows] = self._evaluate(trainer.weights_of(client), *own).outputs
+        return outputs
+
+    def client_scores(self, outputs: np.ndarray, names: Sequence[str]) -> list[dict[str, object]]:
+        """The rows of client_scores.csv, from `test_outputs()`."""
+        data, table = self._trainer.data, []
+        for client, name in enumerate(names):
+            own = np.flatnonzero(data.client_test == client)
+            row = {"client": client, "name": name}
+            row |= {"train_examples": data.sizes[client], "test_examples": len(own)}
+            for metric in self._metrics:
+                score = metric.score(outputs[own], data.y_test[own], self._loss)
+                row[metric.column()] = _or_none(score)
+            table.append(row)
+        return table
+
+
+def _or_none(score: float | None) -> float | None:
+    return None if score is None or math.isnan(score) else score
+
+
+def _mean_by_size(rows: Sequence[Row], column: str) -> float | None:
+    if not rows or rows[0][column] is None:
+        return None
+    values, sizes = (np.array([row[name] for row in rows]) for name in (column, "examples"))
+    return float(np.average(values, weights=sizes))
