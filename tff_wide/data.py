@@ -27,6 +27,11 @@ class FederatedData:
     x_validation: np.ndarray | None = None
     y_validation: np.ndarray | None = None
 
+    @functools.cached_property
+    def test_owners(self) -> np.ndarray:
+        """`client_test`. Where there is none, no client owns a test example."""
+        return np.full(len(self.x_test), -1) if self.client_test is None else self.client_test
+
     @property
     def input_shape(self) -> tuple[int, ...]:
         return self.x_train.shape[1:]

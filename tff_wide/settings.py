@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from pathlib import Path
+from typing import Self
 
 from tff_wide.algorithms import ALGORITHMS, OPTION_NAMES, Algorithm
 from tff_wide.errors import UserError
@@ -63,6 +64,11 @@ class ModelSettings(Checked):
     @property
     def infinite(self) -> bool:
         return self.width_factor == math.inf
+
+    def at_finite_width(self) -> Self:
+        """These settings; in place of inf, the width whose kernel stands in for the limit."""
+        width = self.kernel_width_factor if self.infinite else self.width_factor
+        return dataclasses.replace(self, width_factor=width)
 
     @property
     def model_file(self) -> Path | None:

@@ -30,7 +30,7 @@ def analytic_ntk(
     settings: ModelSettings, x: np.ndarray, other: np.ndarray, outputs: int, *, limit: bool = False
 ) -> np.ndarray:
     """Θ(x, other), of shape [len(x), len(other)]."""
-    x, other = (np.reshape(a, (len(a), -1)).astype(np.float64) for a in (x, other))
+    x, other = (np.asarray(a, np.float64).reshape(len(a), -1) for a in (x, other))
     expectations, inverse_n = _EXPECTATIONS[settings.activation], 1 / (8 * settings.width_factor)
     if limit:
         inverse_n = 0.0

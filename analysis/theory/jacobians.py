@@ -7,7 +7,7 @@ other weight takes a backward pass for each example and output.
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import threadpoolctl
@@ -24,8 +24,18 @@ _WORTH_THREADS = 3e8  # multiply-adds
 class Factors(NamedTuple):
     """The Jacobian of some examples. Δ and the rows have shape [examples, outputs, ...]."""
 
-    dense: list[tuple[Any, Any]]  # (H, with a column of ones for the bias; Δ) for each layer
-    rows: list[Any]  # explicit rows of Jᵀ, for each remaining tensor of θ
+    dense: list[
+        tuple[np.ndarray, np.ndarray]
+    ]  # (H, with a column of ones for the bias; Δ) for each layer
+    rows: list[np.ndarray]  # explicit rows of Jᵀ, for each remaining tensor of θ
+
+    def averaged(self) -> "Factors":
+        """Factors with one output, whose gram is the mean of this one's diagonal blocks."""
+
+        def joined(rows: np.ndarray) -> np.ndarray:
+            return rows.reshape(len(rows), 1, -1) / math.sqrt(rows.shape[1])
+
+        return Factors([(h, joined(d)) for h, d in self.dense], list(map(joined, self.rows)))
 
     def gram(self, other: "Factors") -> np.ndarray:
         """JᵀJ' in float64, example-major."""
@@ -74,7 +84,9 @@ class JacobianFactors:
     def _trace(self, weights: Weights, x: tf.Tensor) -> Factors:
         inputs, preactivations = {}, {}
 
-        def record(layer: Any, h: tf.Tensor, call: Callable[[], tf.Tensor]) -> tf.Tensor:
+        def record(
+            layer: tf.keras.layers.Layer, h: tf.Tensor, call: Callable[[], tf.Tensor]
+        ) -> tf.Tensor:
             with swapped(layer, activation=None):
                 inputs[layer], preactivations[layer] = h, call()
             tape.watch(preactivations[layer])
@@ -121,7 +133,9 @@ def _jacobian(
     return tf.map_fn(backward, directions, fn_output_signature=dtypes) if sources else []
 
 
-def _convolution_rows(layer: Any, h: tf.Tensor, delta: tf.Tensor) -> list[tf.Tensor]:
+def _convolution_rows(
+    layer: tf.keras.layers.Layer, h: tf.Tensor, delta: tf.Tensor
+) -> list[tf.Tensor]:
     window, strides, rates = (
         [1, *pair, 1] for pair in (layer.kernel_size, layer.strides, layer.dilation_rate)
     )

@@ -1,6 +1,28 @@
-"""The infinitely wide network, as a linear model on features of its kernel."""
+"""The infinitely wide network, as a linear model on features of its kernel.
+
+With Θ = ΦΦᵀ on the training inputs, that network at the rate η₀/n is Φ(x)W at the rate η₀, with
+W⁰ = 0. Some training inputs serve as landmarks Z, and with Θ(Z, Z) = LLᵀ the features of any input
+are Θ(x, Z)L⁻ᵀ. That is exact where the landmarks span all training inputs, and Nyström's
+approximation where they do not.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import scipy.linalg
 
 from analysis.settings import Settings
+from tff_wide import streams
+
+_NUMBERS_PER_BLOCK = 2**20
+
+
+class Kernel(NamedTuple):
+    """`between(x, z)` is Θ as float64 [len(x), len(z)]. `noise` is its relative rounding error."""
+
+    between: Callable[[np.ndarray, np.ndarray], np.ndarray]
+    noise: float
 
 
 def obstacle(settings: Settings) -> str | None:
@@ -8,3 +30,62 @@ def obstacle(settings: Settings) -> str | None:
     if settings.probes:
         return "--probes measure a finite network's distance from that limit"
     return settings.obstacle_to_limit()
+
+
+def candidates(examples: int, settings: Settings) -> np.ndarray:
+    """The training rows that may become landmarks: all, or a seeded --kernel_rank of them."""
+    rng = streams.generator(settings.seed, streams.Stream.LANDMARKS)
+    return np.sort(rng.permutation(examples)[: settings.kernel_rank])
+
+
+def independent_rows(gram: np.ndarray, noise: float) -> np.ndarray:
+    """The rows that span a kernel matrix, by Cholesky's method with pivoting.
+
+    A row that the others explain up to rounding, such as a duplicate, is left out.
+    """
+    _, pivots, rank, _ = scipy.linalg.lapack.dpstrf(gram, tol=noise * gram.diagonal().max())
+    return pivots[:rank].astype(np.int64) - 1
+
+
+class Basis:
+    """Turns inputs into features. `gram` is the landmarks' kernel, where it is at hand."""
+
+    def __init__(
+        self, kernel: Kernel, landmarks: np.ndarray, gram: np.ndarray | None = None
+    ) -> None:
+        self._kernel, self._landmarks = kernel, landmarks
+        gram = kernel.between(landmarks, landmarks) if gram is None else gram
+        self._factor = scipy.linalg.cholesky(gram, lower=True, overwrite_a=True)
+
+    def from_kernel(self, block: np.ndarray) -> np.ndarray:
+        """Θ(x, Z) → features."""
+        return scipy.linalg.solve_triangular(
+            self._factor, block.T, lower=True, check_finite=False
+        ).T
+
+    def features(self, x: np.ndarray) -> np.ndarray:
+        """Float64 [examples, landmarks]."""
+        return self.from_kernel(self._kernel.between(x, self._landmarks))
+
+
+def in_blocks(
+    kernel: Callable[[np.ndarray, np.ndarray], np.ndarray],
+) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
+    """The same kernel, a few rows at a time, so that its temporary arrays stay small."""
+
+    def blocked(x: np.ndarray, z: np.ndarray) -> np.ndarray:
+        z, rows = np.asarray(z, float), max(_NUMBERS_PER_BLOCK // len(z), 1)
+        return np.concatenate([kernel(x[i : i + rows], z) for i in range(0, len(x), rows)])
+
+    return blocked
+
+
+def largest_eigenvalue(features: np.ndarray) -> float:
+    """λ_max(ΦΦᵀ) / examples, by power iteration."""
+    vector, value = features.sum(axis=0), 0.0
+    for _ in range(200):
+        vector = (features @ (vector / np.linalg.norm(vector))) @ features
+        value, before = float(np.linalg.norm(vector)), value
+        if abs(value - before) < 1e-5 * value:
+            break
+    return value / len(features)

@@ -108,7 +108,7 @@ def _write_results(trainer: Trainer, meter: Meter, folder: RunFolder, names: Seq
         folder.path / run_folder.TEST_OUTPUTS,
         outputs=outputs,
         targets=data.y_test,
-        client_test=np.asarray(data.client_test),
+        client_test=data.test_owners,
     )
     tables.write_rows(folder.path / run_folder.CLIENT_SCORES, meter.client_scores(outputs, names))
 

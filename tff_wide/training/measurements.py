@@ -126,8 +126,8 @@ class Meter:
         if not trainer.settings.method.isolates:
             return self._evaluate(trainer.state.weights, *test).outputs
         outputs = np.empty_like(trainer.data.y_test)
-        for client in np.unique(np.asarray(trainer.data.client_test)).tolist():
-            rows = np.flatnonzero(trainer.data.client_test == client)
+        for client in np.unique(trainer.data.test_owners).tolist():
+            rows = np.flatnonzero(trainer.data.test_owners == client)
             own = (tf.gather(part, rows) for part in test)
             outputs[rows] = self._evaluate(trainer.weights_of(client), *own).outputs
         return outputs
@@ -136,7 +136,7 @@ class Meter:
         """The rows of client_scores.csv, from `test_outputs()`."""
         data, table = self._trainer.data, []
         for client, name in enumerate(names):
-            own = np.flatnonzero(data.client_test == client)
+            own = np.flatnonzero(data.test_owners == client)
             row = {"client": client, "name": name}
             row |= {"train_examples": data.sizes[client], "test_examples": len(own)}
             for metric in self._metrics:

@@ -1,0 +1,184 @@
+"""Prepares a run at infinite width: its kernel, and its features, which a sweep's runs share."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import filelock
+import numpy as np
+import threadpoolctl
+import tqdm
+
+from analysis.settings import Settings
+from analysis.theory import analytic, limit
+from tasks.task import Task, load_task
+from tff_wide.data import FederatedData
+from tff_wide.errors import DamagedError, UserError
+from tff_wide.storage import files
+from tff_wide.storage.manifest import MANIFEST
+
+if TYPE_CHECKING:
+    from tff_wide.models.assembly import Assembled
+    from tff_wide.models.network import Network
+
+CACHE = ".features"
+_LOG = logging.getLogger(__name__)
+_SETS = ("x_train", "x_test", "x_validation")
+_KERNEL_SETTINGS = ("activation", "initialization", "sigma_w", "sigma_b", "dtype", "kernel_rank")
+_ROWS_PER_BLOCK = 2048
+
+Arrays = dict[str, np.ndarray]
+
+
+def analytic_kernel(settings: Settings) -> limit.Kernel:
+    """Eq. 19, which is alike for all outputs."""
+    between = functools.partial(analytic.analytic_ntk, settings, outputs=1, limit=True)
+    return limit.Kernel(limit.in_blocks(between), noise=1e-11)
+
+
+def estimated_kernel(network: "Network") -> limit.Kernel:
+    """The tape's kernel at θ⁰, averaged over the outputs."""
+    from analysis.theory.ntk import EmpiricalNTK
+
+    for layer in network.modal_layers:
+        raise UserError(
+            f"--width_factor=inf cannot be trained: the {type(layer).__name__} layer "
+            f"{layer.name!r} acts differently in training, and has no infinite-width limit."
+        )
+    ntk, weights = EmpiricalNTK(network, averaged=True), network.initial_weights()
+
+    def between(x: np.ndarray, z: np.ndarray) -> np.ndarray:
+        return ntk(weights, x, None if z is x else z)
+
+    return limit.Kernel(between, noise=max(1e-11, 10 * float(np.finfo(network.dtype).eps)))
+
+
+class Limit:
+    """A task at infinite width.
+
+    Attributes:
+        stand_in: The network whose kernel is used, or None where the kernel is analytic.
+        description: Which kernel is used, in words.
+    """
+
+    def __init__(self, task: Task[Settings]) -> None:
+        self._settings, self._data = settings, data = task.settings, task.data
+        if reason := limit.obstacle(settings):
+            raise UserError(f"--width_factor=inf cannot be trained: {reason}.")
+        self.stand_in: Assembled | None = None
+        if settings.has_analytic_kernel:
+            self._kernel, self.description = analytic_kernel(settings), "the analytic limit kernel"
+        else:
+            from tff_wide.models import assembly
+
+            self.stand_in = assembly.assemble(settings.at_finite_width(), data)
+            self._kernel = estimated_kernel(self.stand_in.network)
+            self.description = f"an estimate from width factor {settings.kernel_width_factor}"
+        if len(data.x_train) > settings.kernel_rank:
+            self.description += (
+                f", with Nyström features on {settings.kernel_rank:,} of the "
+                f"{len(data.x_train):,} training rows"
+            )
+
+    def features(
+        self, cache: Path | None, rows: np.ndarray | None = None, progress: bool = False
+    ) -> tuple[FederatedData, np.ndarray]:
+        """The data with features for inputs, and the training rows that are the landmarks.
+
+        Args:
+            cache: A folder in which runs share their features.
+            rows: The landmarks that a stored run began with. Rounding on another machine could
+                choose others, under which its weights would mean something else.
+            progress: Whether to show a progress bar.
+        """
+        with _cached(cache, self._key()) as arrays:
+            if not arrays or (rows is not None and not np.array_equal(rows, arrays["rows"])):
+                # On one thread, so that the last digits do not depend on who computes them.
+                with threadpoolctl.threadpool_limits(1, "blas"):
+                    arrays |= self._compute(rows, progress)
+        inputs = {name: arrays.get(name) for name in _SETS}
+        return dataclasses.replace(self._data, **inputs), arrays["rows"]  # type: ignore[arg-type]
+
+    def _compute(self, rows: np.ndarray | None, progress: bool) -> Arrays:
+        _LOG.info("Computing the features of the infinitely wide network: %s.", self.description)
+        x, candidates = (
+            self._data.x_train,
+            limit.candidates(len(self._data.x_train), self._settings),
+        )
+        chosen = x[candidates]
+        gram = self._kernel.between(chosen, chosen)
+        if not gram.diagonal().max() > 0:
+            raise UserError("--width_factor=inf: the kernel is zero, so this model cannot learn.")
+        if rows is None:
+            rows = candidates[limit.independent_rows(gram, self._kernel.noise)]
+        columns = np.searchsorted(candidates, rows)
+        basis = limit.Basis(self._kernel, x[rows], gram[np.ix_(columns, columns)])
+        arrays, todo = {"rows": rows}, []
+        for name in _SETS:
+            if (inputs := getattr(self._data, name)) is not None:
+                arrays[name] = np.empty((len(inputs), len(rows)), self._settings.dtype)
+                left = np.setdiff1d(np.arange(len(inputs)), candidates if inputs is x else [])
+                todo += [
+                    (name, left[i : i + _ROWS_PER_BLOCK])
+                    for i in range(0, len(left), _ROWS_PER_BLOCK)
+                ]
+        arrays["x_train"][candidates] = basis.from_kernel(gram[:, columns])
+        del gram
+        for name, block in tqdm.tqdm(
+            todo, "features", leave=False, disable=None if progress else True
+        ):
+            arrays[name][block] = basis.features(getattr(self._data, name)[block])
+        return arrays
+
+    def _key(self) -> str:
+        settings, data = self._settings, self._data
+        facts = [getattr(settings, name) for name in _KERNEL_SETTINGS]
+        arrays = [getattr(data, name) for name in _SETS if getattr(data, name) is not None]
+        arrays.append(limit.candidates(len(data.x_train), settings))
+        if self.stand_in:
+            facts.append(self.stand_in.model_hash or settings.model)
+            arrays += self.stand_in.network.model.get_weights()
+        digest = hashlib.sha256(repr([facts, [array.shape for array in arrays]]).encode())
+        for array in arrays:
+            digest.update(np.ascontiguousarray(array).data)
+        return digest.hexdigest()[:24]
+
+
+@contextlib.contextmanager
+def _cached(folder: Path | None, key: str) -> Iterator[Arrays]:
+    """The stored arrays, or an empty dict to fill. Other runs wait meanwhile."""
+    arrays: Arrays = {}
+    if folder is None:
+        yield arrays
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(folder / f"{key}.lock"):
+        with contextlib.suppress(FileNotFoundError, DamagedError):
+            arrays = files.read_arrays(folder / f"{key}.npz")
+        is_new = not arrays
+        yield arrays
+        if is_new:
+            with contextlib.suppress(OSError):  # a full disk only costs time
+                files.write_arrays(folder / f"{key}.npz", **arrays)
+
+
+def cache_for(run: Path) -> Path | None:
+    """Where a run shares its features: with its study or its sweep. A single run shares none."""
+    above = run.resolve().parents[:2]
+    begun = [folder for folder in above if (folder / CACHE).is_dir()]
+    sweeps = [folder for folder in above if (folder / MANIFEST).exists()]
+    return next((folder / CACHE for folder in begun + sweeps), None)
+
+
+def largest_eigenvalue(settings: Settings, cache_dir: Path) -> float:
+    """λ_max of the kernel over the number of training rows: MSE descent needs η₀ < 2/λ.
+
+    The features are kept for the runs in `cache_dir` and in its folders.
+    """
+    data, _ = Limit(load_task(settings)).features(Path(cache_dir) / CACHE)
+    return limit.largest_eigenvalue(data.x_train)
