@@ -1,13 +1,13 @@
 """Decides between classification and regression, and numbers classes and clients."""
 
 import logging
-import re
 from typing import NamedTuple
 
 import numpy as np
 
 from tasks.settings import TaskSettings
-from tasks.source import Source
+from tasks.source import Source, number
+from tasks.wording import listed
 from tff_wide.errors import UserError
 
 _LOG = logging.getLogger(__name__)
@@ -22,6 +22,7 @@ class Labels(NamedTuple):
 
 
 def encode_labels(source: Source, settings: TaskSettings) -> Labels:
+    """The source's labels as class numbers [examples], or as targets [examples, outputs]."""
     where = settings.dataset
     parts = [source.y_train] + ([] if source.y_test is None else [source.y_test])
     if len({(part.shape[1:], part.dtype.kind == "U") for part in parts}) > 1:
@@ -29,14 +30,17 @@ def encode_labels(source: Source, settings: TaskSettings) -> Labels:
     y = np.concatenate(parts)
     if not _is_classification(y, source, settings):
         if y.dtype.kind == "U":
-            raise UserError(f"--task=regression needs numbers, but {where} has the label {y[0]!r}.")
+            raise UserError(
+                f"--task=regression needs numbers, but {where} has the label {str(y[0])!r}."
+            )
         return Labels(y.reshape(len(y), -1).astype(np.float64), ())
     if y.ndim == 2:
         not_one_hot = ~(np.isin(y, (0, 1)).all(axis=1) & (y.sum(axis=1) == 1))
         if not_one_hot.any():
             raise UserError(
-                f"{where}: {_row(not_one_hot.argmax(), source)} is not one-hot. For several "
-                "numeric targets, give --task=regression."
+                f"{where}: {_row(not_one_hot.argmax(), source)} is not one-hot. Several labels "
+                "for one example are not supported. For several numeric targets, give "
+                "--task=regression."
             )
         y = y.argmax(axis=1)
     values, names = number(y)
@@ -46,23 +50,10 @@ def encode_labels(source: Source, settings: TaskSettings) -> Labels:
     if unseen.any():
         raise UserError(
             f"{where}: {_row(unseen.argmax(), source)} has the class "
-            f"{names[values[unseen.argmax()]]!r}, which no training example has."
+            f"{names[values[unseen.argmax()]]!r}, which no training example has. They have: "
+            f"{listed([names[i] for i in np.unique(values[~unseen])])}."
         )
     return Labels(values, names)
-
-
-def number(ids: np.ndarray) -> tuple[np.ndarray, tuple[str, ...]]:
-    """Numbers distinct values from 0, and names them. Text sorts as people do: c2 before c10."""
-    distinct, values = np.unique(ids, return_inverse=True)
-    if ids.dtype.kind != "U":
-        return values, tuple(str(int(v) if v == int(v) else v) for v in distinct)
-
-    def natural(index: int) -> list[int | str]:
-        pieces = re.split(r"([0-9]+)", distinct[index])
-        return [int(piece) if i % 2 else piece for i, piece in enumerate(pieces)]
-
-    order = sorted(range(len(distinct)), key=natural)
-    return np.argsort(order)[values], tuple(distinct[order].tolist())
 
 
 def _row(index: np.integer, source: Source) -> str:

@@ -4,12 +4,28 @@ import numpy as np
 
 
 def partition(
-    scheme: str, labels: np.ndarray, clients: int, alpha: float, rng: np.random.Generator
+    scheme: str,
+    labels: np.ndarray,
+    clients: int,
+    alpha: float,
+    rng: np.random.Generator,
+    classes_per_client: int = 2,
 ) -> np.ndarray:
-    """The client of each example, for `labels` numbered from 0. Clients may end up empty."""
+    """The client of each example. Clients may end up empty.
+
+    Args:
+        scheme: A value of `--partition` other than `natural`.
+        labels: [examples], classes numbered from 0.
+        clients: Their number.
+        alpha: The concentration of the Dirichlet schemes.
+        rng: The only source of randomness.
+        classes_per_client: The shards of each client, under `shards`.
+    """
     if scheme == "iid":
         return rng.permutation(np.arange(len(labels)) % clients)
     by_class = [rng.permutation(np.flatnonzero(labels == label)) for label in np.unique(labels)]
+    if scheme == "shards":
+        return _shards(np.concatenate(by_class), clients, classes_per_client, rng)
     sizes = np.array([len(members) for members in by_class])
     if scheme == "dirichlet":
         counts = _per_class(sizes, clients, alpha, rng)
@@ -23,7 +39,15 @@ def partition(
     return assignment
 
 
-# Each scheme gives counts[class, client].
+def _shards(order: np.ndarray, clients: int, each: int, rng: np.random.Generator) -> np.ndarray:
+    """McMahan et al. (2017): equal shards of the examples in class order, dealt at random."""
+    owners = rng.permutation(np.repeat(np.arange(clients), each))
+    assignment = np.empty(len(order), np.int64)
+    assignment[order] = np.repeat(owners, _even(len(order), len(owners)))
+    return assignment
+
+
+# Each of the other schemes gives counts[class, client].
 
 
 def _per_class(

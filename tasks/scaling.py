@@ -1,30 +1,45 @@
 """Input scaling. Statistics come from the training inputs alone."""
 
+import dataclasses
+
 import numpy as np
 
-_ROWS_PER_BLOCK = 256
+_VALUES_PER_BLOCK = 200_000
+_ROWS_PER_SUM = 256  # part of the run format, as it decides the last digit of a deviation
 
 
-def scale_inputs(
-    scheme: str, x_train: np.ndarray, x_test: np.ndarray, dtype: str
-) -> tuple[np.ndarray, np.ndarray]:
-    """Both sets, scaled. A statistic is per channel for images and per column for tables."""
-    shift, spread = _statistics(scheme, x_train)
+@dataclasses.dataclass(frozen=True, eq=False)
+class Scaling:
+    """(x − shift) / spread, per channel for images and per column for tables."""
 
-    def scaled(x: np.ndarray) -> np.ndarray:
+    shift: np.ndarray
+    spread: np.ndarray
+    unit_norm: bool = False  # then each example is divided by its 2-norm
+
+    @classmethod
+    def fit(cls, scheme: str, x: np.ndarray) -> "Scaling":
+        """The scaling that a value of `--input_scaling` gives the training examples `x`."""
+        return cls(*_statistics(scheme, x), unit_norm=scheme == "unit_norm")
+
+    def apply(self, x: np.ndarray, dtype: str) -> np.ndarray:
+        """`x`, of shape [examples, ...], scaled and in the precision `dtype`."""
         result = np.empty(x.shape, dtype)
-        repeats = x[0].size // shift.size
-        shifts, spreads = np.tile(shift, repeats), np.tile(spread, repeats)
+        size = int(np.prod(x.shape[1:]))
+        shifts, spreads = (np.tile(v, size // v.size) for v in (self.shift, self.spread))
         # In float64, so that a column with a large offset keeps its digits; in blocks, for memory.
-        for start in range(0, len(x), _ROWS_PER_BLOCK):
-            rows = slice(start, start + _ROWS_PER_BLOCK)
-            block = (x[rows].reshape(-1, x[0].size) - shifts) / spreads
-            if scheme == "unit_norm":
+        step = max(1, _VALUES_PER_BLOCK // size)
+        for start in range(0, len(x), step):
+            rows = slice(start, start + step)
+            block = (x[rows].reshape(-1, size) - shifts) / spreads
+            if self.unit_norm:
                 block /= _nonzero(np.linalg.norm(block, axis=1, keepdims=True))
             result[rows] = block.reshape(-1, *x.shape[1:])
         return result
 
-    return scaled(x_train), scaled(x_test)
+    def sparing(self, columns: np.ndarray) -> "Scaling":
+        """This scaling, but with no shift or spread in the columns that a mask marks."""
+        shift, spread = np.where(columns, 0.0, self.shift), np.where(columns, 1.0, self.spread)
+        return Scaling(shift, spread, self.unit_norm)
 
 
 def _statistics(scheme: str, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -41,8 +56,8 @@ def _statistics(scheme: str, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     mean = by_channel(rows.mean(axis=0, dtype=np.float64)).mean(axis=0)
     means = np.tile(mean, rows.shape[1] // len(mean))
     squares = np.zeros(rows.shape[1])
-    for start in range(0, len(rows), _ROWS_PER_BLOCK):
-        centred = rows[start : start + _ROWS_PER_BLOCK] - means
+    for start in range(0, len(rows), _ROWS_PER_SUM):
+        centred = rows[start : start + _ROWS_PER_SUM] - means
         squares += np.einsum("ij,ij->j", centred, centred)
     deviation = np.sqrt(by_channel(squares).mean(axis=0) / len(rows))
     return mean, np.where(high > low, deviation, 1.0)

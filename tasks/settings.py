@@ -1,12 +1,66 @@
 """The settings of the data and of its split among clients."""
 
 import dataclasses
+import enum
+import re
 
 from tff_wide.errors import UserError
-from tff_wide.fields import setting
+from tff_wide.fields import InMemory, setting
 from tff_wide.settings import TrainingSettings
 
-PARTITIONS = ("iid", "dirichlet", "dirichlet_per_client", "class_exclusive", "natural")
+PARTITIONS = ("iid", "dirichlet", "dirichlet_per_client", "shards", "class_exclusive", "natural")
+
+_COLUMN_SETTINGS = (
+    "label_column",
+    "client_column",
+    "ignore_columns",
+    "categorical_columns",
+    "missing_values",
+    "decimal",
+)
+_TEXT_SETTINGS = ("column_names", "encoding")
+TABLE_SETTINGS = (*_COLUMN_SETTINGS, *_TEXT_SETTINGS)
+
+# These only decide how the source is read, so `Source.digest()` reflects all that they change.
+READER_SETTINGS = (
+    "dataset",
+    "test_dataset",
+    "data_dir",
+    "sequences",
+    "input_shape",
+    *TABLE_SETTINGS,
+)
+
+ADDRESS = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:/")  # such as gs://, but not the drive C:/
+
+
+class Origin(enum.Enum):
+    """What a value of `--dataset` points to."""
+
+    EMBEDDED = enum.auto()
+    TFDS = enum.auto()
+    ARCHIVE = enum.auto()
+    TEXT = enum.auto()
+    PARQUET = enum.auto()
+    FUNCTION = enum.auto()
+    OBJECT = enum.auto()
+
+    @classmethod
+    def of(cls, dataset: str) -> "Origin":
+        """Tells by the name alone, and opens nothing."""
+        if isinstance(dataset, InMemory):
+            return cls.OBJECT
+        if dataset == "mnist5k":
+            return cls.EMBEDDED
+        name = dataset.lower()
+        if name.endswith(".npz"):
+            return cls.ARCHIVE
+        if name.endswith((".parquet", ".pq")):
+            return cls.PARQUET
+        if name.removesuffix(".gz").endswith((".csv", ".tsv", ".data", ".test", ".txt")):
+            return cls.TEXT
+        module, _, function = dataset.rpartition(":")
+        return cls.FUNCTION if module and function.isidentifier() else cls.TFDS
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -14,12 +68,24 @@ class TaskSettings(TrainingSettings):
     """Training settings, with the data that they apply to."""
 
     dataset: str = setting(
-        "mnist5k", "mnist5k, a tensorflow-datasets name, a .npz or a .csv.", objects=True
+        "mnist5k",
+        "mnist5k, a tensorflow-datasets name, a table (.csv, .tsv, .data, .txt, their .gz, or "
+        ".parquet), a .npz, or package.module:function.",
+        objects=True,
+    )
+    test_dataset: str | None = setting(
+        None, "A second table as the test set. Default: a fifth of the rows.", objects=True
     )
     data_dir: str | None = setting(None, "TFDS's folder. Default: ~/tensorflow_datasets.")
     classes: tuple[str, ...] = setting((), "Keep only these classes, in this order, e.g. 0,1.")
     train_per_class: int | None = setting(None, "Training examples per class.", at_least=1)
     test_per_class: int | None = setting(None, "Test examples per class.", at_least=1)
+    test_seed: int | None = setting(
+        None, "Chooses the held-out test rows and --test_per_class. Default: --seed.", at_least=0
+    )
+    validation_fraction: float = setting(
+        0.0, "Share of each client's training rows held out for validation.", at_least=0, below=1
+    )
     input_scaling: str = setting(
         "standardize",
         "Scaling of the inputs, from training statistics only.",
@@ -27,33 +93,49 @@ class TaskSettings(TrainingSettings):
     )
     standardize_targets: bool = setting(False, "Gives regression targets mean 0 and variance 1.")
     label_column: str | None = setting(
-        None, "The .csv column to predict. Default: the one named label, target, class or y."
+        None, "The table's column to predict. Default: the one named label, target, class or y."
     )
     client_column: str | None = setting(
-        None, "The .csv column of client ids. Default: one named client or client_id, if any."
+        None, "The table's column of client ids. Default: one named client or client_id, if any."
     )
-    ignore_columns: tuple[str, ...] = setting((), "Columns of the .csv that are not inputs.")
+    ignore_columns: tuple[str, ...] = setting((), "Columns of the table that are not inputs.")
+    categorical_columns: tuple[str, ...] = setting(
+        (), "Columns whose numbers are categories. Columns of text are categories anyway."
+    )
+    missing_values: tuple[str, ...] = setting(
+        (), "More markers of a missing cell: -9 in any column, or COLUMN:0 in that one."
+    )
+    column_names: tuple[str, ...] = setting((), "Names for the columns of a file with no header.")
     decimal: str | None = setting(
-        None, "The .csv's decimal mark, where the file leaves it open.", choices=("point", "comma")
+        None, "The table's decimal mark, where the file leaves it open.", choices=("point", "comma")
     )
-    sequences: bool = setting(False, "Reads a .npz's [N, T, F] inputs as sequences, not images.")
+    encoding: str | None = setting(
+        None, "The file's text encoding. Default: UTF-8, UTF-16 or Windows-1252, as found."
+    )
+    input_shape: tuple[str, ...] = setting(
+        (), "The shape of one example, e.g. 28,28,1 for a table of pixels."
+    )
+    sequences: bool = setting(False, "Reads inputs of shape [N, T, F] as sequences, not images.")
     task: str = setting(
         "auto", "auto decides from the labels.", choices=("auto", "classification", "regression")
     )
     partition: str = setting("iid", "How examples are split among clients.", choices=PARTITIONS)
     alpha: float = setting(0.1, "Dirichlet concentration; lower is less IID.", above=0)
+    classes_per_client: int = setting(
+        2, "Shards that each client gets under --partition=shards.", at_least=1
+    )
+    shuffle_clients: bool = setting(
+        False, "Keeps the split's client sizes and deals the examples at random: its IID control."
+    )
     clients: int | None = setting(
         None, "Number of clients. Default: as many as the data has ids, or else 10.", at_least=1
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self._check_reading()
         if len(self.classes) == 1 or len(set(self.classes)) < len(self.classes):
             raise UserError(f"--classes needs two or more different classes, not {self.classes}.")
-        if not self.is_table:
-            for name in ("label_column", "client_column", "ignore_columns", "decimal"):
-                if getattr(self, name):
-                    raise UserError(f"--{name} needs a .csv, not --dataset={self.dataset}.")
         if self.clients and (self.clients_per_round or 0) > self.clients:
             raise UserError(
                 f"--clients_per_round={self.clients_per_round} is more than the {self.clients} "
@@ -68,6 +150,60 @@ class TaskSettings(TrainingSettings):
         if self.task == "classification" and self.standardize_targets:
             raise UserError("--standardize_targets needs regression, but the labels are classes.")
 
-    @property
-    def is_table(self) -> bool:
-        return self.dataset.lower().endswith((".csv", ".tsv"))
+    def _check_reading(self) -> None:
+        for name in ("dataset", "test_dataset", "data_dir"):
+            if ADDRESS.match(value := getattr(self, name) or ""):
+                raise UserError(
+                    f"--{name}={value} is an address, and only local paths are read. Copy or "
+                    "mount it on this machine."
+                )
+        origin = Origin.of(self.dataset)
+        # A name with a dot may be a file of another format, which reading explains better.
+        named = origin is Origin.TFDS and not re.search(r"\.[A-Za-z]", self.dataset)
+        if named or origin in (Origin.EMBEDDED, Origin.ARCHIVE):
+            for name in (*TABLE_SETTINGS, "test_dataset"):
+                if getattr(self, name):
+                    raise UserError(
+                        f"--{name} needs a table such as a .csv, not --dataset={self.dataset}."
+                    )
+        if not all(re.fullmatch("[1-9][0-9]*", size) for size in self.input_shape):
+            raise UserError(
+                "--input_shape must be positive whole numbers such as 28,28,1, not "
+                f"{','.join(self.input_shape)}."
+            )
+        try:
+            "".encode(self.encoding or "utf-8")
+        except (LookupError, ValueError):
+            raise UserError(
+                f"--encoding={self.encoding} is not a text encoding, such as utf-8 or cp1250."
+            ) from None
+
+    def unused(self) -> tuple[str, ...]:
+        """The names of the data's and the split's settings that cannot change this run."""
+        return tuple(self._unused_because())
+
+    def idle_flags(self) -> list[str]:
+        """A sentence for each setting that was changed and that this run does not read."""
+        return super().idle_flags() + [
+            f"--{name} has no effect {cause}."
+            for name, cause in self._unused_because().items()
+            if getattr(self, name) != getattr(TaskSettings, name)
+        ]
+
+    def _unused_because(self) -> dict[str, str]:
+        causes: dict[str, str] = {}
+        if not self.partition.startswith("dirichlet"):
+            causes["alpha"] = f"on --partition={self.partition}, which is no Dirichlet split"
+        if self.partition != "shards":
+            causes["classes_per_client"] = "without --partition=shards"
+        origins = {Origin.of(name) for name in (self.dataset, self.test_dataset) if name}
+        if origins & {Origin.FUNCTION, Origin.OBJECT}:  # only reading tells what these hold
+            return causes
+        on_data = f"on --dataset={self.dataset}"
+        if Origin.TFDS not in origins:
+            causes["data_dir"] = on_data
+        if Origin.TEXT not in origins:
+            causes |= dict.fromkeys(_TEXT_SETTINGS, on_data)
+        if Origin.ARCHIVE not in origins and len(self.input_shape) != 2:
+            causes["sequences"] = on_data
+        return causes

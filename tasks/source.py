@@ -1,33 +1,112 @@
 """A data set as it was read, before labels are encoded, inputs scaled or clients assigned."""
 
 import dataclasses
+import functools
 import hashlib
+import json
+import re
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
+from tasks.layout import Layout
+from tasks.schema import Schema
+
 DEFAULT_CLIENTS = 10
+ARRAY_NAMES = ("x_train", "y_train", "x_test", "y_test", "client_train", "client_test")
+
+Label = bool | int | float | str
+
+
+class Numbered(NamedTuple):
+    """Values as numbers from 0, and the name of each number."""
+
+    numbers: np.ndarray
+    names: tuple[str, ...]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Source:
-    """Inputs are numbers. Labels and client ids are numbers or text."""
+    """Examples in the order in which they were read. It can be pickled with all that it caches.
+
+    Inputs are numbers, of shape [examples, ...]. In a table, a missing cell is NaN and a category
+    is its position among the column's levels. Labels and client ids are numbers or text.
+    """
 
     x_train: np.ndarray
     y_train: np.ndarray
     x_test: np.ndarray | None = None
     y_test: np.ndarray | None = None
     client_train: np.ndarray | None = None
+    client_test: np.ndarray | None = None
     classification: bool = False  # known to hold classes, however many
+    schema: Schema | None = None  # the columns, if the source is a table
+    layout: Layout | None = None  # how the user's examples were rearranged, if they were
+    own_labels: Mapping[str, Label] = dataclasses.field(default_factory=dict)  # by class name
+    warnings: tuple[str, ...] = ()
+
+    @classmethod
+    def of_arrays(cls, arrays: Mapping[str, np.ndarray], classification: bool = False) -> "Source":
+        """From arrays under the names in `ARRAY_NAMES`, of which the first two must be there."""
+        x_train, y_train = arrays["x_train"], arrays["y_train"]
+        x_test, y_test, client_train, client_test = map(arrays.get, ARRAY_NAMES[2:])
+        return cls(x_train, y_train, x_test, y_test, client_train, client_test, classification)
+
+    @functools.cached_property
+    def clients(self) -> Numbered | None:
+        """The client of each row of `x_train`, if the data has ids."""
+        return None if self.client_train is None else number(self.client_train)
 
     @property
     def default_clients(self) -> int:
-        return DEFAULT_CLIENTS if self.client_train is None else len(np.unique(self.client_train))
+        return DEFAULT_CLIENTS if self.clients is None else len(self.clients.names)
+
+    @functools.cached_property
+    def needs_encoding(self) -> bool:
+        """Whether this is a table with categories or missing cells."""
+        if self.schema is None:
+            return False
+        inputs = [x for x in (self.x_train, self.x_test) if x is not None]
+        return bool(self.schema.levels) or any(np.isnan(x).any() for x in inputs)
+
+    @functools.cached_property
+    def fingerprints(self) -> np.ndarray:
+        """For each training and then test row, a number that rows with equal inputs share."""
+        parts = [x for x in (self.x_train, self.x_test) if x is not None]
+        common = np.result_type(*parts)
+        rows = (row for x in parts for row in x.astype(common, copy=False))
+        return np.fromiter((hash(row.tobytes()) for row in rows), np.int64)
 
     def digest(self) -> str:
-        """A SHA-256 of the values, whatever the file's separators or compression."""
+        """A SHA-256 of the values, whatever the file's format, separators or column names."""
+        return self._digest
+
+    @functools.cached_property
+    def _digest(self) -> str:
+        return self.hash_of(getattr(self, name) for name in ARRAY_NAMES)
+
+    def hash_of(self, arrays: Iterable[np.ndarray | None]) -> str:
+        """A SHA-256 of parts of this source, and of the levels that its categories stand for."""
         digest = hashlib.sha256()
-        for array in (self.x_train, self.y_train, self.x_test, self.y_test, self.client_train):
+        for array in arrays:
             if array is not None:
                 digest.update(f"{array.dtype.str}{array.shape}".encode())
                 digest.update(np.ascontiguousarray(array).data)
+        if self.schema and self.schema.levels:
+            digest.update(json.dumps(self.schema.levels).encode())
         return digest.hexdigest()
+
+
+def number(ids: np.ndarray) -> Numbered:
+    """Numbers a vector's distinct values. Text sorts as people do: c2 before c10."""
+    distinct, values = np.unique(ids, return_inverse=True)
+    if ids.dtype.kind != "U":
+        return Numbered(values, tuple(str(int(v) if v == int(v) else v) for v in distinct))
+
+    def natural(index: int) -> list[int | str]:
+        pieces = re.split(r"([0-9]+)", distinct[index])
+        return [int(piece) if i % 2 else piece for i, piece in enumerate(pieces)]
+
+    order = sorted(range(len(distinct)), key=natural)
+    return Numbered(np.argsort(order)[values], tuple(distinct[order].tolist()))

@@ -47,7 +47,7 @@ def read_npz(path: Path, *, sequences: bool = False) -> Source:
             f"{path}: an example has shape {arrays['x_train'].shape[1:]} in x_train, but "
             f"{arrays['x_test'].shape[1:]} in x_test."
         )
-    return Source(**arrays, classification=False)
+    return Source.of_arrays(arrays)
 
 
 def _load(path: Path) -> dict[str, np.ndarray]:

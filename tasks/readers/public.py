@@ -41,12 +41,12 @@ def load_tfds(name: str, data_dir: str | None) -> Source:
     cache = root / "tff_wide" / f"{urllib.parse.quote(name, safe='')}.npz"
     if cache.is_file():
         with np.load(cache, allow_pickle=False) as archive:
-            return Source(**archive, classification=True)
+            return Source.of_arrays(archive, classification=True)
     arrays = _decode(_prepared_builder(name, root), name)
     with contextlib.suppress(OSError):  # a read-only data folder only costs time
         cache.parent.mkdir(exist_ok=True)
         files.write_arrays(cache, **arrays)
-    return Source(**arrays, classification=True)
+    return Source.of_arrays(arrays, classification=True)
 
 
 def _prepared_builder(name: str, root: Path) -> Any:

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tasks.readers import public
-from tasks.scaling import scale_inputs
+from tasks.scaling import Scaling
 from tasks.settings import TaskSettings
 from tasks.task import load_task
 from tff_wide.errors import UserError
@@ -68,14 +68,14 @@ def test_scaling_uses_training_statistics_only(shape, axes):
     }
     for scheme, values in expected.items():
         np.testing.assert_allclose(
-            scale_inputs(scheme, train, test, "float64")[1], values, rtol=1e-10
+            Scaling.fit(scheme, train).apply(test, "float64"), values, rtol=1e-10
         )
 
 
 @pytest.mark.parametrize("scheme", ["standardize", "unit_interval", "unit_norm"])
 def test_constant_inputs_stay_finite(scheme):
     x = np.column_stack([np.zeros(7), np.full(7, 0.1)])
-    assert np.abs(scale_inputs(scheme, x, np.zeros((1, 2)), "float32")[0]).max() <= 1
+    assert np.abs(Scaling.fit(scheme, x).apply(x, "float32")).max() <= 1
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,27 @@
+"""What the input columns of a table are, and how their cells are read."""
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True)
+class Column:
+    """An input column, of numbers or of categories."""
+
+    name: str
+    levels: tuple[str, ...] | None = None  # the categories; None for numbers
+    markers: tuple[str, ...] = ()  # what `--missing_values` adds for this column
+
+
+@dataclasses.dataclass(frozen=True)
+class Schema:
+    """All that is needed to read more rows as a table's own were read."""
+
+    columns: tuple[Column, ...]
+    decimal: str | None = None  # the mark, if a flag or the table's numbers showed one
+    encoding: str | None = None
+    column_names: tuple[str, ...] = ()
+
+    @property
+    def levels(self) -> dict[int, tuple[str, ...]]:
+        """The levels of each column of categories, by its position."""
+        return {i: c.levels for i, c in enumerate(self.columns) if c.levels is not None}
