@@ -7,6 +7,7 @@ import os
 import types
 import typing
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from tff_wide.errors import UserError
@@ -44,6 +45,13 @@ def stored(value: object) -> Stored:
     if isinstance(value, InMemory) or value == math.inf:
         return str(value)
     return typing.cast(Stored, value)
+
+
+def folder(output_dir: object) -> Path:
+    """The path that a user gave for results, with `~` for their home folder."""
+    if not (isinstance(output_dir, str | os.PathLike) and os.fspath(output_dir)):
+        raise UserError(f"--output_dir must name a folder, not {output_dir!r}.")
+    return Path(os.path.expanduser(output_dir))
 
 
 def setting(

@@ -1,20 +1,44 @@
-"""What this machine offers: platform, cores, memory, and child processes that end with us."""
+"""What this machine offers: cores, memory, GPUs, and child processes that end with us."""
 
 import contextlib
 import ctypes
+import functools
+import math
 import os
 import platform
 import signal
+import subprocess
 import sys
-from pathlib import Path
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 import humanize
 import psutil
 
 from tff_wide.errors import UserError
 
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_CGROUPS, _MEMBERSHIPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _PR_SET_PDEATHSIG = 1
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
+
+_sharing = (1, 1)  # processes, and the GPUs that they are spread over
+_left_to_workers: "list[Gpu] | None" = None
+
+
+class CrowdedError(UserError):
+    """Work that would fit in memory if at most `workers` processes shared it."""
+
+    def __init__(self, message: str, workers: int) -> None:
+        super().__init__(message)
+        self.workers = workers
+
+
+class Gpu(NamedTuple):
+    """A GPU as CUDA_VISIBLE_DEVICES names it, and its bytes, which are infinite if unknown."""
+
+    name: str
+    memory: float
 
 
 def require_supported_platform() -> None:
@@ -27,27 +51,123 @@ def require_supported_platform() -> None:
 
 
 def cores() -> int:
-    """The number of cores that this process may use."""
-    return len(os.sched_getaffinity(0))
-
-
-def memory_limit() -> int:
-    """Physical memory in bytes, or the container's limit where that is lower."""
-    limits = [psutil.virtual_memory().total]
-    for path in _CGROUP_LIMITS:
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()))
+    """The number of cores that this process may use, within any CPU quota."""
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
+    limits = [len(allowed) or os.cpu_count() or 1]
+    for group in _control_groups("cpu"):
+        quota = _numbers(group / "cpu.max") or [
+            *_numbers(group / "cpu.cfs_quota_us"),
+            *_numbers(group / "cpu.cfs_period_us"),
+        ]
+        if len(quota) == 2 and min(quota) > 0:
+            limits.append(math.ceil(quota[0] / quota[1]))
     return min(limits)
 
 
-def require_memory(needed: float, what: str, remedy: str) -> None:
-    """Refuses work whose estimated bytes exceed the machine's memory."""
-    limit = memory_limit()
+def thread_share(workers: int) -> int:
+    """The threads of each of `workers` processes that share the cores."""
+    return max(1, cores() // workers)
+
+
+def memory_limit() -> int:
+    """Physical memory in bytes, or the limit of a container or a batch job where that is lower."""
+    limits = [psutil.virtual_memory().total]
+    for group in _control_groups("memory"):
+        limits += _numbers(group / "memory.max") + _numbers(group / "memory.limit_in_bytes")
+    return min(limits)
+
+
+def _control_groups(controller: str) -> Iterator[Path]:
+    """The folders of this process's cgroup and of all above it, whose limits bind it too."""
+    with contextlib.suppress(OSError):
+        for line in _MEMBERSHIPS.read_text("utf-8", "replace").splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):  # version 2, or 1
+                group = PurePosixPath(path.lstrip("/"))
+                root = _CGROUPS / controller if controllers else _CGROUPS
+                yield from (root / folder for folder in (group, *group.parents))
+
+
+def _numbers(path: Path) -> list[int]:
+    """The numbers in a cgroup's file. There are none if it is absent or says "max"."""
+    try:
+        return [int(word) for word in path.read_text("ascii").split()]
+    except (OSError, ValueError):
+        return []
+
+
+def gpus() -> list[Gpu]:
+    """The NVIDIA GPUs that this process may use or deal out, found without TensorFlow."""
+    if _left_to_workers is not None:
+        return _left_to_workers
+    if _VISIBLE not in os.environ:
+        return list(_installed_gpus())
+    visible = []
+    for name in map(str.strip, os.environ[_VISIBLE].split(",")):
+        if not (name.isdigit() or name.startswith(("GPU-", "MIG-"))):
+            break  # as CUDA does, at -1 for example
+        # CUDA and nvidia-smi may number the GPUs differently, so a number gets the least memory.
+        sizes = [g.memory for g in _installed_gpus() if name.isdigit() or g.name.startswith(name)]
+        visible.append(Gpu(name, min(sizes, default=math.inf)))
+    return visible
+
+
+@functools.cache
+def _installed_gpus() -> tuple[Gpu, ...]:
+    query = ["nvidia-smi", "--query-gpu=uuid,memory.total", "--format=csv,noheader,nounits"]
+    try:
+        table = subprocess.run(query, capture_output=True, check=True, timeout=30).stdout
+    except (OSError, subprocess.SubprocessError):
+        return ()
+    rows = (line.partition(", ") for line in table.decode("ascii", "replace").splitlines())
+    return tuple(
+        Gpu(name, int(mebibytes) * 2**20 if mebibytes.isdigit() else math.inf)
+        for name, _, mebibytes in rows
+        if name.startswith("GPU-")
+    )
+
+
+def deal_gpus(workers: int) -> list[dict[str, str]]:
+    """For each worker, the environment that shows it one GPU. They are dealt in turn."""
+    found = gpus()
+    return [{_VISIBLE: found[i % len(found)].name} if found else {} for i in range(workers)]
+
+
+def leave_gpus_to_workers() -> None:
+    """Hides the GPUs from this process's TensorFlow, which must not have started yet."""
+    global _left_to_workers
+    if found := gpus():
+        _left_to_workers, os.environ[_VISIBLE] = found, "-1"
+
+
+@contextlib.contextmanager
+def shared_by(workers: int, gpus: int = 1) -> Iterator[None]:
+    """A scope whose memory checks leave room for `workers` such processes, on `gpus` GPUs."""
+    global _sharing
+    before, _sharing = _sharing, (workers, gpus)
+    try:
+        yield
+    finally:
+        _sharing = before
+
+
+def require_memory(needed: float, what: str, remedy: str, *, gpu: bool = False) -> None:
+    """Refuses work whose estimated bytes exceed the machine's memory, or the first GPU's.
+
+    Raises:
+        CrowdedError: If it fits, but not beside the other processes of `shared_by`.
+    """
+    workers, devices = _sharing if gpu else (_sharing[0], 1)
+    limit = next((found.memory for found in gpus()), math.inf) if gpu else memory_limit()
+    if needed * math.ceil(workers / devices) <= limit:
+        return
+    message = (
+        f"{what} needs about {format_bytes(needed)} of {'GPU memory' if gpu else 'memory'}, and "
+        f"the limit here is {format_bytes(limit)}. {remedy}"
+    )
     if needed > limit:
-        raise UserError(
-            f"{what} needs about {format_bytes(needed)} of memory, and the limit here is "
-            f"{format_bytes(limit)}. {remedy}"
-        )
+        raise UserError(message)
+    raise CrowdedError(message, devices * int(limit // needed))
 
 
 def format_bytes(count: float) -> str:
@@ -55,7 +175,8 @@ def format_bytes(count: float) -> str:
 
 
 def die_with_parent(parent: int) -> None:
-    """Has the kernel kill this process when the thread of `parent` that started it ends."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:  # it ended before the request was in place
-        os._exit(1)
+    """On Linux, has the kernel kill this process when the thread of `parent` that made it ends."""
+    if platform.system() == "Linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != parent:  # it ended before the request was in place
+            os._exit(1)

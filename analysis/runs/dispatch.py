@@ -1,59 +1,48 @@
-"""Hands a sweep's jobs to local workers or to a Dask cluster, and yields each as it ends."""
+"""Chooses where cells run: in local processes or on a Dask cluster."""
 
-import concurrent.futures
-import threading
-from collections.abc import Generator, Sequence
-from pathlib import Path
-from typing import Any
+import contextlib
+import importlib.util
+import numbers
+from collections.abc import Iterator
 
-from analysis.runs import workers
+from analysis.runs.pools import LocalPool, Pool
 from tff_wide.errors import UserError
 
-Job = dict[str, Any]
-_CONNECT_SECONDS = 10
+__all__ = ["Pool", "check_pool", "open_pool"]
+
+_SCHEMES = ("tcp", "tls")
 
 
-def run_locally(jobs: Sequence[Job], processes: int, threads: int) -> Generator[Job, None, None]:
-    started: list[workers.Worker] = []
-    local, lock, stopping = threading.local(), threading.Lock(), threading.Event()
-
-    def run(job: Job) -> Job:
-        with lock:
-            if stopping.is_set():
-                return job
-            if getattr(local, "worker", None) is None:
-                local.worker = workers.Worker(threads)
-                started.append(local.worker)
-        if not local.worker.run(job) and not stopping.is_set():
-            workers.record_error(Path(job["folder"]), "Its worker process was killed.")
-            local.worker = None
-        return job
-
-    with concurrent.futures.ThreadPoolExecutor(processes) as pool:
-        try:
-            for future in concurrent.futures.as_completed([pool.submit(run, job) for job in jobs]):
-                yield future.result()
-        finally:
-            with lock:
-                stopping.set()
-            for worker in started:
-                worker.close()
+def check_pool(workers: int, scheduler: str | None) -> None:
+    """Refuses arguments that `open_pool` cannot serve, without starting or reaching anything."""
+    if not isinstance(workers, numbers.Integral) or workers < 1 or (scheduler and workers > 1):
+        raise UserError(f"--workers must be at least 1, and 1 with --scheduler, not {workers!r}.")
+    if not scheduler:
+        return
+    scheme, _, place = str(scheduler).rpartition("://")
+    if not (isinstance(scheduler, str) and (scheme or "tcp") in _SCHEMES and place):
+        raise UserError(
+            "--scheduler must be a Dask scheduler's address, as tcp://HOST:PORT or "
+            f"tls://HOST:PORT, not {scheduler!r}."
+        )
+    if importlib.util.find_spec("distributed") is None:
+        raise UserError("--scheduler needs Dask: install tff-wide with its dask extra.")
 
 
-def run_on_cluster(jobs: Sequence[Job], address: str) -> Generator[Job, None, None]:
-    """Dask sends a lost worker's cell to another, where it resumes from its checkpoint."""
-    try:
-        import distributed
-    except ImportError:
-        raise UserError("--scheduler needs Dask: install tff-wide with its dask extra.") from None
-    try:
-        client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
-    except (OSError, ValueError) as error:
-        raise UserError(f"--scheduler={address} cannot be reached: {error}") from error
-    with client:
-        futures = {client.submit(workers.run_alone, job, pure=False): job for job in jobs}
-        for future in distributed.as_completed(futures, loop=client.loop):
-            if future.status != "finished":
-                reason = future.exception() if future.status == "error" else future.status
-                workers.record_error(Path(futures[future]["folder"]), f"Dask reported: {reason!r}")
-            yield futures[future]
+@contextlib.contextmanager
+def open_pool(workers: int, scheduler: str | None) -> Iterator[Pool]:
+    """A pool whose workers start when they are first needed, and end with the `with` block.
+
+    Args:
+        workers: The number of local processes.
+        scheduler: The address of a Dask scheduler, in place of local processes.
+    """
+    check_pool(workers, scheduler)
+    if scheduler:
+        from analysis.runs.cluster import ClusterPool
+
+        pool: Pool = ClusterPool(scheduler)
+    else:
+        pool = LocalPool(workers)
+    with contextlib.closing(pool):
+        yield pool

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from analysis.runs.identity import stored_config
 from analysis.settings import NAMES, Settings
 from tff_wide import fields
 from tff_wide.algorithms import ALGORITHMS, OPTION_NAMES
@@ -20,6 +21,11 @@ MOST_CELLS = 10_000
 _LONGEST_NAME = 200
 
 Grid = Mapping[str, Sequence[Any]]
+
+
+def cells_in(root: Path, settings: Settings, grid: Grid, seeds: int) -> dict[str, Settings]:
+    """A grid's cells, by the names of their folders in `root`."""
+    return place(expand(settings, grid, seeds), root)
 
 
 def expand(settings: Settings, grid: Grid, seeds: int) -> dict[str, Settings]:
@@ -86,7 +92,7 @@ def place(cells: Mapping[str, Settings], folder: Path) -> dict[str, Settings]:
     stored: dict[tuple[Any, ...], list[tuple[str, RunConfig]]] = {}
     keys = ("seed", "width_factor", "partition", "algorithm", "local_steps")
     for path in sorted(folder.glob("*/config.json")):
-        if config := RunFolder(path.parent).config():
+        if config := stored_config(RunFolder(path.parent)):
             stored.setdefault(tuple(map(config.settings.get, keys)), []).append(
                 (path.parent.name, config)
             )

@@ -7,15 +7,19 @@ from tff_wide.storage.manifest import MANIFEST
 from tff_wide.storage.run_folder import RunFolder
 
 
+def stored_config(folder: RunFolder) -> RunConfig | None:
+    """The folder's config, or None if it is new or its settings are lost."""
+    try:
+        return folder.config()
+    except DamagedError:
+        return None
+
+
 def check_resumable(settings: Settings, folder: RunFolder) -> RunConfig | None:
     """The folder's config, or None if it is new or lost. Refuses settings that would change it."""
     if (folder.path / MANIFEST).exists():
         raise UserError(f"{folder.path} holds a sweep. A run needs a folder of its own.")
-    try:
-        stored = folder.config()
-    except DamagedError:
-        return None
-    if stored is None:
+    if (stored := stored_config(folder)) is None:
         return None
     if differences := settings.differences(stored):
         raise UserError(

@@ -1,118 +1,186 @@
-"""Runs each cell of a sweep in a process of its own, so it can crash alone and frees its memory.
+"""Worker processes, as the process that starts them sees them. serving.py is their other side.
 
-A worker imports TensorFlow once, runs nothing itself, and forks for each cell. Jobs and answers
-are lines of JSON on its standard input and output.
+A worker runs one job after another, so that TensorFlow is imported and a round is traced once.
+It is a plain subprocess: `multiprocessing` would run a script with no `__main__` guard again.
 """
 
 import contextlib
-import importlib
-import json
-import logging
 import os
+import pickle
+import queue
 import signal
 import subprocess
 import sys
-import traceback
+import threading
+from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from analysis.runs.training import train
-from analysis.settings import Settings
-from tff_wide import machine
-from tff_wide.errors import DivergedError, UserError
-from tff_wide.storage.run_folder import ERROR, RunFolder
+import psutil
 
-_RECORDED = 1  # the exit status of a cell that wrote its own error file
+_POLL_SECONDS = 0.1
+_KEPT_WORKERS = 2  # pooled and federated cells split their threads differently
 
 
-def job(settings: Settings, folder: Path) -> dict[str, Any]:
-    """A cell as plain data. Relative paths in its settings are relative to the current folder."""
-    return {"settings": vars(settings), "folder": str(folder.resolve()), "cwd": str(Path.cwd())}
+class Request(NamedTuple):
+    """What a worker needs for a job, apart from the data.
+
+    Attributes:
+        folder: The cell's run folder, as an absolute path.
+        work: A function and the cell's settings, by cloudpickle.
+        cwd: What relative paths in the settings start from.
+        path: The caller's `sys.path`, on which the modules that `work` names are found.
+    """
+
+    folder: Path
+    work: bytes
+    cwd: str
+    path: tuple[str, ...]
+
+
+class Job(NamedTuple):
+    """A request and its data.
+
+    Attributes:
+        source: Names the data. A worker that holds it already is not sent it again.
+        fetch: Gives the pickled `Source`.
+        kind: Jobs of one kind share a traced round.
+    """
+
+    request: Request
+    source: int
+    fetch: Callable[[], bytes]
+    kind: Hashable = None
+
+
+class Lost(NamedTuple):
+    """In place of a job's result: its process ended."""
+
+    reason: str
+
+
+class Crowded(NamedTuple):
+    """In place of a job's result: it fits in memory only with at most `workers` at once."""
+
+    workers: int
+
+
+class Stopped(NamedTuple):
+    """In place of a job's result: it was no longer wanted."""
+
+
+class OtherThreads(NamedTuple):
+    """In place of a job's result: the process has fixed other thread counts than it asks for."""
+
+
+class Share(NamedTuple):
+    """A worker's part of the machine: its default threads, and how many share how many GPUs."""
+
+    threads: int
+    workers: int = 1
+    gpus: int = 1
 
 
 class Worker:
-    """A worker process. It is killed when the thread that made it ends, if not before."""
+    """A worker process. On Linux it is killed when the thread that made it ends."""
 
-    def __init__(self, threads: int | None = None) -> None:
+    def __init__(self, threads: int, environment: Mapping[str, str]) -> None:
         # Huge pages speed up products with wide weights; glibc reads this at start only.
-        environment = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", **os.environ}
-        if threads:
-            environment["OPENBLAS_NUM_THREADS"] = str(threads)
+        defaults = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, str(os.getpid())],
+            # -P keeps the current folder, with any tasks.py or analysis.py, off the path.
+            [sys.executable, "-P", "-m", "analysis.runs.serving", str(os.getpid())],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            text=True,
-            env=environment,
-            process_group=0,  # Ctrl-C reaches the sweep alone, which then closes its workers
+            env={**defaults, **os.environ, "OPENBLAS_NUM_THREADS": str(threads), **environment},
+            # Ctrl-C reaches the sweep alone, which then closes its workers.
+            process_group=0,
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
+        self._source: int | None = None
+        self._answers: queue.SimpleQueue[tuple[object, bool] | None] = queue.SimpleQueue()
+        threading.Thread(target=self._listen, daemon=True).start()
 
-    def run(self, job: dict[str, Any]) -> bool:
-        """Runs a cell, whose outcome is in its folder. False means that this worker is gone."""
-        assert self._process.stdin and self._process.stdout
-        with contextlib.suppress(BrokenPipeError):
-            print(json.dumps(job), file=self._process.stdin, flush=True)
-        return bool(self._process.stdout.readline())
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def run(self, job: Job, share: Share, wanted: Callable[[], bool]) -> object:
+        """The job's result. The process is closed if it is spent, or once `wanted()` is false."""
+        assert self._process.stdin
+        source = None if job.source == self._source else job.fetch()
+        self._source = job.source
+        with contextlib.suppress(OSError):  # a dead worker is noticed below
+            pickle.dump((job.request, share, source), self._process.stdin)
+            self._process.stdin.flush()
+        while wanted():
+            with contextlib.suppress(queue.Empty):
+                answer = self._answers.get(timeout=_POLL_SECONDS)
+                result, spent = answer or (Lost(self._how_it_ended()), True)
+                if spent:
+                    self.close()
+                return result
+        self.close()
+        return Stopped()
 
     def close(self) -> None:
-        if self._process.returncode is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
+        assert self._process.stdin
+        if self.alive:
+            with contextlib.suppress(psutil.Error):
+                for child in psutil.Process(self._process.pid).children(recursive=True):
+                    child.kill()
+            self._process.kill()
             self._process.wait()
+        with contextlib.suppress(OSError):
+            self._process.stdin.close()
+
+    def _listen(self) -> None:
+        assert self._process.stdout
+        with self._process.stdout as answers, contextlib.suppress(Exception):
+            while True:
+                self._answers.put(pickle.load(answers))
+        self._answers.put(None)
+
+    def _how_it_ended(self) -> str:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(10)
+        self.close()
+        if (status := self._process.returncode) >= 0:
+            return f"Its process ended with status {status}."
+        name = {known.value: known.name for known in signal.Signals}.get(-status, "a signal")
+        hint = " If memory ran out, lower --workers." if name == "SIGKILL" else ""
+        return f"Its process ended by {name}.{hint}"
 
 
-def run_alone(job: dict[str, Any]) -> None:
-    """Runs a cell on a worker of its own. This is the task that goes to a Dask cluster."""
-    with contextlib.closing(Worker(job["settings"]["threads"])) as worker:
-        if not worker.run(job):
-            record_error(Path(job["folder"]), "Its worker process was killed.")
+class Slot:
+    """Runs one job at a time, on workers that it starts and replaces as needed.
 
+    Use it from one thread, which must live as long as the workers should.
+    """
 
-def record_error(folder: Path, message: str) -> None:
-    RunFolder(folder).record_error(message)
+    def __init__(self, environment: Mapping[str, str] | None = None) -> None:
+        self._environment = environment or {}
+        self._workers: list[Worker] = []  # the last used comes first
 
+    def start(self, share: Share) -> None:
+        """Lets a worker import TensorFlow before its first job is ready."""
+        if not any(worker.alive for worker in self._workers):
+            self.close()
+            self._workers = [Worker(share.threads, self._environment)]
 
-def _run_cell(job: dict[str, Any]) -> int:
-    folder = Path(job["folder"])
-    try:
-        os.chdir(job["cwd"])
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / ERROR).unlink(missing_ok=True)
-        logging.basicConfig(filename=folder / "log.txt", format="%(message)s", force=True)
-        for package in ("analysis", "tasks", "tff_wide"):
-            logging.getLogger(package).setLevel(logging.INFO)
-        with contextlib.suppress(DivergedError):  # status.json says so
-            train(Settings(**job["settings"]), folder)
-        return 0
-    except UserError as error:
-        record_error(folder, str(error))
-    except Exception as error:
-        record_error(folder, f"{type(error).__name__}: {error}\n\n{traceback.format_exc()}")
-    return _RECORDED
+    def run(self, job: Job, share: Share, wanted: Callable[[], bool]) -> object:
+        for worker in self._workers:
+            if worker.alive:
+                result = worker.run(job, share, wanted)
+                if not isinstance(result, OtherThreads):
+                    self._workers.sort(key=lambda other: other is not worker)
+                    return result
+        kept = [worker for worker in self._workers if worker.alive][: _KEPT_WORKERS - 1]
+        for worker in set(self._workers) - set(kept):
+            worker.close()
+        self._workers = [Worker(share.threads, self._environment), *kept]
+        return self._workers[0].run(job, share, wanted)
 
-
-def _serve(parent: int) -> None:
-    machine.die_with_parent(parent)
-    answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # what a user's model prints must not be taken for an answer
-    for module in ("analysis.runs.probes", "tff_wide.training.loop"):
-        importlib.import_module(module)
-    for line in sys.stdin:
-        cell, worker = json.loads(line), os.getpid()
-        if (child := os.fork()) == 0:
-            status = _RECORDED + 1
-            try:
-                machine.die_with_parent(worker)
-                status = _run_cell(cell)
-            finally:
-                os._exit(status)
-        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        if status not in (0, _RECORDED):
-            how = f"by {signal.Signals(-status).name}" if status < 0 else f"with status {status}"
-            hint = " If memory ran out, lower --workers." * (status == -signal.SIGKILL)
-            record_error(Path(cell["folder"]), f"Its process ended {how}.{hint}")
-        print(status, file=answers, flush=True)
-
-
-if __name__ == "__main__":
-    _serve(int(sys.argv[1]))
+    def close(self) -> None:
+        while self._workers:
+            self._workers.pop().close()

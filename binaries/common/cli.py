@@ -13,7 +13,7 @@ from typing import Any
 from absl import app, flags
 
 from analysis.settings import NAMES, Settings
-from tff_wide import fields, machine
+from tff_wide import fields
 from tff_wide.errors import DivergedError, UserError
 
 _USAGE, _FAILED, _INTERRUPTED = 2, 1, 130
@@ -85,7 +85,6 @@ def _parse_and_run(
 ) -> None:
     if stray := values(["tff-wide", *arguments])[1:]:
         raise UserError(f"{stray[0]!r} is not a flag. Write flags as --name=value.")
-    machine.require_supported_platform()
     for package in ("analysis", "tasks", "tff_wide"):
         logger = logging.getLogger(package)
         logger.handlers, logger.propagate = [_Notes()], False

@@ -66,7 +66,7 @@ def run(sweeps: Sequence[reproduction.Sweep], root: Path, values: flags.FlagValu
     """Runs the sweeps and reports on `root`. Exits with status 1 if a cell did not finish."""
     workers = values.workers or 1
     if values.dry_run:
-        from analysis.runs.sweeps import plan_sweep
+        from analysis.runs.plans import plan_sweep
 
         for sweep in sweeps:
             cells = plan_sweep(

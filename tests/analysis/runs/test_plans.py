@@ -5,7 +5,7 @@ import pytest
 
 import analysis
 from analysis import Settings, UserError
-from analysis.runs.sweeps import plan_sweep
+from analysis.runs.plans import plan_sweep
 from binaries.common import printing
 from tests.helpers import snapshot
 

@@ -92,7 +92,7 @@ def test_ctrl_c_leaves_no_process_and_the_sweep_resumes(settings, serial, tmp_pa
         children = psutil.Process(process.pid).children(recursive=True)
         process.send_signal(signal.SIGINT)
         assert process.wait(30) == 130
-        assert len(children) >= 3 and all_gone(children)
+        assert len(children) == 2 and all_gone(children)
         assert "Traceback" not in process.stderr.read()
     analysis.sweep(settings, tmp_path, grid=GRID, workers=2)
     assert all_results(tmp_path) == all_results(serial)
