@@ -75,9 +75,10 @@ def plan_round(data: FederatedData, settings: TrainingSettings, round_: int) -> 
     seeds, batches = [], []
     for client in clients.tolist():
         rng = streams.generator(settings.seed, streams.Stream.BATCHES, round_, client)
-        seeds.append(rng.integers(2**62, size=2))
+        seeds.append(rng.bit_generator.random_raw(2))
         batches.append(_draw_batches(rng, data.members[client], settings))
-    return Plan(clients, np.array(seeds), step_counts(data, settings)[clients], batches)
+    below_2_to_62 = (np.array(seeds) // 4).astype(np.int64)
+    return Plan(clients, below_2_to_62, step_counts(data, settings)[clients], batches)
 
 
 def cohort(data: FederatedData, settings: TrainingSettings, round_: int) -> np.ndarray:
@@ -124,5 +125,7 @@ def _draw_batches(
         passes = [[rng.permutation(members), filling] for _ in range(settings.local_epochs)]
         return np.concatenate([part for parts in passes for part in parts]).reshape(-1, size)
     per_pass = len(members) // size
+    if steps <= per_pass:
+        return members[rng.choice(len(members), steps * size, replace=False)].reshape(steps, size)
     shapes = [(min(per_pass, steps - done), size) for done in range(0, steps, per_pass)]
     return np.concatenate([rng.choice(members, shape, replace=False) for shape in shapes])

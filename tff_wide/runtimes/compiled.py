@@ -24,7 +24,9 @@ _layers = tf.keras.layers
 _PLAIN = {_layers.InputLayer, _layers.Flatten, _layers.Dense, _layers.Activation, _layers.ReLU}
 _PLAIN |= {_layers.LeakyReLU, _layers.Softmax, _layers.Add, _layers.Concatenate}
 _PLAIN |= {tf.keras.Sequential}
-_MOST_FLOPS = 2e6  # of a forward pass on a batch; past it, TensorFlow's own products are faster
+# Of a forward pass on a batch, times the threads. Past it, TensorFlow's own products and clients
+# side by side are faster.
+_MOST_FLOPS = 4e6
 _MOST_NUMBERS = 2**22  # in a round's plan, and in the clients' memory
 _BLOCK = 10
 
@@ -44,7 +46,7 @@ def suits(problem: Problem, forward_flops: int) -> bool:
         and backend.device().startswith("CPU")
         and is_plain(network)
         and not settings.augment
-        and forward_flops * shape.size <= _MOST_FLOPS
+        and forward_flops * shape.size * min(backend.parallelism(), 4) <= _MOST_FLOPS
         and shape.cohort * shape.batches * shape.size <= _MOST_NUMBERS
         and problem.data.clients * network.parameters <= _MOST_NUMBERS
     )
@@ -176,5 +178,4 @@ class CompiledRuntime:
             spec(each), spec(each), spec(each, specs.data.y.dtype), spec([_BLOCK, *self._shape])
         )
         memory = tuple(spec([problem.data.clients, *s.shape], s.dtype) for s in specs.data.memory)
-        traced = tf.function(run, autograph=False, jit_compile=True)
-        return traced.get_concrete_function(specs.state, *specs.data[:2], spec([]), plans, memory)
+        return traces.traced(run, specs.state, *specs.data[:2], spec([]), plans, memory, xla=True)

@@ -84,5 +84,4 @@ class GraphRuntime:
             examples=tf.TensorSpec([None], tf.int32),
             memory=tuple(map(for_each, data.memory)),
         )
-        traced = tf.function(run, autograph=False)
-        return traced.get_concrete_function(specs.state, data.x, data.y, cohort)
+        return traces.traced(run, specs.state, data.x, data.y, cohort)

@@ -1,9 +1,10 @@
-"""Keeps traced graphs, so that runs which differ only in seed, split or rate trace once."""
+"""Traces graphs, and keeps them so that runs which differ in seed, split or rate trace once."""
 
 import collections
 from collections.abc import Callable, Hashable
 from typing import TypeVar, cast
 
+from tff_wide.backend import tf
 from tff_wide.runtimes.contract import Problem
 
 _MOST_TRACES = 48
@@ -15,6 +16,13 @@ _IN_GRAPH = (
 )
 _TRACES: collections.OrderedDict[Hashable, object] = collections.OrderedDict()
 _T = TypeVar("_T")
+
+
+def traced(function: Callable[..., _T], *specs: object, xla: bool = False) -> Callable[..., _T]:
+    """`function` as a graph, for arguments that are tensors in the structures of `specs`."""
+    graph = tf.function(function, autograph=False, jit_compile=xla).get_concrete_function(*specs)
+    # The public call checks its arguments in Python, for longer than a small model's round takes.
+    return lambda *arguments: graph._call_flat(tf.nest.flatten(arguments), graph.captured_inputs)
 
 
 def shared(problem: Problem, trace: Callable[[], _T], *details: Hashable) -> _T:

@@ -1,5 +1,6 @@
 """Compiled, batched scores of one model or of all of a round's clients."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from tff_wide.backend import parallelism, tf
 from tff_wide.federated import losses, values
 from tff_wide.federated.computation import round_specs
 from tff_wide.models.costs import ModelSize
-from tff_wide.models.network import Network, Weights
+from tff_wide.models.network import Network, Tensors, Weights
 from tff_wide.runtimes import traces
 from tff_wide.runtimes.contract import Problem
 from tff_wide.runtimes.lowering import ClientStore
@@ -27,7 +28,7 @@ class Evaluation(NamedTuple):
     outputs: np.ndarray
 
 
-def batched_outputs(network: Network, weights: Weights, x: tf.Tensor, batch: int) -> tf.Tensor:
+def _batched_outputs(network: Network, weights: Weights, x: tf.Tensor, batch: int) -> tf.Tensor:
     """f(x, θ) in a graph, `batch` examples at a time."""
 
     def add(i: tf.Tensor, parts: tf.TensorArray) -> tuple[tf.Tensor, tf.TensorArray]:
@@ -48,7 +49,10 @@ class Evaluator:
         self._batch = min(max(_NUMBERS_PER_BATCH // size.activations, 32), 2048)
         batches = math.ceil(_FLOPS_PER_CALL / (max(size.forward_flops, 1) * self._batch))
         self._rows_per_call = self._batch * max(batches, parallelism())
-        self._one, self._clients = traces.shared(problem, self._trace, "evaluation")
+        rows = len(problem.data.x_train) + len(problem.data.x_test)
+        self._at_once = rows * size.activations <= _NUMBERS_PER_BATCH // 4  # a loop would cost more
+        self._one = traces.shared(problem, self._trace_one, "one model", self._at_once)
+        self._clients: Callable[..., tf.Tensor] | None = None
 
     def __call__(self, weights: Weights, x: tf.Tensor, y: tf.Tensor) -> Evaluation:
         rows, step = x.shape[0], self._rows_per_call
@@ -71,25 +75,34 @@ class Evaluator:
         self, start: Weights, results: ClientStore, aggregate: Weights, x: tf.Tensor, y: tf.Tensor
     ) -> np.ndarray:
         """A row for each client of a round: its scores, and its distance from `aggregate`."""
-        return self._clients(start, list(results.tensors), aggregate, x, y).numpy()
+        if self._clients is None:
+            held = tuple(map(tf.TensorSpec.from_tensor, results.tensors))
+            trace = functools.partial(self._trace_clients, held)
+            self._clients = traces.shared(self._problem, trace, "clients", held, self._at_once)
+        return self._clients(start, results.tensors, aggregate, x, y).numpy()
 
-    def _trace(self) -> tuple[Callable[..., tuple[tf.Tensor, tf.Tensor]], Callable[..., tf.Tensor]]:
-        network, specs, batch = self._problem.network, self._specs, self._batch
-        loss = self._problem.settings.loss or "cross_entropy"
+    def _totals(self, weights: Weights, x: tf.Tensor, y: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """The sums of the scores over the examples, and the outputs."""
+        network, loss = self._problem.network, self._problem.settings.loss or "cross_entropy"
+        if self._at_once:
+            outputs = network.predict(weights, x)
+        else:
+            outputs = _batched_outputs(network, weights, x, self._batch)
+        parts = losses.example_losses(loss, outputs, y), losses.correct(outputs, y)
+        return tf.stack([tf.reduce_sum(tf.cast(part, tf.float64)) for part in parts]), outputs
 
-        def one(weights: Weights, x: tf.Tensor, y: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            outputs = batched_outputs(network, weights, x, batch)
-            parts = losses.example_losses(loss, outputs, y), losses.correct(outputs, y)
-            return tf.stack([tf.reduce_sum(tf.cast(part, tf.float64)) for part in parts]), outputs
+    def _trace_one(self) -> Callable[..., tuple[tf.Tensor, tf.Tensor]]:
+        return traces.traced(self._totals, self._specs.state.weights, *self._specs.data[:2])
 
-        def clients(
-            start: Weights, tensors: list[tf.Tensor], aggregate: Weights, x: tf.Tensor, y: tf.Tensor
+    def _trace_clients(self, held: tuple[tf.TensorSpec, ...]) -> Callable[..., tf.Tensor]:
+        def table(
+            start: Weights, tensors: Tensors, aggregate: Weights, x: tf.Tensor, y: tf.Tensor
         ) -> tf.Tensor:
-            results = ClientStore(specs.result, tensors)
+            results = ClientStore(self._specs.result, tensors)
 
             def row(position: tf.Tensor) -> tf.Tensor:
                 weights = results[position].weights(start)
-                scores = one(weights, x, y)[0] / tf.cast(tf.shape(x)[0], tf.float64)
+                scores = self._totals(weights, x, y)[0] / tf.cast(tf.shape(x)[0], tf.float64)
                 distance = values.distance(weights.trainable, aggregate.trainable)
                 return tf.concat([scores, [tf.cast(distance, tf.float64)]], axis=0)
 
@@ -100,7 +113,5 @@ class Evaluator:
                 parallel_iterations=parallelism(),
             )
 
-        traced = tf.function(one, autograph=False).get_concrete_function(
-            network.spec, *specs.data[:2]
-        )
-        return traced, tf.function(clients, autograph=False, reduce_retracing=True)
+        weights = self._specs.state.weights
+        return traces.traced(table, weights, held, weights, *self._specs.data[:2])
