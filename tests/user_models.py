@@ -2,6 +2,7 @@
 
 import os
 import signal
+from functools import partial
 
 from tff_wide.backend import tf
 
@@ -126,3 +127,61 @@ def fragile(k, shape, outputs):
     if k == 2:
         raise ValueError("<b>no such width</b>")
     return plain(k, shape, outputs)
+
+
+def _stack(shape, *stack):
+    return tf.keras.Sequential([tf.keras.Input(shape), *stack])
+
+
+def tokens(k, shape, outputs):
+    embedding = layers.Embedding(9, 4, mask_zero=True, name="words")
+    return _stack(shape, embedding, layers.LSTM(8 * k), layers.Dense(outputs))
+
+
+def pooled_tokens(k, shape, outputs):
+    pool = layers.GlobalAveragePooling1D()
+    return _stack(shape, layers.Embedding(9, 8 * k), pool, layers.Dense(outputs))
+
+
+def sigmoid_unit(k, shape, outputs):
+    return _around(k=k, outputs=1, last="sigmoid")
+
+
+def sigmoid_each(k, shape, outputs):
+    return _around(k=k, outputs=outputs, last="sigmoid")
+
+
+def upsampling(k, shape, outputs):
+    grow = layers.Conv1DTranspose(4 * k, 2, use_bias=False)
+    return _stack(shape, layers.Reshape((-1, 1)), grow, layers.Flatten(), layers.Dense(outputs))
+
+
+class Gate(layers.Layer):
+    """Code in the forms whose bytecode differs most between Python versions."""
+
+    LEAK = 0.25
+
+    def __init__(self, units, power=2, **options):
+        super().__init__(**options)
+        self.units, self._power = units, power
+
+    def build(self, shape):
+        super().build(shape)
+        self.matrix = self.add_weight(name="matrix", shape=(shape[-1], self.units))
+
+    def call(self, x, training=None):
+        terms = [(x[:, 0:] @ self.matrix) ** p / (p + 1) for p in range(1, self._power + 1)]
+        with tf.name_scope(f"gate{len(terms)}"):
+            if training is not None and len(terms) > 3 or self.units in {1, 2}:  # noqa: RUF021
+                return -terms[0]
+        return tf.add_n(terms) * self.LEAK - tf.reduce_mean(x, axis=-1, keepdims=True)
+
+
+def assorted(k, shape, outputs):
+    """Many kinds of layer, option and wiring, for sequences of shape (6, 2)."""
+    x = inputs = tf.keras.Input(shape)
+    x = layers.Conv1D(4 * k, 2, strides=2, activation=partial(tf.nn.leaky_relu, alpha=0.1))(x)
+    x = layers.LayerNormalization()(x + layers.MultiHeadAttention(2, 2 * k)(x, x))
+    x = layers.Bidirectional(layers.GRU(4 * k))(layers.Dropout(0.1)(x))
+    x = layers.Lambda(lambda h: tf.tanh(h) * k)(layers.BatchNormalization()(x))
+    return tf.keras.Model(inputs, layers.Dense(outputs, "softmax")(Gate(4 * k)(x[:, 1:] / 2)))

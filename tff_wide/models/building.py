@@ -1,13 +1,10 @@
 """Builds a built-in or a user's Keras model at a width, and draws its θ⁰."""
 
 import contextlib
-import importlib
-import importlib.util
 import math
 import random
 import sys
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,24 +12,36 @@ import numpy as np
 from tff_wide import streams
 from tff_wide.backend import tf
 from tff_wide.errors import UserError
-from tff_wide.models import families
+from tff_wide.fields import InMemory
+from tff_wide.models import families, noise
+from tff_wide.models.anatomy import LinearMap, all_layers, hidden_width, linear_maps
+from tff_wide.models.user_code import load_function
 from tff_wide.settings import FAMILIES, ModelSettings
 
 # isort: split
 from tensorflow.python.ops import resource_variable_ops
 
 _LARGE_VARIABLE = 2**20
-layers = tf.keras.layers
-_AFFINE = (layers.Dense, layers.Conv1D, layers.Conv2D, layers.Conv3D)
+_USE_TF_KERAS = (
+    "Build it with tf.keras, which is Keras 2 here: write `from tff_wide.backend import tf` in "
+    "place of `import keras`, and take every layer from `tf.keras.layers`."
+)
 
 
 def build_model(
     settings: ModelSettings, input_shape: tuple[int, ...], outputs: int
 ) -> tf.keras.Model:
-    """The Keras model that `settings` name, holding θ⁰, for examples of `input_shape`."""
-    model = _construct(settings, input_shape, outputs)
+    """The Keras model that `settings` name, holding θ⁰.
+
+    Args:
+        settings: The model, its width factor, its initialization and the seed.
+        input_shape: The shape of one example.
+        outputs: The number of classes or targets.
+    """
+    model = construct(settings, input_shape, outputs)
     if settings.initialization:
-        _initialize(model, settings, hidden_width(model, outputs))
+        maps = [part for layer in all_layers(model) for part in linear_maps(layer)]
+        initialize(maps, settings, hidden_width(model, count_outputs(model, input_shape)))
     return model
 
 
@@ -41,107 +50,108 @@ def sketch_model(
 ) -> tf.keras.Model:
     """The same model with no memory behind its large weights, to be sized and never run."""
     with _unallocated_variables():
-        return _construct(settings, input_shape, outputs)
+        return construct(settings, input_shape, outputs)
 
 
-def all_layers(model: tf.keras.Model) -> list[tf.keras.layers.Layer]:
-    """Every layer, nested ones too, in the order in which the model lists them."""
-    return list(model._flatten_layers())
+def construct(
+    settings: ModelSettings, input_shape: tuple[int, ...], outputs: int
+) -> tf.keras.Model:
+    """The same model with the weights of its own initializers, whatever `--init` says."""
+    try:
+        with _precision(settings.dtype):
+            if settings.model in FAMILIES:
+                return families.build_family(settings, input_shape, outputs)
+            with _seeded(settings.seed), noise.float32_draws():
+                return _users_model(settings, input_shape, outputs)
+    except UserError:
+        raise
+    except Exception as error:
+        mixed = _has_keras_3() and "keras" in str(error).lower()
+        raise UserError(
+            f"--model={settings.model} could not be built at --width_factor="
+            f"{settings.width_factor} for examples of shape {input_shape}: "
+            f"{type(error).__name__}: {error}"
+            + (f"\nDoes it use Keras 3? {_USE_TF_KERAS}" if mixed else "")
+        ) from error
 
 
 def count_outputs(model: tf.keras.Model, input_shape: tuple[int, ...]) -> int:
-    return tf.nest.flatten(model(tf.keras.Input(input_shape, dtype=model.dtype)))[0].shape[-1]
+    """The length of the last axis of the model's output."""
+    outputs = model.outputs if model._is_graph_network else None
+    if not outputs or outputs[0].shape[-1] is None:
+        outputs = tf.nest.flatten(model(tf.keras.Input(input_shape, dtype=model.dtype)))
+    return outputs[0].shape[-1]
 
 
-def hidden_width(model: tf.keras.Model, outputs: int) -> int:
-    """The paper's n: the smallest width of a hidden Dense or convolutional layer.
-
-    A model with no such layer takes its recurrent layers' width, or else 1.
-    """
-    widths = [layer.kernel.shape[-1] for layer in _affine_layers(model)]
-    if outputs in widths:
-        widths.remove(outputs)
-    recurrent = [layer.units for layer in all_layers(model) if hasattr(layer, "recurrent_kernel")]
-    return min(widths or recurrent, default=1)
-
-
-def _affine_layers(model: tf.keras.Model) -> list[tf.keras.layers.Layer]:
-    return [layer for layer in all_layers(model) if isinstance(layer, _AFFINE) and layer.built]
-
-
-def _initialize(model: tf.keras.Model, settings: ModelSettings, width: int) -> None:
+def initialize(maps: Sequence[LinearMap], settings: ModelSettings, width: int) -> None:
+    """Draws the maps' kernels and biases as `--init` says, for a network whose n is `width`."""
     rng = streams.generator(settings.seed, streams.Stream.INITIALIZATION)
-    for layer in _affine_layers(model):
-        *window, inputs, outputs = layer.kernel.shape
-        fan_in, fan_out = math.prod(window) * inputs, math.prod(window) * outputs
+    for part in maps:
+        biases = part.units if part.bias is None else part.bias.shape
         # Drawn in float64, so that both precisions start from the same θ⁰.
         if settings.initialization == "uniform":
-            kernel = rng.uniform(-(fan_in**-0.5), fan_in**-0.5, layer.kernel.shape)
-            bias = rng.uniform(-(fan_in**-0.5), fan_in**-0.5, outputs)
+            limit = part.fan_in**-0.5
+            kernel = rng.uniform(-limit, limit, part.kernel.shape)
+            bias = rng.uniform(-limit, limit, biases)
         else:
-            divisor = {"width": width, "fan_out": fan_out}.get(settings.init or "", fan_in)
-            kernel = rng.normal(0, settings.sigma_w / math.sqrt(divisor), layer.kernel.shape)
-            bias = rng.normal(0, settings.sigma_b, outputs)
-        layer.kernel.assign(kernel.astype(settings.dtype))
-        if layer.use_bias:
-            layer.bias.assign(bias.astype(settings.dtype))
+            divisors = {"width": width, "fan_out": part.fan_out}
+            divisor = divisors.get(settings.init or "", part.fan_in)
+            kernel = rng.normal(0, settings.sigma_w / math.sqrt(divisor), part.kernel.shape)
+            bias = rng.normal(0, settings.sigma_b, biases)
+        part.kernel.assign(kernel.astype(settings.dtype))
+        if part.bias is not None:
+            part.bias.assign(bias.astype(settings.dtype))
 
 
-def _construct(
+def _users_model(
     settings: ModelSettings, input_shape: tuple[int, ...], outputs: int
 ) -> tf.keras.Model:
-    with _keras_defaults(settings):
-        try:
-            if settings.model in FAMILIES:
-                return families.build_family(settings, input_shape, outputs)
-            model = _load_function(settings)(settings.width_factor, input_shape, outputs)
-            if not isinstance(model, tf.keras.Model):
-                raise TypeError(f"it returned a {type(model).__name__}, not a tf.keras.Model")
-            model(tf.keras.Input(input_shape))  # builds a model that declares no input
-            return model
-        except UserError:
-            raise
-        except Exception as error:
-            raise UserError(
-                f"--model={settings.model} could not be built at --width_factor="
-                f"{settings.width_factor} for examples of shape {input_shape}: "
-                f"{type(error).__name__}: {error}"
-            ) from error
+    given = settings.model
+    function: Any = given.value if isinstance(given, InMemory) else load_function(given, "model")
+    if isinstance(function, tf.keras.Model) or _is_keras_3(function):
+        raise UserError(
+            "--model is a built model. Give a function (width_factor, input_shape, outputs) that "
+            "builds one, so that it can be made at each width and seed."
+        )
+    model = function(settings.width_factor, input_shape, outputs)
+    if _is_keras_3(model):
+        raise UserError(f"--model={given} returned a Keras 3 model. {_USE_TF_KERAS}")
+    if not isinstance(model, tf.keras.Model):
+        raise TypeError(f"it returned a {type(model).__name__}, not a tf.keras.Model")
+    model(tf.keras.Input(input_shape))  # builds a model that declares no input
+    return model
+
+
+def _has_keras_3() -> bool:
+    return int(getattr(sys.modules.get("keras"), "__version__", "0").partition(".")[0]) >= 3
+
+
+def _is_keras_3(model: object) -> bool:
+    packages = {kind.__module__.partition(".")[0] for kind in type(model).__mro__}
+    return "keras" in packages and _has_keras_3()
 
 
 @contextlib.contextmanager
-def _keras_defaults(settings: ModelSettings) -> Iterator[None]:
-    """Sets the precision, and seeds the global generators on which Keras initializers draw."""
-    floatx, python_state, numpy_state = (
-        tf.keras.backend.floatx(),
-        random.getstate(),
-        np.random.get_state(),
-    )
-    rng = streams.generator(settings.seed, streams.Stream.INITIALIZATION, 1)
-    tf.keras.backend.set_floatx(settings.dtype)
+def _precision(dtype: str) -> Iterator[None]:
+    before = tf.keras.backend.floatx()
+    tf.keras.backend.set_floatx(dtype)
+    try:
+        yield
+    finally:
+        tf.keras.backend.set_floatx(before)
+
+
+@contextlib.contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """Seeds the global generators on which Keras initializers draw."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    rng = streams.generator(seed, streams.Stream.INITIALIZATION, 1)
     tf.keras.utils.set_random_seed(int(rng.integers(2**31)))
     try:
         yield
     finally:
-        tf.keras.backend.set_floatx(floatx)
         random.setstate(python_state)
         np.random.set_state(numpy_state)
-
-
-def _load_function(settings: ModelSettings) -> Callable[..., tf.keras.Model]:
-    """Finds `package.module:function`, first as a file under the current folder."""
-    (name, _, function), path = settings.model.rpartition(":"), settings.model_file
-    # Last on the path, so that the user's files can import each other but shadow nothing.
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
-    dotted = "." in name and not name.endswith(".py")
-    if path is None or (dotted and path.with_name("__init__.py").is_file()):
-        return getattr(importlib.import_module(name), function)
-    spec = importlib.util.spec_from_file_location(f"tff_wide_user_{path.stem}", path)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return getattr(module, function)
 
 
 @contextlib.contextmanager

@@ -5,20 +5,23 @@ Keras 2.14 has no stateless call, so tensors stand in for each layer's variables
 
 import contextlib
 import functools
-import hashlib
-import itertools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tff_wide.backend import tf
-from tff_wide.errors import UserError
-from tff_wide.models.building import all_layers, count_outputs, hidden_width
+from tff_wide.models import convolutions, heads, noise, tracing
+from tff_wide.models.anatomy import all_layers, hidden_width
+from tff_wide.models.building import count_outputs
+from tff_wide.models.heads import Head
+from tff_wide.models.sizes import ModelSize, count_parameters, model_size
+from tff_wide.models.taps import observed, swapped
+
+__all__ = ["Network", "Tensors", "Weights", "observed", "swapped"]
 
 Tensors = tuple[tf.Tensor, ...]
-Observer = Callable[[tf.keras.layers.Layer, Any, Callable[[], Any]], Any]
+SEED_SPEC = tf.TensorSpec([2], tf.int64)
 
 
 class Weights(NamedTuple):
@@ -31,17 +34,36 @@ class Weights(NamedTuple):
 class Network:
     """Calls a Keras model with given weights, and leaves the model's own untouched.
 
+    Args:
+        model: A built Keras model.
+        input_shape: The shape of one example.
+        logits: Whether to give the logits before a final softmax or sigmoid, and two for one unit.
+        width: The paper's n. Default: read off the layers.
+        fast_convolutions: Whether wide convolutions may take fewer products.
+
     Attributes:
-        model: The Keras model.
+        model: The Keras model, as its function built it.
+        outputs: The columns that `predict` and `train` give.
         width: The paper's n.
         parameters: The length of θ.
+        head: How the model's outputs stand to its logits. None if they are used as they are.
+        fast_convolutions: Whether some convolution does take fewer products.
     """
 
-    def __init__(self, model: tf.keras.Model, input_shape: Sequence[int]) -> None:
+    def __init__(
+        self,
+        model: tf.keras.Model,
+        input_shape: Sequence[int],
+        *,
+        logits: bool = False,
+        width: int | None = None,
+        fast_convolutions: bool = True,
+    ) -> None:
         self.model, self.input_shape, self.dtype = model, tuple(input_shape), model.dtype
-        self.outputs = count_outputs(model, self.input_shape)
+        units = count_outputs(model, self.input_shape)
+        self.outputs = 2 if logits and units == 1 else units
         self.layers = all_layers(model)
-        self.width = hidden_width(model, self.outputs)
+        self.width = width or hidden_width(model, units)
         self.variables = Weights(
             tuple(model.trainable_variables),
             tuple(
@@ -50,7 +72,7 @@ class Network:
                 for statistic in (layer.moving_mean, layer.moving_variance)
             ),
         )
-        self.parameters = sum(math.prod(v.shape) for v in self.variables.trainable)
+        self.parameters = count_parameters(model)
         self.spec = tf.nest.map_structure(lambda v: tf.TensorSpec(v.shape, v.dtype), self.variables)
         self.input_spec = tf.TensorSpec([None, *input_shape], self.dtype)
         # Frozen weights, and tensors such as a Normalization's mean, enter a graph as constants.
@@ -62,6 +84,14 @@ class Network:
         ]
         self._frozen = {id(c): c.numpy() for c in constants if id(c) not in changing}
         self._weight_lists = {layer: _weight_lists(layer) for layer in self.layers}
+        self._convolutions = convolutions.faster(self.layers) if fast_convolutions else {}
+        self.fast_convolutions = bool(self._convolutions)
+        self.head = self._find_head() if logits else None
+
+    @functools.cached_property
+    def size(self) -> ModelSize:
+        """Parameters, activations and arithmetic, with every convolution counted as plain."""
+        return model_size(self.model, self.input_shape)
 
     @property
     def _batch_norms(self) -> list[tf.keras.layers.Layer]:
@@ -70,14 +100,27 @@ class Network:
 
     @property
     def modal_layers(self) -> list[tf.keras.layers.Layer]:
-        """The layers that act differently in training: BatchNorm, dropout and noise."""
-        noisy = [
-            layer
-            for layer in self.layers
-            for name in ("rate", "stddev", "dropout", "recurrent_dropout")
-            if isinstance(amount := getattr(layer, name, None), float) and amount
-        ]
-        return self._batch_norms + noisy
+        """The layers that act differently in training: BatchNorm, dropout, noise, augmentation."""
+        return self._batch_norms + list(filter(noise.is_noisy, self.layers))
+
+    def traced_operations(self) -> set[str]:
+        """The types of the operations in a training step's forward pass, inner graphs included."""
+        return set(self._makers)
+
+    @property
+    def looping_layer(self) -> tf.keras.layers.Layer | None:
+        """A layer that runs a loop, as a recurrent one does, if there is one."""
+        return next((layer for kind, layer in self._makers.items() if kind in tracing.LOOPS), None)
+
+    @functools.cached_property
+    def _makers(self) -> dict[str, tf.keras.layers.Layer]:
+        """For each type of operation in training, the first layer that runs it."""
+        traced = tracing.trace(self.train, self.layers, self.spec, self.input_spec, SEED_SPEC)
+        makers: dict[str, tf.keras.layers.Layer] = {}
+        for operation in traced.function.graph.get_operations():
+            for kind in tracing.operation_types(operation):
+                makers.setdefault(kind, traced.makers.get(operation, self.model))
+        return makers
 
     def initial_weights(self) -> Weights:
         """The weights that the Keras model holds."""
@@ -124,19 +167,6 @@ class Network:
         tf.function(trace, autograph=False).get_concrete_function(self.spec, spec)
         return plain
 
-    def digest(self) -> str:
-        """A SHA-256 of the layers' kinds, simple options and weight shapes."""
-
-        def outline(layer: tf.keras.layers.Layer) -> object:
-            options = {}
-            with contextlib.suppress(NotImplementedError):
-                options = {k: v for k, v in layer.get_config().items() if np.isscalar(v)}
-            shapes = [tuple(weight.shape) for weight in layer.weights]
-            return type(layer).__name__, options | {"name": None}, shapes
-
-        layers = [layer for layer in self.layers if not isinstance(layer, tf.keras.Model)]
-        return hashlib.sha256(repr(list(map(outline, layers))).encode()).hexdigest()
-
     def to_keras(self, weights: Weights) -> list[np.ndarray]:
         """The arrays in the order of the model's `get_weights()`."""
         values = self._by_variable(weights)
@@ -149,11 +179,15 @@ class Network:
 
     def predict(self, weights: Weights, x: tf.Tensor) -> tf.Tensor:
         """f(x, θ) in inference mode, of shape [examples, outputs]."""
+        if self.head is Head.ACTIVATION and tf.executing_eagerly():
+            return _in_graph(self.predict, weights, tf.cast(x, self.dtype))
         with self._holding(weights):
-            return self.model(x, training=False)
+            return self._finish(self.model(x, training=False))
 
     def train(self, weights: Weights, x: tf.Tensor, seed: tf.Tensor) -> tuple[tf.Tensor, Tensors]:
         """f(x, θ) in training mode, and the new statistics. `seed` is two int64s, for dropout."""
+        if self.head is Head.ACTIVATION and tf.executing_eagerly():
+            return _in_graph(self.train, weights, tf.cast(x, self.dtype), seed)
         statistics = list(weights.statistics)
 
         def assign(old: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
@@ -164,25 +198,38 @@ class Network:
         def average(old: tf.Tensor, batch: tf.Tensor, momentum: float, _: Any) -> tf.Tensor:
             return assign(old, old + (batch - old) * tf.cast(1 - _float64(momentum), old.dtype))
 
-        noise = _StatelessNoise(seed)
-        with self._holding(weights), contextlib.ExitStack() as stack:
+        with self._holding(weights, seed), contextlib.ExitStack() as stack:
             for layer in self._batch_norms:
                 stack.enter_context(
                     swapped(layer, _assign_new_value=assign, _assign_moving_average=average)
                 )
-            for layer in self.layers:
-                if "_random_generator" in vars(layer):
-                    stack.enter_context(swapped(layer, _random_generator=noise))
             outputs = self.model(x, training=True)
-        return outputs, tuple(statistics)
+        return self._finish(outputs), tuple(statistics)
+
+    def _finish(self, outputs: tf.Tensor) -> tf.Tensor:
+        return heads.logits(self.head, outputs) if self.head else outputs
+
+    def _find_head(self) -> Head:
+        weights = self.initial_weights()
+
+        def call(theta: Tensors, x: tf.Tensor) -> tf.Tensor:
+            with self._holding(weights._replace(trainable=theta)):
+                return self.model(x, training=False)
+
+        specs = self.spec.trainable, self.input_spec
+        function = tf.function(call, autograph=False).get_concrete_function(*specs)
+        # Zeros and ones suit numbers and token ids alike.
+        x = np.random.default_rng(0).integers(2, size=(4, *self.input_shape))
+        return heads.find_head(function, weights.trainable, tf.constant(x, self.dtype))
 
     def _by_variable(self, weights: Weights) -> dict[int, Any]:
         pairs = zip(tf.nest.flatten(self.variables), tf.nest.flatten(weights), strict=True)
         return self._frozen | {id(variable): value for variable, value in pairs}
 
     @contextlib.contextmanager
-    def _holding(self, weights: Weights) -> Iterator[None]:
-        values = self._by_variable(weights)
+    def _holding(self, weights: Weights, seed: Any = (0, 0)) -> Iterator[None]:
+        """In inference the seed is fixed: RandomCrop, for one, traces its draw even there."""
+        values, generator = self._by_variable(weights), noise.StatelessNoise(seed)
 
         def replace(item: Any) -> Any:
             return tf.convert_to_tensor(values[id(item)]) if id(item) in values else item
@@ -195,41 +242,17 @@ class Network:
                         held[name] = replace(value)
                     elif name in self._weight_lists[layer]:
                         held[name] = [replace(item) for item in value]
+                if noise.has_generator(layer):
+                    held["_random_generator"] = generator
+                if layer in self._convolutions:
+                    held["convolution_op"] = self._convolutions[layer]
                 stack.enter_context(swapped(layer, **held))
             yield
 
 
-@contextlib.contextmanager
-def observed(layers: Sequence[tf.keras.layers.Layer], observer: Observer) -> Iterator[None]:
-    """Has `observer(layer, inputs, call)` answer each call of the layers; `call()` runs it."""
-
-    def tap(layer: tf.keras.layers.Layer) -> Callable[..., Any]:
-        call = layer.call
-
-        @tf.autograph.experimental.do_not_convert
-        def tapped(*args: Any, **kwargs: Any) -> Any:
-            return observer(layer, args[0], lambda: call(*args, **kwargs))
-
-        return tapped
-
-    with contextlib.ExitStack() as stack:
-        for layer in layers:
-            stack.enter_context(swapped(layer, call=tap(layer)))
-        yield
-
-
-@contextlib.contextmanager
-def swapped(layer: tf.keras.layers.Layer, **attributes: Any) -> Iterator[None]:
-    """Replaces attributes for a while, out of sight of Keras's tracking."""
-    namespace = vars(layer)
-    before = {name: namespace[name] for name in attributes if name in namespace}
-    namespace.update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            del namespace[name]
-        namespace.update(before)
+def _in_graph(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Only a graph shows what went into the last activation."""
+    return tf.function(function, autograph=False).get_concrete_function(*arguments)(*arguments)
 
 
 def _weight_lists(layer: tf.keras.layers.Layer) -> list[str]:
@@ -246,27 +269,3 @@ def _weight_lists(layer: tf.keras.layers.Layer) -> list[str]:
 def _float64(value: Any) -> tf.Tensor:
     """`tf.cast` alone would round a Python float through float32."""
     return tf.cast(tf.convert_to_tensor(value, dtype_hint=tf.float64), tf.float64)
-
-
-class _StatelessNoise:
-    """Stands in for a Keras layer's random generator; each draw gets its own seed."""
-
-    def __init__(self, seed: tf.Tensor) -> None:
-        self._seeds = (tf.random.fold_in(seed, draw) for draw in itertools.count())
-
-    def dropout(self, inputs: tf.Tensor, rate: float, noise_shape: Any = None) -> tf.Tensor:
-        seed = next(self._seeds)
-        return tf.nn.experimental.stateless_dropout(inputs, rate, seed, "philox", noise_shape)
-
-    def random_normal(
-        self, shape: Any, mean: float = 0.0, stddev: float = 1.0, dtype: Any = "float32"
-    ) -> tf.Tensor:
-        return tf.random.stateless_normal(shape, next(self._seeds), mean, stddev, dtype)
-
-    def random_uniform(
-        self, shape: Any, minval: float = 0, maxval: float | None = None, dtype: Any = "float32"
-    ) -> tf.Tensor:
-        return tf.random.stateless_uniform(shape, next(self._seeds), minval, maxval, dtype)
-
-    def __getattr__(self, name: str) -> Any:
-        raise UserError(f"it draws random numbers through {name}, which cannot be seeded")

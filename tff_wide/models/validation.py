@@ -8,49 +8,60 @@ import numpy as np
 from tff_wide.backend import tf
 from tff_wide.data import FederatedData
 from tff_wide.errors import UserError
-from tff_wide.models.network import Network, Weights, observed
+from tff_wide.models import raw_inputs, tracing
+from tff_wide.models.anatomy import own_weights
+from tff_wide.models.network import SEED_SPEC, Network, Weights
+from tff_wide.models.taps import observed
 
-_HARMLESS = ("While", "If", "StatefulPartitionedCall", "Assert")
+_HARMLESS = tracing.CALLS | {"Assert", "CudnnRNN", "CudnnRNNV3"}
 
 
-def check_network(network: Network, data: FederatedData, loss: str) -> None:
-    """Raises a UserError unless the network is a pure function that fits the task."""
+def check_network(network: Network, data: FederatedData, scaling: str = "none") -> None:
+    """Raises a UserError unless the network is a pure function that fits the task.
+
+    Args:
+        network: A user's model.
+        data: What it is to be trained and tested on.
+        scaling: The `--input_scaling` that the data has been through.
+    """
     for layer in network.layers:
-        if reason := _unsupported_option(layer, data):
+        if reason := _unsupported_option(layer):
             raise _refusal(layer, reason)
     if not network.parameters:
         raise UserError("--model has no trainable weights.")
-    outputs = tf.nest.flatten(_trace_training(network))
-    found = [(tuple(output.shape), output.dtype.name) for output in outputs]
     expected = (None, data.outputs), data.y_train.dtype.name
-    if found != [expected]:
-        raise UserError(f"--model must give one output of shape and type {expected}, not {found}.")
-    last = outputs[0].op
-    while last.type == "Identity":
-        last = last.inputs[0].op
-    if loss == "cross_entropy" and last.type == "Softmax":
-        raise UserError(
-            f"--model ends in a softmax ({last.name}), but cross_entropy takes logits. Remove it."
-        )
+    for outputs in _trace_both_modes(network):
+        found = [(tuple(output.shape), output.dtype.name) for output in tf.nest.flatten(outputs)]
+        if found != [expected]:
+            raise UserError(
+                f"--model must give one output of shape and type {expected}, not {found}."
+            )
+    raw_inputs.require_unscaled(network, scaling)
+    raw_inputs.require_valid_ids(network, data)
 
 
-def _trace_training(network: Network) -> Any:
-    """The outputs of a symbolic training step, with each layer checked as it runs."""
+def _trace_both_modes(network: Network) -> Any:
+    """The symbolic outputs in training and in inference, with each layer checked as it runs."""
 
     def check(layer: tf.keras.layers.Layer, inputs: Any, call: Callable[[], Any]) -> Any:
-        graph = tf.compat.v1.get_default_graph()
-        operations, captures = len(graph.get_operations()), len(graph.external_captures)
+        graph, numpy_state = tf.compat.v1.get_default_graph(), _numpy_state()
+        captures = len(graph.external_captures)
+        operations = len(graph.get_operations())
         try:
             result = call()
         except Exception as error:
             raise _Refused(layer, f"{type(error).__name__}: {error}".strip()) from error
-        for operation in graph.get_operations()[operations:]:
-            if operation.op_def.is_stateful and operation.type not in _HARMLESS:
-                raise _Refused(
-                    layer,
-                    f"it uses {operation.type}, but a client update cannot have hidden state, "
-                    "unseeded random numbers or Python callbacks",
-                )
+        new = [op for op in graph.get_operations()[operations:] if op not in checked]
+        checked.update(new)
+        kinds = {kind for operation in new for kind in tracing.operation_types(operation)}
+        impure = sorted(filter(tracing.is_stateful, kinds - _HARMLESS))
+        impure += ["np.random"] if _numpy_state() != numpy_state else []
+        if impure:
+            raise _Refused(
+                layer,
+                f"it uses {', '.join(impure)}, but a client update cannot have hidden state, "
+                "unseeded random numbers or Python callbacks",
+            )
         if graph is outermost[0] and len(graph.external_captures) > captures:
             raise _Refused(layer, "it uses a tensor from outside the model; use a NumPy array")
         if layer.losses:
@@ -60,21 +71,27 @@ def _trace_training(network: Network) -> Any:
     def forward(weights: Weights, x: tf.Tensor, seed: tf.Tensor) -> Any:
         outermost.append(tf.compat.v1.get_default_graph())
         with observed(network.layers, check):
-            return network.train(weights, x, seed)[0]
+            return network.train(weights, x, seed)[0], network.predict(weights, x)
 
     outermost: list[tf.Graph] = []
-    spec = network.spec, network.input_spec, tf.TensorSpec([2], tf.int64)
+    checked: set[tf.Operation] = set()
     try:
-        return tf.function(forward, autograph=False).get_concrete_function(*spec).structured_outputs
+        traced = tracing.trace(forward, [], network.spec, network.input_spec, SEED_SPEC)
     except _Refused as refused:
         raise _refusal(*refused.args) from None
+    return traced.function.structured_outputs
+
+
+def _numpy_state() -> object:
+    state: Any = np.random.get_state()
+    return state[1].tobytes(), state[2:]
 
 
 class _Refused(BaseException):
     """Carries the innermost layer out through Keras, which rewraps every Exception."""
 
 
-def _unsupported_option(layer: tf.keras.layers.Layer, data: FederatedData) -> str | None:
+def _unsupported_option(layer: tf.keras.layers.Layer) -> str | None:
     for name, value in vars(layer).items():
         if name.endswith("_regularizer") and callable(value):
             return f"its {name.lstrip('_')} would be ignored; use --weight_decay"
@@ -84,8 +101,10 @@ def _unsupported_option(layer: tf.keras.layers.Layer, data: FederatedData) -> st
         return "it keeps state between batches"
     if getattr(layer, "renorm", False):
         return "batch renormalization is not supported"
-    if isinstance(layer, tf.keras.layers.Embedding) and not np.any((data.x_train % 1 == 0).all(0)):
-        return "it needs whole numbers; give --input_scaling=none"
+    if any(weight.constraint for weight in own_weights(layer)):
+        return "the constraint on its weight would be ignored"
+    if layer._callable_losses:
+        return "its regularizer or add_loss would be ignored; use --weight_decay"
     return None
 
 

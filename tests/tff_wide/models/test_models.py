@@ -4,7 +4,7 @@ import pytest
 from tests.helpers import flat, network_for, random_data, trained
 from tff_wide.backend import tf
 from tff_wide.errors import UserError
-from tff_wide.models import building, costs
+from tff_wide.models import anatomy, building, costs
 from tff_wide.models.validation import check_network
 from tff_wide.settings import ModelSettings, TrainingSettings
 
@@ -31,7 +31,7 @@ def resnet_parameters(c):
 def test_parameter_counts_and_widths(model, k, shape, parameters, width):
     sketch = building.sketch_model(ModelSettings(model=model, width_factor=k), shape, 10)
     size = costs.model_size(sketch, shape)
-    assert (size.parameters, building.hidden_width(sketch, 10)) == (parameters, width)
+    assert (size.parameters, anatomy.hidden_width(sketch, 10)) == (parameters, width)
 
 
 def test_flops_of_the_cnn():
@@ -132,7 +132,7 @@ def test_users_models_train_as_keras_would(name, width):
     )
     data = random_data()
     network = network_for(settings, data)
-    check_network(network, data, "mse")
+    check_network(network, data)
     result = network.to_keras(trained(settings, data, network).state.weights)
     with tf.GradientTape() as tape:
         loss = tf.reduce_sum((network.model(data.x_train) - data.y_train) ** 2) / 48
@@ -149,7 +149,6 @@ def test_users_models_train_as_keras_would(name, width):
         ("tests.user_models:counting", "'culprit' .Counter."),
         ("tests.user_models:unseeded", "'culprit' .Lambda.*Random"),
         ("tests.user_models:regularized", "'culprit'.*kernel_regularizer"),
-        ("tests.user_models:softmax", "softmax.*head"),
         ("tests.user_models:penalized", "'culprit'.*add_loss"),
         ("tests.user_models:closure", "'culprit'.*outside the model"),
         ("tests.user_models:embedding", "Embedding.*--input_scaling=none"),
@@ -163,7 +162,7 @@ def test_users_models_train_as_keras_would(name, width):
 def test_models_that_cannot_work_are_refused(model, message):
     settings, data = ModelSettings(model=model, dtype="float64"), random_data()
     with pytest.raises(UserError, match=message):
-        check_network(network_for(settings, data), data, "cross_entropy")
+        check_network(network_for(settings, data), data)
 
 
 def test_recurrent_models_are_sized_and_their_dropout_is_seen():

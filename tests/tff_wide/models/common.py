@@ -1,0 +1,36 @@
+import dataclasses
+
+from tests.helpers import random_data
+from tff_wide.backend import tf
+from tff_wide.models.assembly import assemble
+from tff_wide.settings import TrainingSettings
+
+layers = tf.keras.layers
+SEED = tf.constant([1, 2], tf.int64)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ScaledSettings(TrainingSettings):
+    input_scaling: str = "none"
+
+    def __post_init__(self):
+        object.__setattr__(self, "model", TrainingSettings(model=self.model).model)
+
+
+def settings_for(model, **changes):
+    defaults = {"dtype": "float64", "width_factor": 1, "loss": "cross_entropy", "rounds": 1}
+    return ScaledSettings(model=model, **defaults | changes)
+
+
+def stack(make):
+    """A model function from `make`, which gives the layers for a width factor."""
+    return lambda k, shape, outputs: tf.keras.Sequential([tf.keras.Input(shape), *make(k)])
+
+
+def before_head(make):
+    """The same, with an output layer of three units after them."""
+    return stack(lambda k: [*make(k), layers.Flatten(), layers.Dense(3)])
+
+
+def network_of(model, data=None, **changes):
+    return assemble(settings_for(model, **changes), data or random_data()).network

@@ -1,0 +1,156 @@
+import dataclasses
+import sys
+import types
+
+import numpy as np
+import pytest
+
+from tests import user_models
+from tests.helpers import flat, random_data, trained
+from tests.tff_wide.models.common import SEED, before_head, layers, network_of, settings_for
+from tff_wide.backend import tf
+from tff_wide.errors import UserError
+
+IMAGES = random_data((6, 6, 3))
+
+
+def ids(high=9, **changes):
+    data, rng = random_data(), np.random.default_rng(0)
+    drawn = {
+        x: rng.integers(high, size=getattr(data, x).shape) * 1.0 for x in ("x_train", "x_test")
+    }
+    return dataclasses.replace(data, **drawn | changes)
+
+
+def noisy(x):
+    return x + tf.random.normal(tf.shape(x), dtype=x.dtype)
+
+
+class Scaled(layers.Layer):
+    def __init__(self, **options):
+        super().__init__(name="culprit")
+        self.scale = self.add_weight("scale", (), initializer="ones", **options)
+
+    def call(self, x):
+        return x / 5**0.5 * self.scale
+
+
+def culprit(function):
+    return lambda: layers.Lambda(function, name="culprit")
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (culprit(lambda x: tf.cond(x[0, 0] > 0, lambda: noisy(x), lambda: x)), "Random"),
+        (culprit(lambda x: tf.function(lambda y: tf.function(noisy)(y))(x)), "Random"),
+        (culprit(lambda x: tf.map_fn(noisy, x)), "Random"),
+        (culprit(lambda x, training: x if training else noisy(x)), "Random"),
+        (culprit(lambda x: x + np.random.normal()), "np.random"),
+        (lambda: Scaled(constraint=tf.keras.constraints.NonNeg()), "constraint"),
+        (lambda: Scaled(regularizer="l2"), "regularizer"),
+    ],
+)
+def test_what_would_train_wrongly_is_refused(make, message):
+    with pytest.raises(UserError, match=f"'culprit'.*{message}"):
+        network_of(before_head(lambda k: [make()]))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: layers.Rescaling(1 / 255, name="culprit"),
+        lambda: layers.Normalization(mean=120.0, variance=50.0, name="culprit"),
+        lambda: layers.Embedding(9, 2, name="culprit"),
+        lambda: layers.Masking(0.0, name="culprit"),
+        lambda: layers.RandomBrightness(0.1, name="culprit"),
+        culprit(lambda x: x[:, :2] / 255),
+        culprit(tf.math.log1p),
+        culprit(lambda x: tf.one_hot(tf.cast(x, tf.int32), 9, dtype=x.dtype)),
+    ],
+)
+def test_a_model_that_expects_raw_inputs_is_not_given_scaled_ones(make):
+    model = before_head(lambda k: [layers.Reshape((5, 1, 1)), make()])
+    with pytest.raises(UserError, match=r"'culprit'.*--input_scaling=none"):
+        network_of(model, ids(), input_scaling="standardize")
+
+
+def test_scaling_suits_layers_that_assume_no_units():
+    first = [layers.LayerNormalization, layers.BatchNormalization, Scaled, layers.ReLU]
+
+    def model(k, shape, outputs):
+        x = tf.keras.Input(shape)
+        h = layers.Concatenate()([make()(layers.GaussianNoise(0.1)(x)) for make in first])
+        return tf.keras.Model(x, layers.Dense(outputs)(layers.Dense(4)(h) / 2))
+
+    assert network_of(model, input_scaling="standardize").width == 4
+
+
+def test_token_ids_are_checked_against_the_embedding():
+    assert network_of(user_models.pooled_tokens, ids(), width_factor=3).width == 24
+    for bad, message in [(9, "0 to 8.* to 9"), (-1, "from -1"), (0.5, "whole numbers")]:
+        data = ids()
+        data.x_test[-1, -1] = bad
+        with pytest.raises(UserError, match=f"Embedding.*{message}"):
+            network_of(user_models.pooled_tokens, data)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_augmentation_layers_follow_their_seed(dtype):
+    makers = [
+        layers.RandomFlip,
+        lambda: layers.RandomRotation(0.2),
+        lambda: layers.RandomZoom(0.2),
+        lambda: layers.RandomTranslation(0.2, 0.2),
+        lambda: layers.RandomContrast(0.2),
+        lambda: layers.RandomBrightness(0.2),
+        lambda: layers.RandomCrop(3, 3),
+        lambda: layers.RandomHeight(0.5),
+        lambda: layers.RandomWidth(0.5),
+    ]
+
+    def model(k, shape, outputs):
+        x = tf.keras.Input(shape)
+        corners = [make()(x)[:, 1, 1, :1] for make in makers]
+        head = layers.Dense(outputs, kernel_initializer="identity")
+        return tf.keras.Model(x, head(layers.Concatenate()(corners)))
+
+    data = random_data((8, 8, 3), outputs=len(makers))
+    data = dataclasses.replace(data, y_train=data.y_train.astype(dtype))
+    network = network_of(model, data, dtype=dtype)
+    x, weights = tf.constant(abs(data.x_train), dtype), network.initial_weights()
+    train = tf.function(network.train, autograph=False)
+    first, again, *others = (train(weights, x, SEED + i)[0].numpy() for i in (0, 0, 1, 2, 3))
+    assert np.array_equal(first, again)
+    assert (np.array(others) != first).any(axis=(0, 1)).all()
+    assert len(network.modal_layers) == len(makers)
+    np.testing.assert_allclose(network.predict(weights, x), network.model(x, training=False))
+
+
+def test_a_model_with_augmentation_trains():
+    model = before_head(lambda k: [layers.RandomFlip(), layers.RandomCrop(4, 4)])
+    network = network_of(model, IMAGES)
+    theta = flat(trained(settings_for(model), IMAGES, network).state.weights.trainable)
+    assert 0 < np.abs(theta - flat(network.model.get_weights())).max() < 10
+
+
+def test_loops_are_found_with_their_layer():
+    model = before_head(lambda k: [layers.SimpleRNN(2, name="loop")])
+    network = network_of(model, random_data((3, 2)))
+    assert network.looping_layer.name == "loop"
+    assert {"Tanh", "MatMul"} <= network.traced_operations()  # Tanh is in the loop's body
+    assert network_of("fnn").looping_layer is None
+
+
+def test_a_keras_3_model_is_told_how_to_use_tf_keras(monkeypatch):
+    base = type("Model", (), {"__module__": "keras.src.models.model"})
+    keras = types.ModuleType("keras")
+    vars(keras).update(vars(sys.modules.get("keras", keras)), __version__="3.4.1")
+    monkeypatch.setitem(sys.modules, "keras", keras)
+    with pytest.raises(UserError, match=r"Keras 3 model.*tf\.keras\.layers"):
+        network_of(lambda k, shape, outputs: type("Own", (base,), {})())
+
+
+def test_a_built_model_is_refused_for_its_function():
+    with pytest.raises(UserError, match="Give a function"):
+        network_of(user_models.plain(1, (5,), 3))

@@ -1,0 +1,146 @@
+"""Wide convolutions with fewer products.
+
+Both methods write a correlation as U((Tx) ⊙ (Gw)) with constant matrices T, G and U, applied one
+axis at a time. Summed over the input channels, ⊙ is a batched matrix product. All of it is plain
+TensorFlow, so the tape gives the gradients. The transforms cost in proportion to the channels and
+the product to their square, so only wide layers gain.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tff_wide.backend import tf
+from tff_wide.models import transforms
+from tff_wide.models.anatomy import all_layers
+from tff_wide.models.transforms import Transforms
+
+Convolution = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
+
+_FEWEST_CHANNEL_PAIRS = {"fourier": 256, "winograd": 4096}
+_LARGEST_SHARE = 0.7  # of the plain multiply-adds, at which the extra memory traffic is paid for
+_FEW_ZEROS = 0.01
+_BATCH = 64  # the examples that are taken to share one transform of the kernel
+
+
+class _Cost(NamedTuple):
+    multiply_adds: int  # for one example
+    kernel_numbers: int  # the size of Gw
+
+
+def faster(layers: Sequence[tf.keras.layers.Layer]) -> dict[tf.keras.layers.Layer, Convolution]:
+    """For each Conv2D layer that is wide enough, what stands in for its `convolution_op`."""
+    return {layer: _stand_in(layer) for layer in layers if _is_wide(layer)}
+
+
+def suit(model: tf.keras.Model, x: np.ndarray) -> bool:
+    """Whether the faster forms would change only the last digits of training on inputs `x`.
+
+    A blank patch and zero biases put a ReLU exactly on its kink, where rounding picks the slope.
+    """
+    layers = [c for c in all_layers(model) if isinstance(c, tf.keras.layers.Conv2D) and c.built]
+    biased = all(layer.use_bias and layer.bias.numpy().all() for layer in layers)
+    return biased or bool(np.mean(x[:: max(1, len(x) // _BATCH)] == 0) < _FEW_ZEROS)
+
+
+def kernel_numbers(layer: tf.keras.layers.Layer, shape: tf.TensorShape) -> int:
+    """The size of Gw for inputs of this shape, or 0 if the layer's convolution stays plain."""
+    return _cost(layer, shape).kernel_numbers if _is_wide(layer) and _pays(layer, shape) else 0
+
+
+def fourier(x: tf.Tensor, kernel: tf.Tensor, padding: str) -> tf.Tensor:
+    """A stride-1 `tf.nn.conv2d` as a product of discrete Fourier transforms.
+
+    A valid 5 × 5 correlation on a 14 × 14 map takes 294 products in place of 2,500.
+
+    Args:
+        x: [examples, height, width, inputs].
+        kernel: [rows, columns, inputs, outputs].
+        padding: "valid" or "same".
+    """
+    (height, width, inputs), (rows, columns, _, outputs) = x.shape[1:], kernel.shape
+    across, down = (
+        Transforms(*(tf.constant(matrix, x.dtype) for matrix in step))
+        for step in transforms.fourier((height, width), (rows, columns), padding)
+    )
+
+    def transformed(values: tf.Tensor, first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
+        values = first @ tf.reshape(values, [first.shape[1], -1])
+        return second @ tf.reshape(values, [first.shape[0] // 2, second.shape[1], -1])
+
+    products = across.image.shape[0] // 2 * down.image.shape[0]
+    x = transformed(tf.transpose(x, [2, 1, 0, 3]), across.image, down.image)
+    w = transformed(tf.transpose(kernel, [1, 0, 2, 3]), across.kernel, down.kernel)
+    y = tf.reshape(x, [products, -1, inputs]) @ tf.reshape(w, [products, inputs, outputs])
+    y = down.output @ tf.reshape(y, [across.image.shape[0] // 2, down.image.shape[0], -1])
+    y = across.output @ tf.reshape(y, [across.image.shape[0], -1])
+    size = transforms.output_size((height, width), (rows, columns), padding)
+    return tf.transpose(tf.reshape(y, [size[1], size[0], -1, outputs]), [2, 1, 0, 3])
+
+
+def winograd(x: tf.Tensor, kernel: tf.Tensor, padding: str) -> tf.Tensor:
+    """A 3 × 3 `fourier` by Winograd's F(4 × 4, 3 × 3): 36 products for a tile in place of 144."""
+    (height, width, inputs), outputs = x.shape[1:], kernel.shape[3]
+    down, across = (transforms.winograd(size, padding) for size in (height, width))
+    rows, columns = len(down.image) // 6, len(across.image) // 6  # of tiles
+
+    def along(matrix: np.ndarray, values: tf.Tensor, trailing: int) -> tf.Tensor:
+        return tf.constant(matrix, x.dtype) @ tf.reshape(values, [-1, matrix.shape[1], trailing])
+
+    tiles = along(down.image, along(across.image, x, inputs), 6 * columns * inputs)
+    tiles = tf.transpose(tf.reshape(tiles, [-1, 6, rows, 6, columns * inputs]), [1, 3, 0, 2, 4])
+    g = tf.constant(np.kron(down.kernel, across.kernel), x.dtype)
+    w = tf.reshape(g @ tf.reshape(kernel, [9, -1]), [36, inputs, outputs])
+    y = tf.reshape(tiles, [36, -1, inputs]) @ w
+    y = tf.transpose(tf.reshape(y, [6, 6, -1, rows, columns * outputs]), [2, 0, 3, 1, 4])
+    y = along(across.output, along(down.output, y, 6 * columns * outputs), outputs)
+    return tf.reshape(y, [-1, len(down.output), len(across.output), outputs])
+
+
+def _is_winograd(layer: tf.keras.layers.Layer) -> bool:
+    return tuple(layer.kernel_size) == (3, 3)
+
+
+def _is_wide(layer: tf.keras.layers.Layer) -> bool:
+    if type(layer) is not tf.keras.layers.Conv2D or not layer.built:
+        return False
+    ordinary = {*layer.strides, *layer.dilation_rate, layer.groups} == {1}
+    fewest = _FEWEST_CHANNEL_PAIRS["winograd" if _is_winograd(layer) else "fourier"]
+    wide = math.prod(layer.kernel.shape[2:]) >= fewest and min(layer.kernel_size) >= 3
+    return ordinary and wide and layer.data_format == "channels_last"
+
+
+def _pays(layer: tf.keras.layers.Layer, shape: tf.TensorShape) -> bool:
+    """Whether the faster form takes few enough multiply-adds on inputs of this shape."""
+    if shape.rank != 4 or not shape[1:].is_fully_defined():
+        return False
+    size = transforms.output_size((shape[1], shape[2]), layer.kernel_size, layer.padding)
+    plain = math.prod([*size, *layer.kernel_size, shape[3], layer.filters])
+    return _cost(layer, shape).multiply_adds < _LARGEST_SHARE * plain
+
+
+def _cost(layer: tf.keras.layers.Layer, shape: tf.TensorShape) -> _Cost:
+    (height, width, inputs), outputs, window = shape[1:], layer.filters, tuple(layer.kernel_size)
+    rows, columns = transforms.output_size((height, width), window, layer.padding)
+    if _is_winograd(layer):
+        down, across = 6 * math.ceil(rows / 4), 6 * math.ceil(columns / 4)
+        products, for_kernel = down * across, 36
+    else:
+        period = transforms.period((height, width), window, layer.padding)
+        down, across = 3 * period[0], period[1]
+        products = for_kernel = down * across // 2
+    moves = inputs * height * (width + down) + outputs * rows * (columns + down)
+    products += for_kernel * math.prod(window) // _BATCH
+    return _Cost(across * moves + products * inputs * outputs, for_kernel * inputs * outputs)
+
+
+def _stand_in(layer: tf.keras.layers.Layer) -> Convolution:
+    plain, fast = layer.convolution_op, winograd if _is_winograd(layer) else fourier
+
+    @tf.autograph.experimental.do_not_convert
+    def convolve(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        return fast(x, kernel, layer.padding) if _pays(layer, x.shape) else plain(x, kernel)
+
+    return convolve
