@@ -6,12 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from tasks.settings import TaskSettings
-from tasks.source import Source, number
+from tasks.source import MOST_OBVIOUS_CLASSES, Label, Source, number
 from tasks.wording import listed
 from tff_wide.errors import UserError
 
 _LOG = logging.getLogger(__name__)
-_MOST_OBVIOUS_CLASSES = 20
 
 
 class Labels(NamedTuple):
@@ -56,6 +55,18 @@ def encode_labels(source: Source, settings: TaskSettings) -> Labels:
     return Labels(values, names)
 
 
+def in_own_terms(names: tuple[str, ...], source: Source) -> tuple[Label, ...]:
+    """The labels that class names stand for, with the types that the user gave them."""
+    y = source.y_train
+    if source.own_labels:
+        return tuple(source.own_labels[name] for name in names)
+    if y.dtype.kind == "U":
+        return names
+    if y.ndim == 2 or y.dtype.kind in "iu":  # a one-hot row stands for its position
+        return tuple(map(int, names))
+    return tuple(np.array(names, float).astype(y.dtype).tolist())
+
+
 def _row(index: np.integer, source: Source) -> str:
     train = len(source.y_train)
     return f"y_train, row {index}," if index < train else f"y_test, row {index - train},"
@@ -67,7 +78,7 @@ def _is_classification(y: np.ndarray, source: Source, settings: TaskSettings) ->
     if source.classification:
         return True
     if y.dtype.kind == "U":
-        if (distinct := len(np.unique(y))) > max(_MOST_OBVIOUS_CLASSES, len(y) / 2):
+        if (distinct := len(np.unique(y))) > max(MOST_OBVIOUS_CLASSES, len(y) / 2):
             raise UserError(
                 f"{settings.dataset}: the labels are {distinct} different texts, such as "
                 f"{str(y[0])!r}. Write quantities as plain numbers, or give --task=classification."
@@ -78,7 +89,7 @@ def _is_classification(y: np.ndarray, source: Source, settings: TaskSettings) ->
         reason = "the labels are one-hot" if classes else "there are several numeric targets"
     elif y.dtype.kind == "f" and (y != np.round(y)).any():
         classes, reason = False, "the labels are not whole numbers"
-    elif (distinct := len(np.unique(y))) <= _MOST_OBVIOUS_CLASSES:
+    elif (distinct := len(np.unique(y))) <= MOST_OBVIOUS_CLASSES:
         classes, reason = True, f"the labels are {distinct} different whole numbers"
     else:
         raise UserError(

@@ -2,6 +2,9 @@
 
 import dataclasses
 
+LABEL_NAMES = ("label", "target", "class", "y")
+CLIENT_NAMES = ("client", "client_id")
+
 
 @dataclasses.dataclass(frozen=True)
 class Column:
@@ -18,6 +21,7 @@ class Schema:
 
     columns: tuple[Column, ...]
     decimal: str | None = None  # the mark, if a flag or the table's numbers showed one
+    separator: str = ","  # a table with the same one is taken to have the same mark
     encoding: str | None = None
     column_names: tuple[str, ...] = ()
 

@@ -178,20 +178,8 @@ class TaskSettings(TrainingSettings):
                 f"--encoding={self.encoding} is not a text encoding, such as utf-8 or cp1250."
             ) from None
 
-    def unused(self) -> tuple[str, ...]:
-        """The names of the data's and the split's settings that cannot change this run."""
-        return tuple(self._unused_because())
-
-    def idle_flags(self) -> list[str]:
-        """A sentence for each setting that was changed and that this run does not read."""
-        return super().idle_flags() + [
-            f"--{name} has no effect {cause}."
-            for name, cause in self._unused_because().items()
-            if getattr(self, name) != getattr(TaskSettings, name)
-        ]
-
-    def _unused_because(self) -> dict[str, str]:
-        causes: dict[str, str] = {}
+    def _idle(self) -> dict[str, str]:
+        causes = super()._idle()
         if not self.partition.startswith("dirichlet"):
             causes["alpha"] = f"on --partition={self.partition}, which is no Dirichlet split"
         if self.partition != "shards":

@@ -14,6 +14,7 @@ from tasks.layout import Layout
 from tasks.schema import Schema
 
 DEFAULT_CLIENTS = 10
+MOST_OBVIOUS_CLASSES = 20  # more different whole numbers than this may be quantities
 ARRAY_NAMES = ("x_train", "y_train", "x_test", "y_test", "client_train", "client_test")
 
 Label = bool | int | float | str
@@ -45,6 +46,8 @@ class Source:
     layout: Layout | None = None  # how the user's examples were rearranged, if they were
     own_labels: Mapping[str, Label] = dataclasses.field(default_factory=dict)  # by class name
     warnings: tuple[str, ...] = ()
+    # What `tasks.checks` found in the whole data, so that a study's runs need not look again.
+    findings: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict, init=False)
 
     @classmethod
     def of_arrays(cls, arrays: Mapping[str, np.ndarray], classification: bool = False) -> "Source":
@@ -52,6 +55,15 @@ class Source:
         x_train, y_train = arrays["x_train"], arrays["y_train"]
         x_test, y_test, client_train, client_test = map(arrays.get, ARRAY_NAMES[2:])
         return cls(x_train, y_train, x_test, y_test, client_train, client_test, classification)
+
+    def arranged(self, layout: Layout, test_layout: Layout | None = None) -> "Source":
+        """This source with its inputs as the model gets them."""
+        x_test = None if self.x_test is None else (test_layout or layout).arrange(self.x_test)
+        x_train = layout.arrange(self.x_train)
+        return dataclasses.replace(self, x_train=x_train, x_test=x_test, layout=layout)
+
+    def warned(self, *warnings: str) -> "Source":
+        return dataclasses.replace(self, warnings=(*self.warnings, *warnings))
 
     @functools.cached_property
     def clients(self) -> Numbered | None:
@@ -72,11 +84,13 @@ class Source:
 
     @functools.cached_property
     def fingerprints(self) -> np.ndarray:
-        """For each training and then test row, a number that rows with equal inputs share."""
-        parts = [x for x in (self.x_train, self.x_test) if x is not None]
-        common = np.result_type(*parts)
-        rows = (row for x in parts for row in x.astype(common, copy=False))
-        return np.fromiter((hash(row.tobytes()) for row in rows), np.int64)
+        """For each training and then test row, a number that only equal rows share."""
+        inputs = [x for x in (self.x_train, self.x_test) if x is not None]
+        labels = np.concatenate([y for y in (self.y_train, self.y_test) if y is not None])
+        common = np.result_type(*inputs)
+        rows = (row for x in inputs for row in x.astype(common, copy=False))
+        pairs = zip(rows, labels.reshape(len(labels), -1), strict=True)
+        return np.fromiter((hash((x.tobytes(), y.tobytes())) for x, y in pairs), np.int64)
 
     def digest(self) -> str:
         """A SHA-256 of the values, whatever the file's format, separators or column names."""

@@ -2,20 +2,21 @@
 
 import dataclasses
 import logging
-from pathlib import Path
 from typing import Generic, TypeVar
 
 import numpy as np
 
-from tasks import clients, labels, subsets
-from tasks.readers import archives, public
-from tasks.scaling import Scaling
-from tasks.settings import Origin, TaskSettings
+from tasks import checks, clients, labels, subsets, summary
+from tasks.encoding import Encoding
+from tasks.readers.sources import read_source
+from tasks.settings import TaskSettings
 from tasks.source import Source
-from tasks.wording import counted, listed
+from tasks.wording import listed
 from tff_wide import machine
 from tff_wide.data import FederatedData
 from tff_wide.errors import UserError
+
+__all__ = ["Task", "load_task", "read_source"]
 
 _LOG = logging.getLogger(__name__)
 _REGRESSION_BINS = 10
@@ -34,25 +35,9 @@ class Task(Generic[_S]):
     class_names: tuple[str, ...]  # for regression, the bins of the first target
     client_names: tuple[str, ...]
     class_counts: np.ndarray  # [clients, classes]
+    encoding: Encoding
     summary: str
     warnings: tuple[str, ...]  # what may make this data's scores mislead
-
-
-def read_source(settings: TaskSettings) -> Source:
-    name, path = settings.dataset, Path(settings.dataset).expanduser()
-    origin = Origin.of(name)
-    if name == "mnist5k":
-        return public.load_mnist5k()
-    if origin not in (Origin.TEXT, Origin.ARCHIVE):
-        return public.load_tfds(name, settings.data_dir)
-    try:
-        if origin is Origin.ARCHIVE:
-            return archives.read_npz(path, sequences=settings.sequences)
-        from tasks.readers import tables  # pandas is slow to import
-
-        return tables.read_csv(path, settings)
-    except OSError as error:
-        raise UserError(f"--dataset={name} cannot be read: {error.strerror}.") from error
 
 
 def load_task(settings: _S, source: Source | None = None) -> Task[_S]:
@@ -63,9 +48,9 @@ def load_task(settings: _S, source: Source | None = None) -> Task[_S]:
         source: What `read_source` gave for these settings, which saves reading it again.
     """
     source = source or read_source(settings)
-    y, classes = labels.encode_labels(source, settings)
-    settings = _with_task(settings, source, classification=bool(classes))
-    y, classes = subsets.keep_classes(y, classes, settings)
+    y, all_classes = labels.encode_labels(source, settings)
+    settings = _with_task(settings, source, classification=bool(all_classes))
+    y, classes = subsets.keep_classes(y, all_classes, settings)
     rows, test = subsets.choose_examples(y, classes, source, settings)
     groups, group_names = (y, classes) if classes else _bins(y[:, 0], rows)
 
@@ -77,40 +62,55 @@ def load_task(settings: _S, source: Source | None = None) -> Task[_S]:
     if client_test is None:
         client_test = clients.by_shares(groups[test], counts, settings.seed)
 
-    size = (len(rows) + len(test)) * source.x_train[0].size * np.dtype(settings.dtype).itemsize
-    machine.require_memory(2 * size, f"--dataset={settings.dataset}", "Lower --train_per_class.")
-    raw_train, (raw_test, raw_labels) = source.x_train[split.train], _test_rows(source, test)
-    scaling = Scaling.fit(settings.input_scaling, raw_train)
-    targets = _targets(y, split.train, len(classes), settings)
-    validates = len(split.validation) > 0
-    data = FederatedData(
-        x_train=scaling.apply(raw_train, settings.dtype),
-        y_train=targets[split.train],
-        x_test=scaling.apply(raw_test, settings.dtype),
-        y_test=targets[test],
-        client_train=split.client_train,
-        clients=len(counts),
-        classification=bool(classes),
-        client_test=client_test,
-        x_validation=scaling.apply(source.x_train[split.validation], settings.dtype)
-        if validates
-        else None,
-        y_validation=targets[split.validation] if validates else None,
-    )
+    own_classes = labels.in_own_terms(classes, source)
+    encoding = Encoding.fit(source, split.train, y[split.train], own_classes, settings)
+    data = _federated(source, encoding, _targets(y, encoding, settings), split, test, client_test)
     task = Task(
         settings=settings,
         data=data,
         data_hash=source.digest(),
-        test_hash=source.hash_of([raw_test, raw_labels]),
+        test_hash=source.hash_of(_test_rows(source, test)),
         default_clients=source.default_clients,
         class_names=group_names,
         client_names=split.names,
         class_counts=counts,
-        summary=f"{counted(len(rows) + len(test), 'row')}, {counted(len(counts), 'client')}.",
-        warnings=source.warnings,
+        encoding=encoding,
+        summary=summary.describe(source, data, classes, split.names, settings),
+        warnings=(
+            *source.warnings,
+            *checks.of_data(source, settings.task, all_classes),
+            *checks.repeated_rows(source, rows, test),
+            *(checks.untested_classes(y[test], classes) if classes else ()),
+        ),
     )
-    _announce(task)
+    _announce(task, source)
     return task
+
+
+def _federated(
+    source: Source,
+    encoding: Encoding,
+    targets: np.ndarray,
+    split: clients.Split,
+    test: np.ndarray,
+    client_test: np.ndarray,
+) -> FederatedData:
+    def inputs(raw: np.ndarray) -> np.ndarray:
+        return encoding.encode(raw, source.schema)
+
+    validates = len(split.validation) > 0
+    return FederatedData(
+        x_train=inputs(source.x_train[split.train]),
+        y_train=targets[split.train],
+        x_test=inputs(_test_rows(source, test)[0]),
+        y_test=targets[test],
+        client_train=split.client_train,
+        clients=len(split.names),
+        classification=bool(encoding.classes),
+        client_test=client_test,
+        x_validation=inputs(source.x_train[split.validation]) if validates else None,
+        y_validation=targets[split.validation] if validates else None,
+    )
 
 
 def _with_task(settings: _S, source: Source, classification: bool) -> _S:
@@ -132,10 +132,10 @@ def _test_rows(source: Source, test: np.ndarray) -> tuple[np.ndarray, np.ndarray
     return source.x_test[rows], source.y_test[rows]
 
 
-def _targets(y: np.ndarray, train: np.ndarray, classes: int, settings: TaskSettings) -> np.ndarray:
-    if not classes:
-        scheme = "standardize" if settings.standardize_targets else "none"
-        return Scaling.fit(scheme, y[train]).apply(y, settings.dtype)
+def _targets(y: np.ndarray, encoding: Encoding, settings: TaskSettings) -> np.ndarray:
+    if encoding.target_scaling is not None:
+        return encoding.target_scaling.apply(y, settings.dtype)
+    classes = len(encoding.classes)
     size = len(y) * classes * np.dtype(settings.dtype).itemsize
     machine.require_memory(2 * size, f"Encoding {classes} classes", "Check --task and the labels.")
     columns = np.array([1]) if classes == 2 and settings.loss == "mse" else np.arange(classes)
@@ -148,7 +148,7 @@ def _bins(target: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, tuple[str, 
     return np.searchsorted(edges[1:], target, "right"), tuple(f"≥ {edge:.3g}" for edge in edges)
 
 
-def _announce(task: Task) -> None:
+def _announce(task: Task, source: Source) -> None:
     _LOG.info("%s: %s", task.settings.dataset, task.summary)
     for warning in task.warnings:
         _LOG.warning("%s", warning)
@@ -157,3 +157,12 @@ def _announce(task: Task) -> None:
             "%d of %d clients are empty and have weight 0: %s.",
             *(len(empty), task.data.clients, listed(empty)),
         )
+    settings, data = task.settings, task.data
+    if settings.partition == "natural" and not settings.shuffle_clients:
+        untested = np.setdiff1d(np.flatnonzero(data.sizes), data.test_owners)
+        if names := [task.client_names[client] for client in untested]:
+            _LOG.warning("These clients have no test row, and get no score: %s.", listed(names))
+        if strangers := np.count_nonzero(data.test_owners == clients.NO_CLIENT):
+            _LOG.warning("%d test rows are of clients that have no training row.", strangers)
+    if settings.test_seed is not None and source.x_test is not None and not settings.test_per_class:
+        _LOG.info("--test_seed has no effect, as the data has a test set of its own.")

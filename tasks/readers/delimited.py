@@ -1,115 +1,141 @@
-"""Finds the table in a text file: its encoding, its separator and its header."""
+"""Reads the cells of a text file, with pyarrow."""
 
-import codecs
-import collections
 import csv
-import io
 import itertools
-import logging
 import re
-import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-import pandas as pd
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
 
-from tff_wide import machine
+from tasks.readers.cells import Table, distinct, tidy
+from tasks.readers.header import LINE, Header, filled, find_header, read_rows
+from tasks.readers.text import read_text
+from tasks.wording import counted
 from tff_wide.errors import UserError
 
-_LOG = logging.getLogger(__name__)
-_SEPARATORS = ("\t", ";", "|", ",", " ")  # the earlier ones are less likely to be inside a value
-_SAMPLE_ROWS = 200
-_BYTES_PER_CHARACTER = 30  # as Python strings in lists
-
-_Row = tuple[int, list[str]]
+_BLOCK_BYTES = 2**24  # and so the longest row
 
 
-def key(name: str) -> str:
-    """A column name without the differences of case, spaces, hyphens and underscores."""
-    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
+def read_cells(
+    path: Path, wanted: Sequence[str], encoding: str | None, column_names: Sequence[str]
+) -> Table:
+    """The table as text, without titles, blank rows, empty columns and repeats of the header.
 
-
-def read_cells(path: Path, label_names: Sequence[str]) -> tuple[pd.DataFrame, str]:
-    """The table as text, indexed by line number, and its separator.
-
-    The header is the first row that has one of `label_names` and is as wide as the data. Titles
-    above it, blank rows, empty columns and repeats of the header are dropped.
+    Args:
+        path: The file.
+        wanted: Names that the header is likely to hold, such as the label's.
+        encoding: `--encoding`.
+        column_names: `--column_names`.
     """
-    needed = _BYTES_PER_CHARACTER * path.stat().st_size
-    machine.require_memory(needed, f"Reading {path}", "Save it as a .npz, or keep fewer rows.")
-    text, labels = _decode(path), {key(name) for name in label_names}
-
-    def find_header(separator: str) -> tuple[bool, int, str, _Row | None]:
-        sample = list(itertools.islice(_rows(text, separator), _SAMPLE_ROWS))
-        widths = collections.Counter(_filled(row) for _, row in sample[len(sample) // 2 :])
-        width, agreeing = max(widths.items(), key=lambda item: item[::-1], default=(0, 0))
-        wide = [row for row in sample if _filled(row[1]) >= max(width, 2)]
-        named = [row for row in wide if labels & set(map(key, row[1]))]
-        return bool(named), agreeing * (width > 1), separator, next(iter(named + wide), None)
-
+    text = read_text(path, encoding)
+    header = find_header(text, str(path), wanted, column_names)
     try:
-        *_, separator, header = max(map(find_header, _SEPARATORS), key=lambda found: found[:2])
-        if header is None:
-            raise UserError(f"{path} holds no table with a header and at least two columns.")
-        line, names = header
-        rows = {
-            n: row for n, row in _rows(text, separator, strict=True) if n > line and row != names
-        }
-    except csv.Error as error:
+        cells, lines, problems = _parse(text, header)
+    except (csv.Error, pa.ArrowInvalid) as error:
         raise UserError(f"{path} cannot be read as a table: {error}.") from error
-    if not rows:
-        raise UserError(f"{path} has a header in row {line} but no data under it.")
-    for number, row in rows.items():
-        if len(row) < _filled(names) or _filled(row) > len(names):
-            raise UserError(
-                f"{path}, row {number} has {len(row)} values, but the header in row {line} has "
-                f"{len(names)}."
-            )
-    cells = pd.DataFrame(list(rows.values()), list(rows), dtype=object).fillna("")
-    return _named(cells, names, path), separator
+    blank = _rows_like(cells, [""] * cells.num_columns)
+    dropped = blank | _rows_like(cells, _padded(header.names, cells.num_columns))
+    if dropped.any():
+        cells, lines = cells.filter(~dropped), lines[~dropped]
+    if not len(lines):
+        cause = problems[0] if problems else f"there is no data under {header.origin}"
+        raise UserError(f"{path}: {cause}.")
+    table = Table(str(path), lines, header.separator, problems=problems)
+    table.add_columns(_padded(header.names, cells.num_columns), cells.columns)
+    return table
 
 
-def _named(cells: pd.DataFrame, names: list[str], path: Path) -> pd.DataFrame:
-    kept: dict[str, pd.Series] = {}
-    keys = collections.Counter(map(key, names))
-    for position, name in enumerate(names[: cells.shape[1]]):
-        if name and not re.fullmatch(r"Unnamed: \d+(\.\d+)?", name):
-            if keys[key(name)] > 1:
-                raise UserError(f"{path} has two columns named {name!r}.")
-            kept[name] = cells[position]
-        elif (cells[position] != "").any():
-            if kept or not cells[position].is_unique or not cells[position].str.isdigit().all():
-                raise UserError(f"{path}: column {position + 1} has values but no name.")
-            _LOG.info("%s: an unnamed column numbers the rows, and is left out.", path)
-    return pd.DataFrame(kept)
+def _parse(text: str, header: Header) -> tuple[pa.Table, np.ndarray, list[str]]:
+    """The rows under the header, the line of each, and the problem of any that do not fit."""
+    above = itertools.islice(LINE.finditer(text), header.skipped)
+    start = max((line.end() for line in above), default=0)
+    body = _without_padding(text[start:], header.separator).encode() or b"\n"
+    names = list(map(str, range(max(header.width, filled(header.names)))))
+    uneven: dict[int, str] = {}
+
+    def set_aside(row: pyarrow.csv.InvalidRow) -> str:
+        uneven[row.number - 1] = row.text
+        return "skip"
+
+    cells = pyarrow.csv.read_csv(
+        pa.BufferReader(body),
+        pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=_BLOCK_BYTES),
+        pyarrow.csv.ParseOptions(
+            delimiter=header.separator,
+            newlines_in_values=True,
+            ignore_empty_lines=False,
+            invalid_row_handler=set_aside,
+        ),
+        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+    )
+    lines = header.skipped + 1 + np.arange(len(cells) + len(uneven))
+    breaks = body.count(b"\n") + body.count(b"\r") - body.count(b"\r\n")
+    if b'"' in body and len(lines) != breaks + (not body.endswith((b"\n", b"\r"))):
+        # A cell spans lines. pyarrow would let an unclosed quote swallow rows, and counts no lines.
+        rows = read_rows("\n" * header.skipped + body.decode(), header.separator, strict=True)
+        lines = np.array([row.line for row in rows if row.line > header.skipped])
+    return _with_uneven_rows(cells, uneven, lines, header)
 
 
-def _decode(path: Path) -> str:
-    raw = path.read_bytes()
-    utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    for encoding in ["utf-16"] if utf16 else ["utf-8-sig", "cp1252"]:
-        try:
-            text = raw.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return unicodedata.normalize("NFC", text).rstrip("\x1a")
-    raise UserError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV UTF-8.")
+def _with_uneven_rows(
+    cells: pa.Table, uneven: dict[int, str], lines: np.ndarray, header: Header
+) -> tuple[pa.Table, np.ndarray, list[str]]:
+    """Puts back the rows that differ from the others only by empty cells at their end."""
+    if not uneven:
+        return cells, lines, []
+    fitting, wrong = {}, {}
+    for position, text in uneven.items():
+        row = [tidy(cell) for part in read_rows(text, header.separator) for cell in part.cells]
+        if filled(header.names) <= len(row) and filled(row) <= len(header.names):
+            fitting[position] = _padded(row, cells.num_columns)
+        elif any(row) and row != header.names[1:]:
+            wrong[position] = len(row)
+    positions = np.delete(np.arange(len(lines)), list(uneven))
+    if fitting:
+        more = pa.table(list(map(list, zip(*fitting.values(), strict=True))), schema=cells.schema)
+        positions = np.concatenate([positions, list(fitting)])
+        cells = pa.concat_tables([cells, more]).take(np.argsort(positions))
+    problems = []
+    if wrong:
+        position, length = next(iter(wrong.items()))
+        others = f" (and {counted(len(wrong) - 1, 'more row')})" if len(wrong) > 1 else ""
+        problems.append(
+            f"row {lines[position]} has {length} values{others}, but {header.origin} has "
+            f"{len(header.names)}"
+        )
+    return cells, lines[np.sort(positions)], problems
 
 
-def _rows(text: str, separator: str, strict: bool = False) -> Iterator[_Row]:
-    lines = io.StringIO(text, newline="")
-    reader, last = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict), 0
-    try:
-        for row in reader:
-            last = reader.line_num
-            if any(row := [" ".join(cell.split()) for cell in row]):
-                yield last, row
-    except csv.Error as error:
-        if strict:
-            raise csv.Error(f"row {last + 1} has a quote that is not closed ({error})") from error
+def _without_padding(text: str, separator: str) -> str:
+    """Removes the spaces that pyarrow would take for separators, or that would hide a quote."""
+    if separator == " ":
+        return re.sub(r"(?<![^ \r\n]) +", "", text)
+    if ' "' not in text:
+        return text
+    return re.sub(rf'(?<![^{re.escape(separator)}\r\n]) *("[^"]*(?:""[^"]*)*")', r"\1", text)
 
 
-def _filled(row: list[str]) -> int:
-    """The length of a row without the empty cells at its end."""
-    return next((len(row) - i for i, cell in enumerate(reversed(row)) if cell), 0)
+def _rows_like(cells: pa.Table, pattern: list[str]) -> np.ndarray:
+    """A mask of the rows whose tidied cells are `pattern`."""
+    # Tidying a whole column of numbers is slow, so a cell must first hold no digit of its own.
+    suspects = np.arange(len(cells))
+    for column, text in zip(cells.columns, pattern, strict=True):
+        if strange := "".join(digit for digit in "0123456789" if digit not in text):
+            differs = pc.match_substring_regex(column.take(suspects), f"[{strange}]")
+            suspects = suspects[~differs.to_numpy()]
+        if len(suspects):
+            codes, texts = distinct(column.take(suspects))
+            suspects = suspects[np.array([found == text for found in texts])[codes]]
+        if not len(suspects):
+            break
+    mask = np.zeros(len(cells), bool)
+    mask[suspects] = True
+    return mask
+
+
+def _padded(row: list[str], width: int) -> list[str]:
+    return (row + [""] * width)[:width]

@@ -1,60 +1,53 @@
 """Reads numbers as people write them, and refuses those that could mean two things."""
 
+import collections
+import math
 import re
-from pathlib import Path
+from collections.abc import Sequence
 
 import numpy as np
-import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from tff_wide.errors import UserError
+from tasks.readers.cells import Cells, Table, distinct, is_text
 
 _MARKS = {"point": ".", "comma": ","}
-_MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "?")
-_BOOLEANS = {"true": "1", "false": "0"}
+_MISSING = frozenset(("", "na", "n/a", "#n/a", "nan", "null", "?"))
 _GROUPERS = " '\u2019"
+_VOTERS = 10_000  # of a column's cells with a point or a comma
+_RARE = 20  # cells that are outnumbered by this factor in their columns are odd
 
 
-def is_missing(cells: pd.Series) -> pd.Series:
-    return cells.str.lower().isin(_MISSING)
+def _forms(name: str, mark: str, other: str) -> dict[str, str]:
+    """Patterns of numbers that a mark reads. The other mark reads the open ones too."""
+    sign, lead = "[-+\u2212]?", r"[1-9]\d{0,2}"
+    whole = rf"(\d*|{lead}([{other}{_GROUPERS}\pZ]\d{{3}})+)"
+    fraction, millions = rf"{whole}[{mark}]\d+([eE][-+]?\d+)?", rf"{lead}([{other}]\d{{3}}){{2,}}"
+    return {
+        name: rf"{sign}({fraction}|\d+[{mark}]|{millions})",
+        f"open {name}": rf"{sign}{lead}[{mark}]\d{{3}}",
+        f"three decimals {name}": rf"{sign}(0|\d{{4,}})[{mark}]\d{{3}}",
+    }
 
 
-def decimal_mark(cells: pd.DataFrame, separator: str, path: Path) -> str:
-    """Point or comma, from a number that can be read in only one way."""
-    marked = [text for text in pd.unique(cells.to_numpy().ravel()) if "." in text or "," in text]
-    unclear = None
-    for text in marked:
-        readable = [name for name in _MARKS if np.isfinite(_number(text, name))]
-        if len(readable) == 1:
-            return readable[0]
-        # In a comma-separated file, 1.234 is what it seems.
-        if readable and ("," in text or separator != ","):
-            unclear = unclear or text
-    if unclear:
-        column = next(name for name in cells if (cells[name] == unclear).any())
-        raise UserError(
-            f"{path}, row {(cells[column] == unclear).idxmax()}, column {column!r}: {unclear!r} "
-            "could be a fraction or thousands. Give --decimal=point or --decimal=comma."
-        )
-    return "point"
+_FORMS = _forms("point", ".", ",") | _forms("comma", ",", ".")
 
 
-def parse(cells: pd.Series, decimal: str, *, booleans: bool = False) -> pd.Series:
-    """Floats, with NaN for each cell that is no number."""
-    joined = "".join(cells)
-    if "_" not in joined and (decimal == "point" or "." not in joined):
-        try:  # plain numbers, many times faster
-            return cells.astype(float)
-        except ValueError:
-            pass
-    texts = cells.str.lower().replace(_BOOLEANS) if booleans else cells
-    return texts.map({text: _number(text, decimal) for text in texts.unique()})
+def is_missing(text: str) -> bool:
+    return text.lower() in _MISSING
 
 
-def _number(text: str, decimal: str) -> float:
+def is_number(text: str) -> bool:
+    """Whether a text is a number under either decimal mark."""
+    return any(math.isfinite(number(text, mark)) for mark in _MARKS)
+
+
+def number(text: str, decimal: str) -> float:
+    """A text as a number under the mark `point` or `comma`, or NaN."""
     mark = _MARKS[decimal]
-    groupers = re.escape(_GROUPERS + ".,".replace(mark, ""))
+    groupers = _GROUPERS + ".,".replace(mark, "")
     text = text.replace("\u2212", "-")
-    if re.fullmatch(rf"[+-]?[1-9]\d{{0,2}}([{groupers}]\d{{3}})+({re.escape(mark)}\d*)?", text):
+    if re.fullmatch(rf"[+-]?[1-9]\d{{0,2}}([{groupers}]\d{{3}})+([{mark}]\d*)?", text):
         text = re.sub(f"[{groupers}]", "", text)
     if re.search(f"[_{groupers}]", text):
         return np.nan
@@ -62,3 +55,72 @@ def _number(text: str, decimal: str) -> float:
         return float(text.replace(mark, "."))
     except ValueError:
         return np.nan
+
+
+def plain(cells: Cells) -> np.ndarray | None:
+    """The column as floats, if it holds nothing but numbers as programs write them."""
+    try:
+        cells[:100].cast(pa.float64(), safe=False)  # a cast is slow to fail on a long column
+        return np.array(cells.cast(pa.float64(), safe=False).to_numpy())
+    except pa.ArrowInvalid:
+        return None
+
+
+def parse(cells: Cells, decimal: str) -> np.ndarray:
+    """Floats, with NaN for each cell that is no number under the mark `decimal`."""
+    if (decimal == "point" or not is_text(cells)) and (values := plain(cells)) is not None:
+        return values
+    cells, mark = pc.ascii_trim_whitespace(cells), _MARKS[decimal]
+    simple = pc.match_substring_regex(cells, rf"^-?[0-9]+([{mark}][0-9]+)?([eE][+-]?[0-9]+)?$")
+    values, simple = np.empty(len(cells)), simple.to_numpy()
+    pointed = pc.replace_substring(cells.filter(simple), ",", ".")
+    values[simple] = pointed.cast(pa.float64()).to_numpy()
+    codes, texts = distinct(cells.filter(~simple))
+    values[~simple] = np.array([number(text, decimal) for text in texts])[codes]
+    return values
+
+
+def decimal_mark(table: Table, names: Sequence[str], usual: str | None = None) -> str | None:
+    """`point` or `comma`, as most numbers in some columns show it, or None if none has either.
+
+    A number such as 1,234 can be read both ways. Odd cells never decide how those are read: unless
+    there is a `usual` mark, the table is then given a problem.
+    """
+    votes = {name: _votes(table.columns[name]) for name in names if is_text(table.columns[name])}
+    total = sum(votes.values(), collections.Counter[str]())
+    mark, other = ("comma", "point") if total["comma"] > total["point"] else ("point", "comma")
+    if not total["open point"] + total["open comma"]:
+        return mark if total[mark] else None
+    if total[f"open {other}"]:  # these would become thousands
+        beside = sum(column[f"open {other}"] for column in votes.values() if column[mark])
+        decided = total[mark] > max(1, beside / _RARE)
+    else:
+        decided = total[mark] > 1 or total[f"three decimals {mark}"] > 0
+    if decided:
+        return mark
+    # In a comma-separated file, 1.234 is what it seems.
+    doubt = "open comma" if total["open comma"] or table.separator == "," else "open point"
+    if not total[doubt]:
+        return "point"
+    if usual is None:
+        name = next(name for name, column in votes.items() if column[doubt])
+        remedy = "Give --decimal=point or --decimal=comma"
+        unclear = _matches(pc.utf8_trim_whitespace(table.columns[name]), _FORMS[doubt])
+        table.flag(name, unclear, "could be a fraction or thousands", remedy)
+    return usual or mark
+
+
+def _votes(cells: Cells) -> collections.Counter[str]:
+    """How many of a column's first cells with a point or a comma have each of the `_FORMS`."""
+    marked = cells.filter(pc.match_substring_regex(cells, "[.,]"))
+    votes = collections.Counter[str]()
+    if len(marked):
+        marked = pc.utf8_trim_whitespace(marked[:_VOTERS])
+        votes.update({form: int(_matches(marked, rule).sum()) for form, rule in _FORMS.items()})
+        for mark in _MARKS:
+            votes[mark] -= votes[f"open {mark}"]
+    return votes
+
+
+def _matches(cells: Cells, pattern: str) -> np.ndarray:
+    return pc.match_substring_regex(cells, f"^(?:{pattern})$").to_numpy()

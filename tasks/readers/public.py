@@ -6,17 +6,16 @@ import logging
 import os
 import sys
 import threading
-import urllib.error
 import urllib.parse
-import urllib.request
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tasks.settings import ADDRESS
 from tasks.source import Source
 from tff_wide import machine
-from tff_wide.errors import UserError
+from tff_wide.errors import DamagedError, UserError
 from tff_wide.storage import files
 
 _LOG = logging.getLogger(__name__)
@@ -37,11 +36,18 @@ def load_mnist5k() -> Source:
 
 def load_tfds(name: str, data_dir: str | None) -> Source:
     """A TFDS image set. Its arrays are cached, so later loads need neither TFDS nor network."""
-    root = Path(data_dir or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets").expanduser()
+    folder = data_dir or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
+    if ADDRESS.match(folder):
+        raise UserError(f"TFDS's folder {folder} is an address. Give a local one as --data_dir.")
+    root = Path(folder).expanduser()
+    if root.is_file():
+        raise UserError(f"--data_dir={folder} is a file, not a folder.")
     cache = root / "tff_wide" / f"{urllib.parse.quote(name, safe='')}.npz"
     if cache.is_file():
-        with np.load(cache, allow_pickle=False) as archive:
-            return Source.of_arrays(archive, classification=True)
+        try:
+            return Source.of_arrays(files.read_arrays(cache), classification=True)
+        except (DamagedError, KeyError):
+            _LOG.warning("%s is damaged, so %s is decoded again.", cache, name)
     arrays = _decode(_prepared_builder(name, root), name)
     with contextlib.suppress(OSError):  # a read-only data folder only costs time
         cache.parent.mkdir(exist_ok=True)
@@ -59,8 +65,8 @@ def _prepared_builder(name: str, root: Path) -> Any:
         builder = tfds.builder(name, data_dir=root)
     except Exception as error:
         raise UserError(
-            f"--dataset={name} is not mnist5k, a .npz or .csv file, or a name that "
-            "tensorflow-datasets knows."
+            f"--dataset={name} is not mnist5k, a table, a .npz, package.module:function, or a name "
+            "that tensorflow-datasets knows."
         ) from error
     info = builder.info
     features = [info.features[key] for key in info.supervised_keys or () if isinstance(key, str)]
@@ -99,13 +105,16 @@ def _prepared_builder(name: str, root: Path) -> Any:
 
 
 def _answers(url: str) -> bool:
-    """Whether a download's host answers. In a thread, as a name look-up has no time limit."""
+    """Whether a download's host answers. In a thread, as no timeout covers a name look-up."""
+    import requests
+
+    if not url.startswith("http"):  # TFDS fetches a few sets by FTP, and will say if that fails
+        return True
     answered = threading.Event()
 
     def ask() -> None:
-        with contextlib.suppress(OSError):
-            with contextlib.suppress(urllib.error.HTTPError):
-                urllib.request.urlopen(urllib.request.Request(url, method="HEAD")).close()
+        with contextlib.suppress(requests.RequestException):
+            requests.head(url, timeout=_NETWORK_SECONDS)
             answered.set()
 
     thread = threading.Thread(target=ask, daemon=True)

@@ -139,7 +139,7 @@ def test_forms_of_a_csv_give_the_same_data(tmp_path, content):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (CSV + ",1,1,1\n", r"d\.csv, row 32, column 'a': '' is a missing"),
+        (CSV + "1,1,,1\n", r"d\.csv, row 32, column 'client': '' is a missing"),
         (CSV + "1,inf,1,1\n", "row 32, column 'b'"),
         (CSV + "1,tall,1,1\n", "row 32, column 'b'.*--ignore_columns"),
         (CSV + "1,1,1,\n", "row 32, column 'label'"),
@@ -178,9 +178,9 @@ def test_named_and_ignored_columns(tmp_path):
 
 @given(st.floats(-1e9, 1e9), st.booleans())
 def test_numbers_survive_either_decimal_mark(value, grouped):
-    import pandas as pd
+    import pyarrow as pa
 
     point = f"{value:,.4f}" if grouped else repr(value)
     comma = point.translate(str.maketrans(".,", ",."))
     for text, mark in ((point, "point"), (comma, "comma")):
-        assert numerals.parse(pd.Series([text]), mark)[0] == float(point.replace(",", ""))
+        assert numerals.parse(pa.chunked_array([[text]]), mark)[0] == float(point.replace(",", ""))

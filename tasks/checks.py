@@ -1,0 +1,185 @@
+"""Warnings of what would make a data set's scores mislead. Each names the flag that mends it."""
+
+import collections
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pandas as pd
+
+from tasks.schema import Column
+from tasks.source import Source
+from tasks.wording import counted, listed
+
+_SAMPLE_ROWS = 20_000
+_FEW = 20  # different values: a column with no more of them is no measurement and no id
+_SENTINELS = {-9, -99, -999, -9999, -99999, 99, 999, 9999, 99999, 999999, -999.25, -99.9, -200}
+_ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|idx|index|uid|key)|row.?(no|nr|num.*)?)|.*[a-z]I[dD]")
+_REPEATED_SHARE = 0.02
+
+
+def of_data(source: Source, task: str, class_names: Sequence[str]) -> tuple[str, ...]:
+    """What no seed or split changes. `class_names` are all of the source's, or none."""
+    if task not in source.findings:
+        found = list(_respelled(class_names, "The labels", "choose among them with --classes"))
+        if source.x_train.ndim == 2:
+            found += _of_columns(source, bool(class_names))
+        source.findings[task] = tuple(found)
+    return source.findings[task]
+
+
+def repeated_rows(source: Source, train: np.ndarray, test: np.ndarray) -> Iterator[str]:
+    """Test rows that equal a training row, more often than a few coarse inputs make likely."""
+    repeats = np.isin(source.fingerprints[test], source.fingerprints[train]).sum()
+    if repeats <= max(2, _REPEATED_SHARE * len(test)):
+        return
+    chance = _chance_of_repeats(source.x_train[train[:_SAMPLE_ROWS]], len(train))
+    if repeats / len(test) > 2 * chance:
+        yield (
+            f"{repeats:,} of the {len(test):,} test rows repeat a training row, so test scores "
+            "reward remembering. Remove the repeats, or give separate rows as --test_dataset "
+            "(x_test, for arrays)."
+        )
+
+
+def untested_classes(test_labels: np.ndarray, names: Sequence[str]) -> Iterator[str]:
+    """Classes, of the numbered `names`, that the numbers `test_labels` lack."""
+    counts = np.bincount(test_labels, minlength=len(names))
+    if untested := [repr(name) for name, count in zip(names, counts, strict=True) if not count]:
+        yield (
+            f"No test row has the class {listed(untested)}, so no score says how it is predicted. "
+            "Leave it out with --classes, or give a --test_dataset that has it."
+        )
+
+
+def _chance_of_repeats(x: np.ndarray, rows: int) -> float:
+    """The chance that some of `rows` equals a new one, if the columns were independent."""
+    if x.ndim > 2:
+        return 0.0
+    log_shares = np.zeros(len(x))
+    for column in x.T:
+        codes, _ = pd.factorize(column, use_na_sentinel=False)
+        log_shares += np.log(np.bincount(codes)[codes] / len(x))
+    return float(np.mean(-np.expm1(-rows * np.exp(log_shares)))) if x.shape[1] > 1 else 1.0
+
+
+def _of_columns(source: Source, classification: bool) -> Iterator[str]:
+    step = len(source.x_train) // _SAMPLE_ROWS + 1
+    rows = np.sort(np.random.default_rng(0).permutation(len(source.x_train))[::step])
+    x, y = source.x_train[rows], source.y_train[rows]
+    if y.ndim == 2:
+        y = y.argmax(axis=1) if classification else y[:, 0]
+    classes = pd.factorize(y)[0] if classification else None
+    for position, values in enumerate(x.astype(float, copy=False).T):
+        column = source.schema.columns[position] if source.schema else None
+        if _copies(values, y, classes):
+            name = repr(column.name) if column else f"{position} (counted from 0)"
+            remedy = f"with --ignore_columns={column.name}" if column else "of the array"
+            yield (
+                f"The column {name} alone gives the label away. Unless it is known before the "
+                f"label is, leave it out {remedy}."
+            )
+        elif column and column.levels is not None:
+            yield from _of_categories(column.name, column.levels)
+        elif column:
+            yield from _of_numbers(column, values, source.x_train[:_SAMPLE_ROWS, position])
+
+
+def _copies(values: np.ndarray, y: np.ndarray, classes: np.ndarray | None) -> bool:
+    """Whether a column is the label in other units, or has few values that each tell the class."""
+    present = ~np.isnan(values)
+    if present.sum() < max(_FEW, len(values) / 2) or np.ptp(values[present]) == 0:
+        return False
+    if y.dtype.kind != "U" and np.ptp(targets := y[present].astype(float)) > 0:
+        with np.errstate(all="ignore"):
+            if abs(np.corrcoef(values[present], targets)[0, 1]) > 0.999:
+                return True
+    if classes is None:
+        return False
+    codes, levels = pd.factorize(values, use_na_sentinel=False)
+    count, guessed_wrong = classes.max() + 1, len(classes) - np.bincount(classes).max()
+    if len(levels) > min(max(count, _FEW), guessed_wrong / 3):
+        return False
+    pairs = np.bincount(codes * count + classes, minlength=len(levels) * count)
+    return len(classes) - pairs.reshape(-1, count).max(axis=1).sum() <= guessed_wrong / 100
+
+
+def _of_numbers(column: Column, values: np.ndarray, first_rows: np.ndarray) -> Iterator[str]:
+    name, values = column.name, values[~np.isnan(values)]
+    levels, counts = np.unique(values, return_counts=True)
+    if not len(levels):
+        yield f"The column {name!r} is empty. Leave it out with --ignore_columns={name}."
+    elif _identifies(name, levels, first_rows):
+        yield (
+            f"The column {name!r} only numbers or identifies the rows, and a model can learn their "
+            f"order from it. Leave it out with --ignore_columns={name}."
+        )
+    elif len(levels) > 1:
+        for end in (0, -1):
+            if _is_sentinel(levels[end], counts[end], values[values != levels[end]]):
+                yield (
+                    f"The column {name!r} is {levels[end]:g} in {counts[end] / len(values):.1%} of "
+                    "its cells, far from its other values. If that marks a missing cell, give "
+                    f"--missing_values={name}:{levels[end]:g}."
+                )
+
+
+def _identifies(name: str, levels: np.ndarray, first_rows: np.ndarray) -> bool:
+    if (levels % 1).any() or len(levels) <= min(_FEW, max(len(first_rows) - 1, 7)):
+        return False
+    steps = np.diff(first_rows)
+    all_different = len(np.unique(first_rows)) == len(first_rows)
+    dense = np.ptp(levels) < 2 * len(levels)
+    in_order = bool((steps > 0).all() or np.mean(steps == 1) > 0.9)
+    return (
+        in_order
+        or (all_different and dense)
+        or bool(_ID_NAME.fullmatch(name) and (all_different or not name.lower().endswith("index")))
+    )
+
+
+def _is_sentinel(value: float, count: int, rest: np.ndarray) -> bool:
+    """Whether a column's lowest or highest value is a usual stand-in, and apart from the rest."""
+    if value not in _SENTINELS and value not in (0, -1):
+        return False
+    gap, kinds = np.abs(rest - value).min(), len(np.unique(rest))
+    if value in _SENTINELS:
+        if value < 0:
+            return rest.min() >= 0 or gap > np.ptp(rest) / 2
+        return gap > np.ptp(rest) / 2 and (
+            value > 99 or (count > 2 and kinds > 1 and rest.min() > 0)
+        )
+    if kinds <= _FEW or count > len(rest) or rest.min() < 0:
+        return False
+    if value == -1:
+        return count > 2 and (count > 3 * np.sum(rest == rest.min()))
+    low, high = np.quantile(rest, [0.25, 0.75])
+    return gap > (1 if count > 2 else 3) * (high - low) > 0
+
+
+def _of_categories(name: str, levels: Sequence[str]) -> Iterator[str]:
+    remedy = f"leave the column out with --ignore_columns={name}"
+    yield from _respelled(levels, f"In the column {name!r}, the categories", remedy)
+    measures = [level for level in levels if re.match(r"[<>~]?\s*-?\d", level)]
+    if len(measures) > max(_FEW, len(levels) / 2) and not all(map(str.isdecimal, levels)):
+        yield (
+            f"The column {name!r} is read as {counted(len(levels), 'unordered level')}, but they "
+            f"look like dates or quantities, such as {measures[0]!r}. Write them as plain numbers, "
+            f"or {remedy}."
+        )
+
+
+def _respelled(names: Sequence[str], subject: str, remedy: str) -> Iterator[str]:
+    """Names that differ only in case, accents, quotes, a last full stop, or joins of words."""
+    groups = collections.defaultdict(list)
+    for name in names:
+        plain = re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFKD", name.casefold()))
+        groups[re.sub(r"(?<=[^\W\d])[\s_-]+(?=\w)", "", plain.strip("'\"").rstrip("."))].append(
+            name
+        )
+    if alike := [" and ".join(map(repr, group)) for group in groups.values() if len(group) > 1]:
+        yield (
+            f"{subject} {listed(alike)} differ only in spelling, and count as different. Spell "
+            f"them one way, or {remedy}."
+        )

@@ -1,0 +1,135 @@
+"""Reads a user's arrays, from a dict or from a .npz, without ever unpickling."""
+
+import logging
+import zipfile
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from tasks.layout import Layout
+from tasks.settings import TaskSettings
+from tasks.source import ARRAY_NAMES, MOST_OBVIOUS_CLASSES, Source
+from tasks.wording import listed
+from tff_wide import machine
+from tff_wide.errors import UserError
+
+_LOG = logging.getLogger(__name__)
+
+
+def from_arrays(
+    given: Mapping[str, np.ndarray | None], where: str, settings: TaskSettings
+) -> Source:
+    """Checks and arranges arrays.
+
+    Args:
+        given: Arrays by lower-case name. Those not in `ARRAY_NAMES` only appear in messages.
+        where: Their origin, for messages.
+        settings: Those of reading.
+    """
+    arrays = {name: array for name in ARRAY_NAMES if (array := given.get(name)) is not None}
+    required = ["x_train", "y_train"]
+    if arrays.keys() & {"x_test", "y_test", "client_test"}:
+        required += ["x_test", "y_test"]
+    if "client_test" in arrays:
+        required += ["client_train"]
+    if missing := [name for name in required if name not in arrays]:
+        raise UserError(
+            f"{where} has no array {missing[0]}. It has: {listed(list(given)) or 'none'}. It needs "
+            "x_train and y_train, and may hold x_test with y_test, client_train and client_test."
+        )
+    for name, array in arrays.items():
+        _check_values(f"{where}: {name}", array, text_allowed=not name.startswith("x"))
+        inputs = "x_" + name.partition("_")[2]
+        if len(array) != len(arrays[inputs]):
+            raise UserError(
+                f"{where}: {name} has {len(array)} rows, but {inputs} has {len(arrays[inputs])}."
+            )
+        if not name.startswith("x"):
+            arrays[name] = _labels(f"{where}: {name}", array)
+        if name.startswith("client") and arrays[name].ndim != 1:
+            raise UserError(f"{where}: {name} must hold one id for each example.")
+    shapes = [arrays[name].shape[1:] for name in ("x_train", "x_test") if name in arrays]
+    layouts = [Layout.of(shape, settings) for shape in shapes]
+    if layouts[0].shape != layouts[-1].shape:
+        raise UserError(
+            f"{where}: an example has shape {shapes[0]} in x_train, but {shapes[-1]} in x_test."
+        )
+    if len(shapes[0]) == 2 and not (settings.sequences or settings.input_shape):
+        _LOG.info("%s: x_train is read as grey images. For sequences, give --sequences.", where)
+    return Source.of_arrays(arrays).arranged(layouts[0], layouts[-1])
+
+
+def require_one_label(source: Source, where: str, settings: TaskSettings) -> None:
+    """Refuses to take several classes for each example, such as next tokens, for regression."""
+    x, y = source.x_train, source.y_train
+    if settings.task != "auto" or y.ndim != 2 or np.isin(y, (0, 1)).all() or (y % 1).any():
+        return
+    one_for_each_token = x.shape == y.shape and not (x % 1).any()
+    if one_for_each_token or len(np.unique(y)) <= MOST_OBVIOUS_CLASSES:
+        raise UserError(
+            f"{where}: y_train has {y.shape[1]} whole numbers in each row. Several labels for one "
+            "example, such as one for each token, are not supported. If they are quantities, "
+            "give --task=regression."
+        )
+
+
+def read_npz(path: Path, names: Sequence[str] = ARRAY_NAMES) -> dict[str, np.ndarray | None]:
+    """The arrays by lower-case name. Those not in `names` are not loaded, and are None."""
+    arrays: dict[str, np.ndarray | None] = {}
+    try:
+        with zipfile.ZipFile(path) as archive:
+            unpacked = sum(member.file_size for member in archive.infolist())
+            machine.require_memory(2 * unpacked, f"Unpacking {path}", "Save fewer examples.")
+            for member in archive.namelist():
+                name = member.removesuffix(".npy").lower()
+                if name in arrays and name in names:
+                    raise UserError(f"{path} has two arrays named {name}, in different case.")
+                arrays[name] = None
+                if name in names:
+                    with archive.open(member) as file:
+                        arrays[name] = np.lib.format.read_array(file, allow_pickle=False)
+    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+        raise UserError(f"{path} is not a readable .npz archive: {error}.") from error
+    except (ValueError, MemoryError) as error:
+        if "allow_pickle" not in str(error):
+            raise UserError(f"{path}: {name} cannot be read: {error}.") from error
+        raise UserError(
+            f"{path}: {name} holds pickled Python objects, which are never loaded. Save it as "
+            "numbers or text, with array.astype(float) or array.astype(str)."
+        ) from error
+    return arrays
+
+
+def _check_values(where: str, array: np.ndarray, *, text_allowed: bool) -> None:
+    if array.ndim == 0 or array.size == 0:
+        raise UserError(f"{where} holds no examples (its shape is {array.shape}).")
+    if array.dtype.kind not in ("biufSU" if text_allowed else "biuf"):
+        raise UserError(f"{where} must hold real numbers, not {array.dtype}.")
+    if array.dtype.kind in "SU":
+        bad, problem = np.isin(np.char.lower(_text(array)), ["", "nan"]), "is missing"
+    elif array.dtype.kind == "f":
+        bad, problem = ~np.isfinite(array), "is not finite"
+    else:
+        return
+    if bad.any():
+        row = np.unravel_index(bad.argmax(), bad.shape)[0]
+        raise UserError(f"{where}, row {row} (counted from 0), has a value that {problem}.")
+
+
+def _text(array: np.ndarray) -> np.ndarray:
+    text = np.char.decode(array, "utf-8", "replace") if array.dtype.kind == "S" else array
+    return np.char.strip(text)
+
+
+def _labels(where: str, y: np.ndarray) -> np.ndarray:
+    """A vector; or, for one-hot labels and several regression targets, a matrix."""
+    if y.ndim == 2 and y.shape[1] == 1:
+        y = y[:, 0]
+    if y.ndim > (1 if y.dtype.kind in "SU" else 2):
+        raise UserError(
+            f"{where} must have one label in each row, not shape {y.shape}. Several labels for one "
+            "example are not supported."
+        )
+    return _text(y) if y.dtype.kind in "SU" else y

@@ -1,0 +1,125 @@
+"""A table as named columns of cells, whether a file or a DataFrame held it."""
+
+import dataclasses
+import logging
+import re
+import unicodedata
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tasks.wording import counted
+from tff_wide.errors import UserError
+
+_LOG = logging.getLogger(__name__)
+_MOST_PROBLEMS = 30
+
+Cells: TypeAlias = pa.ChunkedArray  # a column, of numbers or of text
+
+
+def key(name: str) -> str:
+    """A column name without the differences of case, spaces, hyphens and underscores."""
+    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
+
+
+def tidy(text: str) -> str:
+    """Text with one form of each accent, and single spaces between its words."""
+    return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+def is_text(cells: Cells) -> bool:
+    return pa.types.is_string(cells.type)
+
+
+def distinct(cells: Cells) -> tuple[np.ndarray, list[str]]:
+    """Each cell's position among the column's different texts, and those texts, tidied."""
+    encoded = pc.fill_null(cells.cast(pa.string()), "").combine_chunks().dictionary_encode()
+    texts = np.array([tidy(text) for text in encoded.dictionary.to_pylist()], object)
+    merged, kept = pd.factorize(texts)
+    return merged[encoded.indices.to_numpy()], list(kept)
+
+
+@dataclasses.dataclass
+class Table:
+    """Cells by column name. Problems are gathered, so that one message can list them all."""
+
+    where: str  # its name in messages
+    rows: np.ndarray  # the number of each row in messages
+    separator: str = ","
+    columns: dict[str, Cells] = dataclasses.field(default_factory=dict)
+    frame: pd.DataFrame | None = None  # the user's own, whose labels have types
+    problems: list[str] = dataclasses.field(default_factory=list)
+    ambiguous: set[str] = dataclasses.field(default_factory=set)  # names of unlike columns
+
+    def add_columns(self, names: Sequence[str], columns: Sequence[Cells]) -> None:
+        """Takes all but empty unnamed columns, row names, and copies under the same name."""
+        by_key: dict[str, str] = {}
+        for position, (name, cells) in enumerate(zip(names, columns, strict=True)):
+            if not name or re.fullmatch(r"Unnamed: \d+(\.\d+)*", name):
+                self._leave_out(position, cells)
+            elif key(name) not in by_key:
+                by_key[key(name)] = name
+                self.columns[name] = cells
+            elif cells.equals(self.columns[by_key[key(name)]]):
+                _LOG.info("%s: two columns %r are identical, and are read once.", self.where, name)
+            else:
+                self.ambiguous.add(by_key[key(name)])
+
+    def _leave_out(self, position: int, cells: Cells) -> None:
+        codes, texts = distinct(cells)
+        if not any(texts):
+            return
+        if not self.columns and _are_row_names(codes, texts):
+            _LOG.info("%s: an unnamed column names the rows, and is left out.", self.where)
+        else:
+            self.problems.append(f"column {position + 1} has values but no name")
+
+    def find(self, *names: str) -> list[str]:
+        """The columns with any of these names, however they are spelled."""
+        wanted = set(map(key, names))
+        return [name for name in self.columns if key(name) in wanted]
+
+    def cells(self, name: str) -> Cells:
+        """A column that is needed, so that its name must say which."""
+        if name in self.ambiguous:
+            self.ambiguous.remove(name)
+            self.problems.append(
+                f"two columns named {name!r} differ. Rename one, or leave both out with "
+                "--ignore_columns"
+            )
+        return self.columns[name]
+
+    def flag(self, name: str, bad: np.ndarray, problem: str, remedy: str) -> None:
+        """Notes a problem of the cells that the mask `bad` marks in a column, if it marks any."""
+        if count := np.count_nonzero(bad):
+            first = int(bad.argmax())
+            cell = self.columns[name][first].as_py()
+            others = f" (and {counted(count - 1, 'more cell')})" if count > 1 else ""
+            self.problems.append(
+                f"row {self.rows[first]}, column {name!r}: "
+                f"{tidy('' if cell is None else str(cell))[:60]!r} {problem}{others}. {remedy}"
+            )
+
+
+def require_sound(*tables: Table) -> None:
+    """Refuses tables in which problems were noted, with all of those problems."""
+    lines = [f"{table.where}, {problem}." for table in tables for problem in table.problems]
+    if len(lines) > 1:
+        more = ["..."] if len(lines) > _MOST_PROBLEMS else []
+        shown = [f"The data has {len(lines)} problems:", *lines[:_MOST_PROBLEMS], *more]
+        raise UserError("\n  ".join(shown))
+    if lines:
+        raise UserError(lines[0])
+
+
+def _are_row_names(codes: np.ndarray, texts: list[str]) -> bool:
+    """Different names; or numbers that count, perhaps afresh in each of some joined tables."""
+    if all(text.isdecimal() for text in texts):
+        steps = np.diff(np.array([float(text) for text in texts])[codes])
+        return len(texts) == len(codes) or len(texts) > 20 or np.mean(steps == 1) > 0.75
+    fractions = any(re.fullmatch(r"[-+]?\d*[.,]\d+(e[-+]?\d+)?", text) for text in texts)
+    return len(texts) == len(codes) and not fractions

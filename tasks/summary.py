@@ -1,0 +1,60 @@
+"""A few lines on what was read, so that a user can see that it is what they meant."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tasks.settings import TaskSettings
+from tasks.source import Source
+from tasks.wording import counted, listed
+from tff_wide.data import FederatedData
+
+
+def describe(
+    source: Source,
+    data: FederatedData,
+    classes: Sequence[str],
+    clients: Sequence[str],
+    settings: TaskSettings,
+) -> str:
+    """Rows, inputs by kind, cells filled, classes and clients.
+
+    Args:
+        source: The data as it was read.
+        data: The same, ready for training.
+        classes: Their names; none for regression.
+        clients: Their names.
+        settings: The run's.
+    """
+    parts = {"training": data.x_train, "validation": data.x_validation, "test": data.x_test}
+    sizes = {name: len(x) for name, x in parts.items() if x is not None}
+    rows = listed([f"{size:,} {name}" for name, size in sizes.items()])
+    if classes:
+        labels = f"{counted(len(classes), 'class')}: {listed(classes)}"
+    else:
+        labels = counted(data.outputs, "numeric target")
+    named = f": {listed(clients)}" if settings.partition == "natural" else ""
+    return (
+        f"{counted(sum(sizes.values()), 'row')} ({rows}). {_inputs(source, data)}. {labels}. "
+        f"{counted(data.clients, 'client')}{named}."
+    )
+
+
+def _inputs(source: Source, data: FederatedData) -> str:
+    if len(data.input_shape) > 1:
+        return f"Inputs of shape {' × '.join(map(str, data.input_shape))}"
+    inputs = counted(data.input_shape[0], "input")
+    if source.schema is None or not source.needs_encoding:
+        return f"{inputs}, all numbers"
+    columns, levels = source.schema.columns, source.schema.levels
+    text = f"{inputs} from {counted(len(columns) - len(levels), 'column')} of numbers"
+    if levels:
+        names = listed([columns[position].name for position in levels])
+        text += f" and {len(levels):,} of categories, one-hot encoded ({names})"
+    missing = sum(np.isnan(x).sum(axis=0) for x in (source.x_train, source.x_test) if x is not None)
+    in_categories = int(np.take(missing, list(levels)).sum()) if levels else 0
+    if filled := int(np.sum(missing)) - in_categories:
+        text += f". {counted(filled, 'missing number')} filled with the column's median"
+    if in_categories:
+        text += f". {counted(in_categories, 'missing cell')} of categories kept as a level"
+    return text
