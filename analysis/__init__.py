@@ -1,12 +1,31 @@
 """The public API of tff-wide (docs/api.md). Each name is imported when it is first used."""
 
 import importlib
-from typing import Any
+import importlib.util
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from analysis.experiment import Experiment as Experiment
+    from analysis.reporting.page import report as report
+    from analysis.results.advice import recommend_width as recommend_width
+    from analysis.results.loading import load_sweep as load_sweep
+    from analysis.runs.predictions import kernel as kernel
+    from analysis.runs.predictions import predict as predict
+    from analysis.runs.sweeps import sweep as sweep
+    from analysis.runs.training import train as train
+    from analysis.settings import Settings as Settings
+    from analysis.studies.study import study as study
+    from analysis.theory.dynamics import LinearDynamics as LinearDynamics
+    from tff_wide.errors import DivergedError as DivergedError
+    from tff_wide.errors import UserError as UserError
 
 _HOMES = {
     "Settings": "analysis.settings",
+    "study": "analysis.studies.study",
     "train": "analysis.runs.training",
     "sweep": "analysis.runs.sweeps",
+    "load_model": "analysis.runs.trained",
     "load_sweep": "analysis.results.loading",
     "report": "analysis.reporting.page",
     "recommend_width": "analysis.results.advice",
@@ -20,7 +39,17 @@ _HOMES = {
 __all__ = list(_HOMES)
 
 
-def __getattr__(name: str) -> Any:
+def _require_own_package(name: str) -> None:
+    """A user's file of the same name, beside their script, comes first on Python's path."""
+    spec = importlib.util.find_spec(name)
+    if spec and spec.origin and Path(spec.origin).parents[1] != Path(__file__).parents[1]:
+        raise ImportError(
+            f"{spec.origin} hides tff-wide's own package {name!r}. Rename it, or start Python "
+            "with -P."
+        )
+
+
+def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(_HOMES[name]), name)
@@ -28,3 +57,6 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return __all__
+
+
+_require_own_package("tasks")

@@ -1,7 +1,9 @@
 """A task and its network, with every quantity of Theorems 1 to 3 on hand."""
 
 import functools
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -11,19 +13,22 @@ from analysis.theory import analytic
 from analysis.theory.dynamics import LinearDynamics, block_indices
 from analysis.theory.linearization import Linearization
 from analysis.theory.ntk import DEFAULT_BUDGET, EmpiricalNTK
-from tasks.task import load_task
+from tasks.task import Task, load_task
 from tff_wide import backend, streams
 from tff_wide.algorithms import FEDAVG
-from tff_wide.backend import tf
-from tff_wide.data import batch_sizes, cohort_size, plan_round, step_counts
+from tff_wide.backend import tf, tff
+from tff_wide.data import FederatedData, batch_sizes, cohort_size, plan_round, step_counts
 from tff_wide.errors import UserError
 from tff_wide.federated.client import ClientUpdate, memory_like
+from tff_wide.federated.process import ProcessData, build_process
 from tff_wide.federated.values import each
 from tff_wide.models import assembly
 from tff_wide.models.network import Weights
 from tff_wide.runtimes.compiled import is_plain
 from tff_wide.runtimes.contract import own_data
 from tff_wide.settings import FAMILIES
+from tff_wide.storage import files
+from tff_wide.storage.config import RunConfig
 
 KERNELS = ("empirical", "analytic", "limit")
 
@@ -31,7 +36,12 @@ KERNELS = ("empirical", "analytic", "limit")
 class Experiment:
     """The data, the split and θ⁰ that `settings` define, exactly as `train` builds them.
 
-    Kernels and outputs are float64 arrays. Kernels are example-major and divided by n.
+    Kernels and outputs are float64 arrays. Kernels are example-major and divided by n. Inputs `x`
+    are scaled as in `data`, of shape [examples, ...].
+
+    Args:
+        settings: A run at a finite width.
+        memory_budget: The bytes that Jacobians may take while a kernel is computed.
 
     Attributes:
         settings: With `task`, `loss` and `clients` decided.
@@ -41,13 +51,35 @@ class Experiment:
     """
 
     def __init__(self, settings: Settings, *, memory_budget: int = DEFAULT_BUDGET) -> None:
+        if settings.infinite:
+            raise UserError(
+                "--width_factor=inf has no network to measure. At any finite width, the limit "
+                "kernel is the one named `limit`."
+            )
         backend.configure(settings.threads)
-        self.task = load_task(settings)
-        self.settings, self.data = self.task.settings, self.task.data
-        sizing.require_run_fits(self.task)
-        self.network, self._model_hash, _ = assembly.assemble(self.settings, self.data)
+        self._build(load_task(settings), None, None, memory_budget)
+
+    @classmethod
+    def of(
+        cls, task: Task[Settings], stored: RunConfig | None, initial: Sequence[np.ndarray] | None
+    ) -> Self:
+        """For a task at hand; with a stored run's config and θ⁰, the network that it began with."""
+        experiment = cls.__new__(cls)
+        experiment._build(task, stored, initial, DEFAULT_BUDGET)
+        return experiment
+
+    def _build(
+        self,
+        task: Task[Settings],
+        stored: RunConfig | None,
+        initial: Sequence[np.ndarray] | None,
+        memory_budget: int,
+    ) -> None:
+        self.task, self.settings, self.data = task, task.settings, task.data
+        sizing.require_run_fits(task)
+        self.assembled = assembly.assemble(self.settings, self.data, stored, initial)
+        self.network, self._memory_budget = self.assembled.network, memory_budget
         self.width, self.initial_weights = self.network.width, self.network.initial_weights()
-        self._memory_budget = memory_budget
 
     @functools.cached_property
     def _ntk(self) -> EmpiricalNTK:
@@ -67,18 +99,39 @@ class Experiment:
         """A name that only models with the same graph have. None if the graph holds more."""
         s, network = self.settings, self.network
         if s.model in FAMILIES:
-            return f"{s.model} {s.width_factor} {s.activation} {s.normalization} {s.blocks}"
+            options = s.model, s.width_factor, s.activation, s.normalization, s.blocks
+            return repr((*options, network.fast_convolutions))
         frozen = len(network.model.weights) > len(network.variables.trainable)
-        return self._model_hash if is_plain(network) and not frozen else None
+        return self.assembled.model_hash if is_plain(network) and not frozen else None
 
     def hashes(self) -> dict[str, str | None]:
         """What the settings only point to: the data, and a user's model."""
-        return {"data_hash": self.task.data_hash, "model_hash": self._model_hash}
+        return {"data_hash": self.task.data_hash, "model_hash": self.assembled.model_hash}
 
     def load_weights(self, path: str | Path) -> Weights:
         """Reads a run's initial_weights.npz or final_weights.npz."""
-        with np.load(path, allow_pickle=False) as archive:
-            return self.network.from_keras([archive[f"arr_{i}"] for i in range(len(archive))])
+        arrays = list(files.read_arrays(Path(path).expanduser()).values())
+        if [array.shape for array in arrays] != [w.shape for w in self.network.model.weights]:
+            raise UserError(f"{path} does not hold the weights of one model of these settings.")
+        return self.network.from_keras(arrays)
+
+    def process(self) -> "tff.templates.IterativeProcess":
+        """The round for TFF users: `state = process.next(state, client_data(round))`.
+
+        From `process.initialize()`, `state.weights` follows `train`'s aggregate.
+        """
+        return build_process(self.network, self.settings, self._held.clients)
+
+    def client_data(self, round: int) -> list[ProcessData]:
+        """What `process().next` takes in a round, counted from 1: an entry for each client."""
+        if round < 1:
+            raise UserError(f"Rounds are counted from 1, so there is no round {round}.")
+        plan = plan_round(self._held, self.settings, round)
+        return list(map(ProcessData, plan.clients.astype(np.int32), own_data(self._held, plan, [])))
+
+    @functools.cached_property
+    def _held(self) -> FederatedData:
+        return self.data.pooled() if self.settings.method.pools else self.data
 
     def local_weights(
         self, weights: Weights, client: int, steps: int, *, round: int = 1
@@ -111,15 +164,21 @@ class Experiment:
         return self._linearization.network_outputs(weights, x)
 
     def linear_outputs(self, weights: Weights, x: np.ndarray) -> np.ndarray:
-        """f_lin(x, θ): Eq. 34, or Eq. 35 for a client's weights and inputs."""
+        """f_lin(x, θ) as [examples, outputs]: Eq. 34, or Eq. 35 for a client's θ and inputs."""
         return self._linearization.linear_outputs(weights, x)
 
     def linear_weights(self, coefficients: np.ndarray) -> Weights:
-        """The parameters for coefficients from `dynamics()`. With `flow`, Eqs. 38 and 40."""
+        """θ⁰ + Ja/n, for coefficients a [training examples, outputs] from `dynamics()`.
+
+        With those of `flow`, this is Eqs. 38 and 40.
+        """
         return self._linearization.weights_from(coefficients, self.data.x_train)
 
     def ntk(self, weights: Weights, x: np.ndarray, other: np.ndarray | None = None) -> np.ndarray:
-        """The empirical kernel of Eq. 18 on `x`, or its block between `x` and `other`."""
+        """The empirical kernel of Eq. 18 at `weights`.
+
+        Its shape is [len(x) · outputs, len(other) · outputs], where `other` defaults to `x`.
+        """
         rows, columns = (len(a) * self.data.outputs for a in (x, x if other is None else other))
         sizing.require_kernels_fit(rows, columns, 1, "Take fewer examples.")
         return self._ntk(weights, x, other)
@@ -137,7 +196,11 @@ class Experiment:
     def initial_kernel(
         self, kind: str, x: np.ndarray, other: np.ndarray | None = None
     ) -> np.ndarray:
-        """Θ⁰. An `analytic` or `limit` kernel is alike for all outputs: one row per example."""
+        """Θ⁰ between `x` and `other`, which defaults to `x`.
+
+        `kind` is empirical, analytic or limit. The last two are alike for all outputs, so they have
+        one row for each example.
+        """
         if kind not in KERNELS:
             raise UserError(f"--kernel must be one of {', '.join(KERNELS)}, not {kind!r}.")
         if kind == "empirical":
@@ -164,26 +227,8 @@ class Experiment:
 
     def obstacle_to_theory(self) -> str | None:
         """What takes this run outside the reach of the linearized dynamics, if anything does."""
-        settings, data = self.settings, self.data
-        flags = {
-            "algorithm": settings.method is not FEDAVG,
-            "loss": settings.loss != "mse",
-            "batch_size": (batch_sizes(data, settings) < data.sizes).any(),
-            "weight_decay": settings.weight_decay,
-            "clip_norm": settings.clip_norm,
-            "augment": settings.augment,
-            "momentum": settings.momentum,
-            "client_optimizer": settings.adam,
-            "learning_rate_decay": settings.learning_rate_decay != 1,
-            "clients_per_round": cohort_size(data, settings) < np.count_nonzero(data.sizes),
-        }
-        found = [
-            f"--{name}={getattr(settings, name)}" for name, applies in flags.items() if applies
-        ]
-        found += [
-            f"the {type(layer).__name__} layer {layer.name!r}"
-            for layer in self.network.modal_layers[:1]
-        ]
+        found = beyond_theory(self.settings, self.data)
+        found += [f"the {type(x).__name__} layer {x.name!r}" for x in self.network.modal_layers[:1]]
         return "this run has " + ", ".join(found) if found else None
 
     def probe_indices(self) -> np.ndarray:
@@ -194,3 +239,20 @@ class Experiment:
         first = int(np.argmax(self.data.client_train[order] == self.settings.probe_client))
         order[[0, first]] = order[[first, 0]]
         return np.sort(order[: self.settings.probe_examples])
+
+
+def beyond_theory(settings: Settings, data: FederatedData) -> list[str]:
+    """The flags by which a run differs from plain full-batch MSE FedAvg."""
+    flags = {
+        "algorithm": settings.method is not FEDAVG,
+        "loss": settings.loss != "mse",
+        "batch_size": (batch_sizes(data, settings) < data.sizes).any(),
+        "weight_decay": settings.weight_decay,
+        "clip_norm": settings.clip_norm,
+        "augment": settings.augment,
+        "momentum": settings.momentum,
+        "client_optimizer": settings.adam,
+        "learning_rate_decay": settings.learning_rate_decay != 1,
+        "clients_per_round": cohort_size(data, settings) < np.count_nonzero(data.sizes),
+    }
+    return [f"--{name}={getattr(settings, name)}" for name, applies in flags.items() if applies]

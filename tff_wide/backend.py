@@ -1,8 +1,11 @@
 """Imports TensorFlow and TFF quietly, and sets up their threads and devices."""
 
 import contextlib
+import functools
+import importlib.metadata
 import logging
 import os
+import platform
 import warnings
 
 from tff_wide import machine
@@ -19,7 +22,8 @@ warnings.filterwarnings("ignore", "pkg_resources is deprecated")
 import tensorflow as tf  # noqa: E402
 import tensorflow_federated as tff  # noqa: E402
 
-__all__ = ["configure", "device", "parallelism", "tf", "tff"]
+__all__ = ["configure", "device", "parallelism", "tf", "tff", "versions"]
+_PACKAGES = ("tff-wide", "tensorflow", "tensorflow-federated", "keras", "numpy")
 
 tf.get_logger().setLevel(logging.ERROR)
 
@@ -50,3 +54,10 @@ def parallelism() -> int:
 def device() -> str:
     """The device on which TensorFlow places operations."""
     return "GPU:0" if tf.config.get_visible_devices("GPU") else "CPU:0"
+
+
+@functools.cache
+def versions() -> dict[str, str]:
+    """Of Python and of the packages that decide a run's digits."""
+    installed = {name: importlib.metadata.version(name) for name in _PACKAGES}
+    return {"python": platform.python_version(), **installed}

@@ -6,16 +6,16 @@ import numpy as np
 
 from tff_wide.backend import tf
 from tff_wide.data import FederatedData
-from tff_wide.models import costs
+from tff_wide.models import building, costs
 from tff_wide.models.network import Network
 from tff_wide.settings import TrainingSettings
 
 
 def linear_network(features: int, outputs: int, dtype: str) -> Network:
     """Φ(x)W with W⁰ = 0. It has no hidden layer, so its n is 1 and its rate η₀."""
-    layer = tf.keras.layers.Dense(outputs, use_bias=False, kernel_initializer="zeros", dtype=dtype)
-    inputs = tf.keras.Input([features], dtype=dtype)
-    return Network(tf.keras.Model(inputs, layer(inputs), dtype=dtype), [features])
+    with building._precision(dtype):
+        layer = tf.keras.layers.Dense(outputs, use_bias=False, kernel_initializer="zeros")
+        return Network(tf.keras.Sequential([tf.keras.Input([features]), layer]), [features])
 
 
 def without_vanishing_terms(settings: TrainingSettings) -> TrainingSettings:

@@ -87,9 +87,9 @@ class ModelSettings(Checked):
         gaussian = self.initialization != "uniform"
         return self.model == "fnn" and self.activation != "tanh" and gaussian
 
-    def unused(self) -> list[str]:
+    def unused(self) -> tuple[str, ...]:
         """The settings that this run does not read."""
-        return list(self._idle())
+        return tuple(self._idle())
 
     def idle_flags(self) -> list[str]:
         """A sentence for each setting that was changed and that this run does not read."""

@@ -19,6 +19,7 @@ from analysis.theory import analytic, limit
 from tasks.task import Task, load_task
 from tff_wide.data import FederatedData
 from tff_wide.errors import DamagedError, UserError
+from tff_wide.settings import ModelSettings
 from tff_wide.storage import files
 from tff_wide.storage.manifest import MANIFEST
 
@@ -35,7 +36,7 @@ _ROWS_PER_BLOCK = 2048
 Arrays = dict[str, np.ndarray]
 
 
-def analytic_kernel(settings: Settings) -> limit.Kernel:
+def analytic_kernel(settings: ModelSettings) -> limit.Kernel:
     """Eq. 19, which is alike for all outputs."""
     between = functools.partial(analytic.analytic_ntk, settings, outputs=1, limit=True)
     return limit.Kernel(limit.in_blocks(between), noise=1e-11)

@@ -1,13 +1,17 @@
 """Probes: extra columns of metrics.csv. They read a run's weights and keep no state of its own."""
 
 import logging
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
-from analysis import sizing
-from analysis.experiment import Experiment
+from analysis.experiment import Experiment, beyond_theory
+from analysis.settings import Settings
 from analysis.theory.dynamics import apply_kernel, block_indices, rms
+from tasks.task import Task
+from tff_wide import machine
+from tff_wide.errors import UserError
+from tff_wide.models import costs
 from tff_wide.models.network import Weights
 from tff_wide.storage.tables import Row
 from tff_wide.training.measurements import Probe
@@ -16,8 +20,29 @@ _LOG = logging.getLogger(__name__)
 _REMEDY = "Probe a fixed subset with --probe_examples, such as --probe_examples=200."
 
 
+def probe_memory(task: Task[Settings]) -> int:
+    """The bytes of the float64 kernels that a run's probes hold. Refuses what has no meaning."""
+    settings, data = task.settings, task.data
+    if settings.probes and (settings.method.isolates or settings.infinite):
+        flag = "--width_factor=inf" if settings.infinite else f"--algorithm={settings.algorithm}"
+        raise UserError(f"--probes look at a finite network's aggregate, and {flag} has none.")
+    examples = min(settings.probe_examples or len(data.x_train), len(data.x_train))
+    copies = 4 if "ntk" in settings.probes else 0
+    solvable = examples == len(data.x_train) and not beyond_theory(settings, data)
+    if "linearization" in settings.probes and solvable:
+        copies = 7 if copies else 5
+    return 8 * copies * (examples * data.outputs) ** 2
+
+
 def build_probes(experiment: Experiment) -> list[Probe]:
-    kinds: dict[str, Any] = {"ntk": _KernelProbe, "linearization": _LinearizationProbe}
+    if needed := probe_memory(experiment.task):
+        rows = len(experiment.probe_indices()) * experiment.data.outputs
+        what = f"Work on a {rows:,} × {rows:,} kernel"
+        machine.require_memory(costs.PROCESS_BYTES + needed, what, _REMEDY)
+    kinds: dict[str, Callable[[Experiment], Probe]] = {
+        "ntk": _KernelProbe,
+        "linearization": _LinearizationProbe,
+    }
     return [kind(experiment) for name, kind in kinds.items() if name in experiment.settings.probes]
 
 
@@ -27,7 +52,6 @@ class _Probe:
         indices = experiment.probe_indices()
         self._x = experiment.data.x_train[indices]
         self._own = np.flatnonzero(experiment.data.client_train[indices] == self._client)
-        self._rows = len(indices) * experiment.data.outputs
 
     def _client_weights(self, round_: int, local: dict[int, Weights]) -> Weights | None:
         """The probed client's model, or None where it took no part in the round."""
@@ -42,7 +66,6 @@ class _KernelProbe(_Probe):
 
     def __init__(self, experiment: Experiment) -> None:
         super().__init__(experiment)
-        sizing.require_kernels_fit(self._rows, self._rows, 4, _REMEDY)
         self._initial = experiment.initial_kernel("empirical", self._x)
         self._initial_local = self._initial[:, block_indices(self._own, experiment.data.outputs)]
 
@@ -80,7 +103,6 @@ class _LinearizationProbe(_Probe):
                 reason,
             )
         else:
-            sizing.require_kernels_fit(self._rows, self._rows, 5, _REMEDY)
             self._dynamics = experiment.dynamics()
             self._initial_outputs = experiment.outputs(experiment.initial_weights, self._x)
 

@@ -1,27 +1,21 @@
 """One run, from settings to a finished run folder."""
 
 import dataclasses
-import importlib.metadata
 import logging
-import platform
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from analysis.runs.identity import check_resumable, require_unchanged
 from analysis.settings import Settings
 from tasks.source import DEFAULT_CLIENTS, Source
+from tasks.task import load_task, read_source
 from tff_wide import machine
-from tff_wide.errors import DamagedError, DivergedError, UserError
+from tff_wide.errors import DamagedError, DivergedError
 from tff_wide.storage import files
 from tff_wide.storage.config import RunConfig
-from tff_wide.storage.run_folder import PARTITION, RunFolder
+from tff_wide.storage.run_folder import RunFolder
 from tff_wide.storage.status import State
 
-if TYPE_CHECKING:
-    from analysis.experiment import Experiment
-
 _LOG = logging.getLogger(__name__)
-_PACKAGES = ("tff-wide", "tensorflow", "tensorflow-federated", "keras", "numpy")
 
 
 def train(settings: Settings, output_dir: str | Path, *, progress: bool = False) -> None:
@@ -48,56 +42,37 @@ def train_from(
     stored = check_resumable(settings, folder)
     for sentence in settings.idle_flags():
         _LOG.warning(sentence)
+    source = source or read_source(settings)
+    require_unchanged(folder, stored, settings, data_hash=source.digest())
+    task = load_task(settings, source)
 
-    from analysis.experiment import Experiment
-    from analysis.runs import probes
-    from tff_wide import backend
-    from tff_wide.training import loop, trainer
+    from analysis.runs.preparation import prepare  # TensorFlow takes seconds to import
 
-    threads = _configure_threads(settings, stored)
-    experiment = Experiment(settings.replace(threads=threads[0]))
-    task, network = experiment.task, experiment.network
-    run_probes = probes.build_probes(experiment)
-
+    threads, per_operation = _configure_threads(settings, stored)
+    task = dataclasses.replace(task, settings=task.settings.replace(threads=threads))
+    run = prepare(task, folder, stored, per_operation)
     with files.exclusive(folder.path):
-        stored = check_resumable(task.settings, folder)
-        require_unchanged(folder, stored, settings, **experiment.hashes())
-        status = folder.outcome(settings.rounds)
-        if status.state is State.DIVERGED:
-            raise DivergedError(status.message)
-        finished = stored is not None and status.state is State.FINISHED
-        if stored and finished and stored.rounds == settings.rounds:
+        if not _has_work(folder, settings, run.config):
             return
         _set_aside_if_lost(folder)
-        run = trainer.Trainer(
-            network,
-            task.data,
-            task.settings,
-            compiled=stored.compiled if stored else None,
-            architecture=experiment.architecture,
-        )
-        config = dataclasses.replace(_config(experiment, threads[1], stored), compiled=run.compiled)
-        _LOG.info(
-            "Training %s parameters (n = %d) on %s, %d threads.",
-            *(f"{network.parameters:,}", network.width, backend.device(), threads[0]),
-        )
-        target = folder.begin_extension(settings.rounds) if finished else folder
-        target.write_config(config)
-        files.write_arrays(
-            target.path / PARTITION,
-            client_train=task.data.client_train,
-            class_counts=task.class_counts,
-        )
-        try:
-            loop.train_in_folder(
-                run, target, task.client_names, probes=run_probes, progress=progress
-            )
-        except backend.tf.errors.OpError as error:
-            cause = error.message.strip().splitlines()[-2:]
-            raise UserError(f"TensorFlow stopped the run: {' '.join(cause)}") from error
-        target.finish(run.round)
-        if finished:
+        if folder.is_whole():
+            run.train_into(folder.begin_extension(settings.rounds), progress)
             folder.adopt_extension()
+        else:
+            run.train_into(folder, progress)
+
+
+def _has_work(folder: RunFolder, settings: Settings, config: RunConfig) -> bool:
+    """False for a run that is finished and whole. A folder of another run is refused."""
+    stored = check_resumable(settings, folder)
+    hashes = {"data_hash": config.data_hash, "model_hash": config.model_hash}
+    require_unchanged(folder, stored, settings, **hashes)
+    if stored is None:
+        return True
+    status = folder.outcome(settings.rounds)
+    if status.state is State.DIVERGED:
+        raise DivergedError(status.message)
+    return status.state is not State.FINISHED or stored.rounds != settings.rounds
 
 
 def thread_plan(settings: Settings, stored: RunConfig | None) -> tuple[int, int]:
@@ -134,41 +109,5 @@ def _set_aside_if_lost(folder: RunFolder) -> None:
     try:
         folder.config()
     except DamagedError as error:
-        _LOG.warning(
-            "%s The run starts again; its files are kept in %s.", error, folder.set_aside()
-        )
-
-
-def _config(experiment: "Experiment", per_operation: int, stored: RunConfig | None) -> RunConfig:
-    from tff_wide import backend
-
-    task, network = experiment.task, experiment.network
-    trainable = {variable.ref() for variable in network.variables.trainable}
-    versions = {name: importlib.metadata.version(name) for name in _PACKAGES}
-    config = RunConfig(
-        settings=task.settings.resolved(),
-        width=network.width,
-        parameters=network.parameters,
-        rate=task.settings.rate(network.width),
-        trainable_arrays=[i for i, w in enumerate(network.model.weights) if w.ref() in trainable],
-        train_examples=len(task.data.x_train),
-        test_examples=len(task.data.x_test),
-        class_names=task.class_names,
-        client_names=task.client_names,
-        default_clients=task.default_clients,
-        empty_clients=int((task.data.sizes == 0).sum()),
-        data_hash=task.data_hash,
-        model_hash=experiment.hashes()["model_hash"],
-        threads_per_operation=per_operation,
-        device=backend.device(),
-        versions={"python": platform.python_version(), **versions},
-    )
-    if stored is None:
-        return config
-    return dataclasses.replace(
-        config,
-        settings={**config.settings, "threads": stored.settings["threads"]},
-        threads_per_operation=stored.threads_per_operation,
-        device=stored.device,
-        versions=stored.versions,
-    )
+        kept = folder.set_aside()
+        _LOG.warning("%s The run starts again, and its old files are kept in %s.", error, kept)

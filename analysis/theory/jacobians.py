@@ -13,7 +13,6 @@ import numpy as np
 import threadpoolctl
 
 from tff_wide.backend import tf
-from tff_wide.models import costs
 from tff_wide.models.network import Network, Weights, observed, swapped
 
 # NumPy's threads spin for a while after a product, on the cores that TensorFlow needs next.
@@ -71,7 +70,7 @@ class JacobianFactors:
             network.spec, network.input_spec
         )
         held = tf.nest.flatten(self._factors.structured_outputs)
-        activations = costs.model_size(network.model, network.input_shape).activations
+        activations = network.size.activations
         self.bytes_per_example = 8 * (
             2 * sum(math.prod(tensor.shape[1:]) for tensor in held)
             + (network.outputs + 8) * activations

@@ -21,6 +21,7 @@ class RunConfig:
         width: The paper's n. None at infinite width, like `parameters` and `rate`.
         rate: The clients' rate η in round 1.
         trainable_arrays: Which arrays of the weight files are θ.
+        example_shape, outputs: What the model's function was called with.
         data_hash: Of the data as it was read.
         test_hash: Of the test rows, so that runs which share them can be told.
         model_hash: Of a user's model at this width.
@@ -37,6 +38,8 @@ class RunConfig:
     parameters: int | None
     rate: float | None = None
     trainable_arrays: Sequence[int] | None = None
+    example_shape: Sequence[int] | None = None
+    outputs: int | None = None
     train_examples: int | None = None
     test_examples: int | None = None
     class_names: Sequence[str] = ()

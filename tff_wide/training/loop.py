@@ -34,8 +34,7 @@ def train_in_folder(
 ) -> None:
     """Trains to `settings.rounds`, from the folder's checkpoint if it has one.
 
-    The caller holds the folder's lock, has checked that its settings are the trainer's, and marks
-    it as finished.
+    The caller holds the folder's lock and has checked that its settings are the trainer's.
     """
     settings, meter = trainer.settings, Meter(trainer, probes, progress)
     _resume(trainer, folder)
@@ -74,6 +73,7 @@ def train_in_folder(
                 folder.save(trainer.checkpoint())
                 saved = time.monotonic()
     _write_results(trainer, meter, folder, client_names)
+    folder.finish(trainer.round)
 
 
 def _must_save(settings: TrainingSettings, round_: int) -> bool:

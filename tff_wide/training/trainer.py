@@ -57,7 +57,7 @@ class Trainer:
         self.network, self.data, self.settings = network, data, settings
         held = data.pooled() if settings.method.pools else data
         self.problem = Problem(network, held, settings, architecture)
-        self.size = costs.model_size(network.model, network.input_shape)
+        self.size = network.size
         self.compiled = (
             xla.suits(self.problem, self.size.forward_flops) if compiled is None else compiled
         )

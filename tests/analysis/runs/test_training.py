@@ -75,7 +75,20 @@ def test_an_extended_run_equals_an_uninterrupted_one(settings, reference, tmp_pa
 
 
 @pytest.mark.parametrize(
-    "name", ["metrics.csv", "checkpoint.npz", "final_weights.npz", "status.json"]
+    "name",
+    [
+        "metrics.csv",
+        "checkpoint.npz",
+        "final_weights.npz",
+        "status.json",
+        "config.json",
+        "client_metrics.csv",
+        "partition.npz",
+        "initial_weights.npz",
+        "client_scores.csv",
+        "test_outputs.npz",
+        "encoding.json",
+    ],
 )
 def test_a_truncated_file_is_restored(settings, reference, copy, name):
     (copy / name).write_bytes((copy / name).read_bytes()[:-25])
@@ -83,6 +96,8 @@ def test_a_truncated_file_is_restored(settings, reference, copy, name):
         assert set(analysis.load_sweep(copy)["state"]) != {"finished"}
     analysis.train(settings, copy)
     assert results_of(copy) == results_of(reference)
+    if name not in ("checkpoint.npz", "metrics.csv"):
+        assert (copy / name).read_bytes() == (reference / name).read_bytes()
 
 
 @pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
@@ -196,3 +211,51 @@ def test_what_cannot_fit_is_refused_up_front(tmp_path, monkeypatch, changes, mes
     with pytest.raises(UserError, match=message):
         analysis.train(Settings(**changes), tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_running_a_finished_run_again_changes_no_file(settings, copy):
+    def stamps():
+        return {path: path.stat().st_mtime_ns for path in copy.rglob("[!.]*")}
+
+    before = stamps()
+    analysis.train(settings, copy)
+    assert stamps() == before
+
+
+@pytest.mark.parametrize("cut_in", ["finish", "adopt_extension"])
+def test_results_stay_whole_until_their_extension_has_finished(
+    settings, reference, tmp_path, monkeypatch, cut_in
+):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    analysis.train(settings.replace(rounds=5), tmp_path)
+    short = results_of(tmp_path)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(RunFolder, cut_in, interrupt)
+        analysis.train(settings, tmp_path)
+    assert set(analysis.load_sweep(tmp_path)["state"]) == {"finished"}
+    analysis.train(settings.replace(rounds=5), tmp_path)
+    assert results_of(tmp_path) == short
+    analysis.train(settings, tmp_path)
+    assert results_of(tmp_path) == results_of(reference)
+
+
+def test_an_extension_that_diverges_leaves_the_finished_run(blobs, tmp_path):
+    settings = Settings(dataset=blobs, weight_decay=25, activation="tanh", rounds=2)
+    analysis.train(settings, tmp_path)
+    before = results_of(tmp_path)
+    with pytest.raises(DivergedError):
+        analysis.train(settings.replace(rounds=200), tmp_path)
+    folder = RunFolder(tmp_path)
+    assert (folder.outcome(200).state, folder.outcome(2).state) == ("diverged", "finished")
+    assert results_of(tmp_path) == before
+
+
+def test_a_run_whose_settings_are_lost_is_kept_and_trained_again(settings, reference, copy):
+    (copy / "config.json").write_text("{")
+    (copy / "checkpoint.npz").unlink()
+    analysis.train(settings, copy)
+    (kept,) = copy.glob(".damaged*")
+    assert results_of(copy) == results_of(kept) == results_of(reference)
+    assert analysis.load_sweep(copy)["run"].nunique() == 1

@@ -1,0 +1,31 @@
+import numpy as np
+import pytest
+
+import analysis
+from tests.helpers import flat
+from tff_wide.backend import tff
+from tff_wide.runtimes import native
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"algorithm": "fedavgm", "local_epochs": 1, "learning_rate_decay": 0.5},
+        {"algorithm": "scaffold", "clients_per_round": 2},
+    ],
+    ids=str,
+)
+def test_the_process_gives_the_weights_of_train_on_tffs_executor(blobs, tmp_path, changes):
+    settings = analysis.Settings(
+        dataset=blobs, partition="natural", dtype="float64", batch_size=5, rounds=4, **changes
+    )
+    analysis.train(settings, tmp_path)
+    experiment = analysis.Experiment(settings)
+    process = experiment.process()
+    assert isinstance(process, tff.templates.IterativeProcess)
+    with native.worker_context() as context, tff.framework.get_context_stack().install(context):
+        state = process.initialize()
+        for round_ in range(1, 5):
+            state = process.next(state, experiment.client_data(round_))
+    final = experiment.load_weights(tmp_path / "final_weights.npz")
+    np.testing.assert_allclose(flat(*state.weights), flat(*final), rtol=0, atol=1e-12)

@@ -1,0 +1,84 @@
+"""The round as an `IterativeProcess`, for use from TensorFlow Federated."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tff_wide.backend import tf, tff
+from tff_wide.federated import server
+from tff_wide.federated.computation import build_round, round_specs
+from tff_wide.federated.values import ClientData, ServerState, each
+from tff_wide.models.network import Network, Tensors, Weights
+from tff_wide.settings import TrainingSettings
+
+
+class ProcessState(NamedTuple):
+    """A `ServerState`, and the clients' memory as tensors [clients, ...].
+
+    TFF's clients keep nothing between rounds, so the server holds their memory for them.
+    """
+
+    weights: Weights
+    moments: tuple[Tensors, ...]
+    control: Tensors
+    rate: tf.Tensor
+    memory: Tensors
+
+
+class ProcessData(NamedTuple):
+    """A client's number, and its `ClientData` without the memory."""
+
+    client: np.int32
+    data: ClientData
+
+
+def build_process(
+    network: Network, settings: TrainingSettings, clients: int
+) -> "tff.templates.IterativeProcess":
+    """`initialize()` gives a ProcessState, and `next(state, [ProcessData, ...])` the next one."""
+    specs, run_round = round_specs(network, settings), build_round(network, settings)
+    start = server.initial_state(network.initial_weights(), network.width, settings)
+    start = tf.nest.map_structure(np.asarray, start)
+    data_spec = ProcessData(tf.TensorSpec([], tf.int32), specs.data._replace(memory=()))
+
+    @tff.tensorflow.computation
+    def first_state() -> ProcessState:
+        memory = tuple(tf.zeros([clients, *spec.shape], spec.dtype) for spec in specs.data.memory)
+        return ProcessState._make((*tf.nest.map_structure(tf.constant, start), memory))
+
+    @tff.tensorflow.computation
+    def recall(own: ProcessData, memory: Tensors) -> ClientData:
+        return own.data._replace(memory=each(lambda kept: tf.gather(kept, own.client), memory))
+
+    @tff.tensorflow.computation
+    def memory_change(client: tf.Tensor, old: Tensors, new: Tensors) -> Tensors:
+        def in_its_row(before: tf.Tensor, after: tf.Tensor) -> tf.Tensor:
+            return tf.scatter_nd([[client]], [after - before], [clients, *before.shape])
+
+        return each(in_its_row, old, new)
+
+    @tff.tensorflow.computation
+    def join(state: ServerState, memory: Tensors, change: Tensors) -> ProcessState:
+        return ProcessState._make((*state, each(tf.add, memory, change)))
+
+    @tff.tensorflow.computation
+    def without_memory(state: ProcessState) -> ServerState:
+        return ServerState._make(state[:-1])
+
+    @tff.federated_computation
+    def initialize() -> tff.Value:
+        return tff.federated_eval(first_state, tff.SERVER)
+
+    @tff.federated_computation(
+        initialize.type_signature.result,
+        tff.FederatedType(tff.types.tensorflow_to_type(data_spec), tff.CLIENTS),
+    )
+    def next_state(state: tff.Value, own: tff.Value) -> tff.Value:
+        data = tff.federated_map(recall, (own, tff.federated_broadcast(state.memory)))
+        output, change = run_round(tff.federated_map(without_memory, state), data), state.memory
+        if specs.data.memory:
+            changes = (own.client, data.memory, output.clients.memory)
+            change = tff.federated_sum(tff.federated_map(memory_change, changes))
+        return tff.federated_map(join, (output.state, state.memory, change))
+
+    return tff.templates.IterativeProcess(initialize, next_state)
