@@ -1,16 +1,21 @@
-"""Every setting of a run, in one frozen object."""
+"""Every setting of a run, in one frozen object, and which of them decide its result."""
 
 import dataclasses
+import os
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from tasks.settings import TaskSettings
+from tasks.settings import READER_SETTINGS, Origin, TaskSettings
 from tasks.source import DEFAULT_CLIENTS
 from tff_wide.errors import UserError
 from tff_wide.fields import Stored, setting, stored
+from tff_wide.settings import FAMILIES, TrainingSettings
 from tff_wide.storage.config import RunConfig
 
 # These may differ when a run is started again. A different `threads` gives a warning.
-_FREE_ON_RESUME = ("rounds", "checkpoint_every", "data_dir", "threads")
+_FREE_ON_RESUME = ("rounds", "checkpoint_every", "threads")
+# These vanish at infinite width, but still say of which finite runs that is the limit.
+_KEPT_AT_THE_LIMIT = ("weight_decay", "prox_mu")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,24 +49,103 @@ class Settings(TaskSettings):
         rate = None if self.eta0 else self.rate(width=1)
         return values | {"learning_rate": rate, "init": self.initialization}
 
+    def ignored(self) -> set[str]:
+        """The settings whose value makes no other run of this one."""
+        return {*self.unused(), *TrainingSettings.unused(self)} - set(_KEPT_AT_THE_LIMIT)
+
+    def idle_defaults(self, given: Collection[str]) -> list[str]:
+        """What `idle_flags` cannot know: a sentence for each that was given at its default."""
+        return [
+            f"--{name} has no effect {self._idle().get(name, 'with these settings')}."
+            for name in sorted(self.ignored().intersection(given))
+            if getattr(self, name) == getattr(Settings, name)
+        ]
+
+    def _idle(self) -> dict[str, str]:
+        unprobed = () if self.probes else ("probe_client", "probe_examples")
+        return super()._idle() | dict.fromkeys(unprobed, "without --probes")
+
     def differences(self, config: RunConfig) -> list[str]:
-        """How these settings would change the run that `config` describes."""
-        task = config.settings.get("task") if self.task == "auto" else self.task
-        decided = {
+        """How these settings would change the run that `config` describes.
+
+        Where the data and a user's model lie, and how the data is read, are not compared: the
+        config's hashes stand for them.
+        """
+        return describe(self.changes(config))
+
+    def changes(self, config: RunConfig) -> dict[str, tuple[Stored, Stored]]:
+        """`differences` by the setting's name, with its value here and there."""
+        theirs = _DEFAULTS | dict(config.settings)
+        task = theirs["task"] if self.task == "auto" else self.task
+        ours = self.resolved() | {
             "task": task,
             "loss": self.loss or ("mse" if task == "regression" else "cross_entropy"),
             "clients": self.clients or config.default_clients or DEFAULT_CLIENTS,
         }
-        defaults = Settings().resolved()
-        return [
-            f"--{name} is {_shown(value)} here and {_shown(there)} there"
-            for name, value in (self.resolved() | decided).items()
-            if name not in _FREE_ON_RESUME
-            and value != (there := config.settings.get(name, defaults[name]))
-        ]
+        skipped = {*_FREE_ON_RESUME, *READER_SETTINGS, *self.ignored()}
+        if self.model not in FAMILIES and theirs["model"] not in FAMILIES:
+            skipped.add("model")
+        if _test_seed(ours) == _test_seed(theirs):
+            skipped.add("test_seed")
+        return {
+            name: (value, theirs[name])
+            for name, value in ours.items()
+            if name not in skipped and value != theirs[name]
+        }
+
+    def as_in(self, config: RunConfig) -> "Settings":
+        """The stored run's settings, with the data and the model that these settings point to."""
+        own = {*READER_SETTINGS, "model"}
+        return self.replace(
+            **{k: config.settings.get(k, getattr(Settings, k)) for k in NAMES if k not in own}
+        )
 
 
 NAMES = tuple(field.name for field in dataclasses.fields(Settings))
+_DEFAULTS = Settings().resolved()
+
+
+def effective(config: RunConfig) -> dict[str, Stored]:
+    """The settings that decide a run's result. Runs that are the same have equal ones.
+
+    `dataset` is the data's hash, and a user's `model` is its family's hash or, in a run that has
+    none, its file and function. A setting that the run does not use has its default. Settings
+    that only say how to read the data, and `threads` and `checkpoint_every`, are left out.
+    """
+    model = str(config.settings.get("model", Settings.model))
+    try:
+        run = Settings(model=model if model in FAMILIES else "user:model").as_in(config)
+        values = run.replace(**{name: getattr(Settings, name) for name in run.ignored()}).resolved()
+    except UserError:  # from a release that allowed more
+        values = {name: config.settings.get(name, _DEFAULTS[name]) for name in NAMES}
+    left_out = {*READER_SETTINGS, "threads", "checkpoint_every"}
+    values = {name: value for name, value in values.items() if name not in left_out}
+    return values | {"dataset": config.data_hash, "model": config.family_hash or place_of(model)}
+
+
+def place_of(reference: str) -> str:
+    """The same text for all spellings of a data file's path, or of a function's module."""
+    if reference.startswith("<") or reference in FAMILIES:  # an object in memory has no place
+        return str(reference)
+    origin = Origin.of(reference)
+    if origin is Origin.FUNCTION:
+        module, _, function = reference.rpartition(":")
+        file = module if module.endswith(".py") else module.replace(".", "/") + ".py"
+        return f"{os.path.realpath(os.path.expanduser(file))}:{function}"
+    named = origin in (Origin.EMBEDDED, Origin.TFDS)
+    return reference if named else os.path.realpath(os.path.expanduser(reference))
+
+
+def describe(changes: Mapping[str, tuple[Stored, Stored]]) -> list[str]:
+    """A phrase for each setting that has one value here and another there."""
+    return [
+        f"--{name} is {_shown(here)} here and {_shown(there)} there"
+        for name, (here, there) in changes.items()
+    ]
+
+
+def _test_seed(values: Mapping[str, Stored]) -> Stored:
+    return values["seed"] if values["test_seed"] is None else values["test_seed"]
 
 
 def _shown(value: Stored) -> str:

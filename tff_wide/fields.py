@@ -6,7 +6,7 @@ import numbers
 import os
 import types
 import typing
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,12 @@ class InMemory(str):
     def of(cls, value: object) -> "InMemory":
         held = cls(f"<{getattr(value, '__name__', type(value).__name__).strip('<>')}>")
         held.value = value
+        return held
+
+    def emptied(self) -> "InMemory":
+        """The same text without the object."""
+        held = InMemory(self)
+        held.value = None
         return held
 
     def __eq__(self, other: object) -> bool:
@@ -88,7 +94,7 @@ def checked(field: dataclasses.Field, value: Any) -> Any:
     text = value.strip().lower() if isinstance(value, str) else None
     if field.default is None and (value is None or (text == "none" and kind is not str)):
         return None
-    if limits["infinite"] and (text == "inf" or (isinstance(value, float) and value == math.inf)):
+    if limits["infinite"] and _is_infinite(value):
         return math.inf
     if limits["objects"] and not isinstance(value, str | os.PathLike | None):
         return InMemory.of(value)
@@ -100,7 +106,7 @@ def checked(field: dataclasses.Field, value: Any) -> Any:
         converted = _convert(kind, value)
     except (TypeError, ValueError, KeyError, OverflowError):
         names = {int: "a whole number", float: "a finite number", bool: "true or false"}
-        raise refuse(names.get(kind, "text")) from None
+        raise refuse((names | {tuple: "a list, or text with commas"}).get(kind, "text")) from None
     items = converted if kind is tuple else [converted]
     if limits["choices"] and not set(items) <= set(limits["choices"]):
         raise refuse("one of " + ", ".join(limits["choices"]))
@@ -115,18 +121,44 @@ def checked(field: dataclasses.Field, value: Any) -> Any:
     return converted
 
 
+def count(name: str, value: Any) -> int:
+    """An argument such as `seeds` as a whole number of at least 1."""
+    field = setting(1, "", at_least=1)
+    field.name, field.type = name, int
+    return int(checked(field, value))
+
+
+def _is_infinite(value: object) -> bool:
+    scalar = isinstance(value, str | numbers.Real)
+    return scalar and str(value).strip().lower() in ("inf", "infinity")
+
+
 def _convert(kind: type, value: Any) -> Any:
     if kind is bool:
         return {"true": True, "1": True, "false": False, "0": False}[str(value).lower()]
     if kind is tuple:
-        items = value.split(",") if isinstance(value, str) else value
-        return tuple(text for item in items if (text := str(item).strip()))
+        return _texts(value)
     if kind is str:
-        return os.fspath(value)
+        text = os.fsdecode(value)
+        if "\0" in text:  # no path can hold it
+            raise ValueError(value)
+        return text
+    if value is True or isinstance(value, complex):
+        raise TypeError(value)
     number = kind(value)
-    if not math.isfinite(number) or (isinstance(value, numbers.Real) and number != value):
+    rounded = kind is int and not isinstance(value, str | bytes) and number != value
+    if rounded or not math.isfinite(number):
         raise ValueError(value)
     return number
+
+
+def _texts(value: Any) -> tuple[str, ...]:
+    if isinstance(value, bytes | Mapping):  # their items are not what they say
+        raise TypeError(value)
+    items = value.split(",") if isinstance(value, str) else list(value)
+    if isinstance(value, Set) and all(isinstance(item, str) for item in items):
+        items.sort()  # or the order would change from one process to the next
+    return tuple(text for item in items if (text := str(item).strip()))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -1,31 +1,49 @@
 """What is checked before any cell of a sweep runs, and what `--dry_run` checks alike."""
 
-import logging
+import contextlib
 import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from analysis.runs.identity import check_resumable, require_unchanged
+from analysis.runs import identity, jobs
 from analysis.runs.pools import Pool
-from analysis.settings import Settings
+from analysis.runs.workers import Lost
+from analysis.settings import Settings, place_of
+from tasks.settings import READER_SETTINGS
 from tasks.source import Source
 from tasks.task import load_task
 from tff_wide.errors import UserError
+from tff_wide.settings import FAMILIES
 from tff_wide.storage.config import RunConfig
 from tff_wide.storage.run_folder import CONFIG, RunFolder
 from tff_wide.storage.status import State
 
-_LOG = logging.getLogger(__name__)
 SKIPPED = (State.FINISHED, State.DIVERGED)
+_FILES = ("dataset", "test_dataset")
+
+Runs = Mapping[Path, RunConfig]
 
 
 class Checked(NamedTuple):
-    """A cell's state, its data, and the config of the run that its folder holds."""
+    """A cell's state and its data."""
 
     state: State
     source: Source
-    stored: RunConfig | None
+
+
+def stored_runs(root: Path) -> Runs:
+    """The runs in a sweep's folder whose settings can be read."""
+    if (root / CONFIG).exists():
+        raise UserError(
+            f"--output_dir={root} holds a single run. A sweep needs a folder of its own."
+        )
+    runs = {}
+    for path in sorted(root.glob("[!.]*")):
+        with contextlib.suppress(UserError, OSError):  # it matters only if it is a cell's
+            if config := RunFolder(path).config():
+                runs[path] = config
+    return runs
 
 
 def state_of(cell: Settings, folder: RunFolder) -> State:
@@ -37,34 +55,100 @@ def state_of(cell: Settings, folder: RunFolder) -> State:
 
 def looks_unfinished(cell: Settings, path: Path) -> bool:
     """A quick guess, so that workers can start during the checks."""
-    status = RunFolder(path).status()
-    return status.state is not State.DIVERGED and status[:2] != (State.FINISHED, cell.rounds)
+    with contextlib.suppress(OSError):
+        status = RunFolder(path).status()
+        return status.state is not State.DIVERGED and status[:2] != (State.FINISHED, cell.rounds)
+    return False
 
 
-def check_cells(
-    cells: Mapping[str, Settings], root: Path, pool: Pool, deadline: float = math.inf
-) -> dict[str, Checked]:
-    """Refuses unreadable data and conflicts with stored runs, and warns of idle settings."""
-    if (root / CONFIG).exists():
-        raise UserError(
-            f"--output_dir={root} holds a single run. A sweep needs a folder of its own."
-        )
-    for sentence in sorted({s for cell in cells.values() for s in cell.idle_flags()}):
-        _LOG.warning(sentence)
-    checked = {}
-    for name, cell in cells.items():
-        folder = RunFolder(root / name)
-        stored, source = check_resumable(cell, folder), pool.sources.of(cell)
-        require_unchanged(folder, stored, cell, data_hash=pool.sources.digest(source))
-        checked[name] = Checked(state_of(cell, folder), source, stored)
-    _require_some_task(cells, checked)
-    return checked
+class Checks:
+    """Compares cells with stored runs. A user's model may crash, so the pool's workers build it."""
+
+    def __init__(self, pool: Pool, deadline: float = math.inf) -> None:
+        self._pool, self._deadline = pool, deadline
+
+    def of(self, cells: Mapping[str, Settings], root: Path, others: Runs) -> dict[str, Checked]:
+        """Refuses unreadable data, and a cell that conflicts with its own or the `others` runs."""
+        checked, new = {}, {}
+        for name, cell in cells.items():
+            folder = RunFolder(root / name)
+            if stored := identity.check_resumable(cell, folder):
+                if flag := self.changed(cell, folder.path, stored):
+                    raise identity.changed(flag, folder, stored, cell)
+                source = self._pool.sources.of(cell, stored.data_hash)
+                checked[name] = Checked(state_of(cell, folder), source)
+            else:
+                new[name] = cell
+        kinds = {_pointers(cell): cell for cell in cells.values()}
+        sources = {
+            key: self._join(kinds[key], list(kinds.values()), others)
+            for key in dict.fromkeys(map(_pointers, new.values()))
+        }
+        for name, cell in new.items():
+            state = state_of(cell, RunFolder(root / name))
+            checked[name] = Checked(state, sources[_pointers(cell)])
+        if len(new) == len(cells):
+            _require_some_task(cells, checked)
+        return {name: checked[name] for name in cells}
+
+    def changed(self, cell: Settings, path: Path, stored: RunConfig) -> str | None:
+        """Which of `dataset` and `model` is not the stored run's, if one is not."""
+        if not self._has_data(cell, stored):
+            return "dataset"
+        return None if self._has_model(cell, path, stored) else "model"
+
+    def _has_data(self, cell: Settings, stored: RunConfig) -> bool:
+        return self._pool.sources.of(cell, stored.data_hash).digest() == stored.data_hash
+
+    def _has_model(self, cell: Settings, path: Path, stored: RunConfig) -> bool:
+        if cell.model in FAMILIES:
+            return stored.model_hash is None
+        key = cell.model, stored.model_hash
+        if key not in self._pool.known:
+            source = self._pool.sources.of(cell, stored.data_hash)
+            job = jobs.pack(jobs.hash_model, source, cell.as_in(stored), path)
+            for _, answer in list(self._pool.run({path.name: job}, self._deadline)):
+                if isinstance(answer, Lost | UserError):
+                    reason = answer.reason.partition("\n")[0] if isinstance(answer, Lost) else answer
+                    raise UserError(f"--model={cell.model} cannot be compared with {path}: {reason}")
+                self._pool.known[key] = isinstance(answer, set) and stored.model_hash in answer
+        return bool(self._pool.known.get(key, True))  # past the deadline, nothing is run anyway
+
+    def _join(self, cell: Settings, asked: list[Settings], others: Runs) -> Source:
+        """A new cell's data, read as for the stored runs. Refuses files edited since those."""
+        data_hash = None
+        for path, stored in others.items():
+            readers = [other for other in asked if self._has_data(other, stored)]
+            if _names_data(cell, stored):
+                if not readers:
+                    raise identity.changed("dataset", RunFolder(path), stored, cell)
+                data_hash = stored.data_hash if cell in readers else data_hash
+            builders = [other for other in readers if _names_model(other, stored)]
+            if cell in builders and not any(self._has_model(c, path, stored) for c in builders):
+                raise identity.changed("model", RunFolder(path), stored, cell)
+        return self._pool.sources.of(cell, data_hash)
+
+
+def _pointers(cell: Settings) -> tuple[object, ...]:
+    return tuple(getattr(cell, name) for name in (*READER_SETTINGS, "model"))
+
+
+def _names_data(cell: Settings, stored: RunConfig) -> bool:
+    """Whether the run was begun on the same files, read with the same settings."""
+    changes = identity.spelled_otherwise(cell, stored, READER_SETTINGS)
+    return all(
+        name in _FILES and place_of(str(here)) == place_of(str(there))
+        for name, (here, there) in changes.items()
+    )
+
+
+def _names_model(cell: Settings, stored: RunConfig) -> bool:
+    there = str(stored.settings.get("model"))
+    return cell.model not in FAMILIES and place_of(cell.model) == place_of(there)
 
 
 def _require_some_task(cells: Mapping[str, Settings], checked: Mapping[str, Checked]) -> None:
     """A mistake in the data settings of every cell is said once, and nothing is written."""
-    if any(found.stored for found in checked.values()):
-        return
     refusals = []
     for name, cell in cells.items():
         try:

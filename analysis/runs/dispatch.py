@@ -2,31 +2,27 @@
 
 import contextlib
 import importlib.util
-import numbers
 from collections.abc import Iterator
 
 from analysis.runs.pools import LocalPool, Pool
+from tff_wide import fields
 from tff_wide.errors import UserError
 
-__all__ = ["Pool", "check_pool", "open_pool"]
+__all__ = ["Pool", "open_pool"]
 
-_SCHEMES = ("tcp", "tls")
+_SCHEMES = ("tcp", "tls", "inproc", "ucx", "ws", "wss")  # Dask's own
 
 
-def check_pool(workers: int, scheduler: str | None) -> None:
-    """Refuses arguments that `open_pool` cannot serve, without starting or reaching anything."""
-    if not isinstance(workers, numbers.Integral) or workers < 1 or (scheduler and workers > 1):
-        raise UserError(f"--workers must be at least 1, and 1 with --scheduler, not {workers!r}.")
-    if not scheduler:
-        return
-    scheme, _, place = str(scheduler).rpartition("://")
-    if not (isinstance(scheduler, str) and (scheme or "tcp") in _SCHEMES and place):
+def _address(scheduler: object) -> str:
+    address = getattr(scheduler, "scheduler_address", scheduler)  # of a Dask cluster object
+    scheme, _, place = str(address).rpartition("://")
+    if not (isinstance(address, str) and (scheme or "tcp") in _SCHEMES and place):
         raise UserError(
-            "--scheduler must be a Dask scheduler's address, as tcp://HOST:PORT or "
-            f"tls://HOST:PORT, not {scheduler!r}."
+            f"--scheduler must be a Dask scheduler's address, as tcp://HOST:PORT, not {address!r}."
         )
     if importlib.util.find_spec("distributed") is None:
         raise UserError("--scheduler needs Dask: install tff-wide with its dask extra.")
+    return address
 
 
 @contextlib.contextmanager
@@ -37,11 +33,14 @@ def open_pool(workers: int, scheduler: str | None) -> Iterator[Pool]:
         workers: The number of local processes.
         scheduler: The address of a Dask scheduler, in place of local processes.
     """
-    check_pool(workers, scheduler)
+    workers = fields.count("workers", workers)
+    if scheduler and workers > 1:
+        raise UserError(f"--workers must be 1 with --scheduler, not {workers}.")
     if scheduler:
+        address = _address(scheduler)
         from analysis.runs.cluster import ClusterPool
 
-        pool: Pool = ClusterPool(scheduler)
+        pool: Pool = ClusterPool(address)
     else:
         pool = LocalPool(workers)
     with contextlib.closing(pool):

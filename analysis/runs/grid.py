@@ -1,104 +1,123 @@
-"""Expands a grid of settings into a sweep's cells, and gives each cell its folder."""
+"""Expands a grid of settings into a sweep's cells, and names their folders."""
 
 import dataclasses
 import hashlib
 import itertools
 import math
+import os
 import urllib.parse
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from analysis.runs.identity import stored_config
 from analysis.settings import NAMES, Settings
 from tff_wide import fields
 from tff_wide.algorithms import ALGORITHMS, OPTION_NAMES
 from tff_wide.errors import UserError
-from tff_wide.storage.config import RunConfig
-from tff_wide.storage.run_folder import RunFolder
 
 MOST_CELLS = 10_000
 _LONGEST_NAME = 200
+_FIELDS = {field.name: field for field in dataclasses.fields(Settings)}
 
 Grid = Mapping[str, Sequence[Any]]
 
 
-def cells_in(root: Path, settings: Settings, grid: Grid, seeds: int) -> dict[str, Settings]:
-    """A grid's cells, by the names of their folders in `root`."""
-    return place(expand(settings, grid, seeds), root)
-
-
 def expand(settings: Settings, grid: Grid, seeds: int) -> dict[str, Settings]:
     """The cells by name. A value that a cell cannot use, like α under iid, makes no new cell."""
-    if unknown := [name for name in grid if name not in NAMES]:
-        raise UserError(f"--grid names {unknown[0]!r}, which is not a setting of train.")
-    for name in ("rounds", "threads", "checkpoint_every", "data_dir"):
-        if len(grid.get(name, ())) > 1:
-            raise UserError(f"--grid cannot vary {name}, as that makes no different run.")
-    if seeds < 1 or ("seed" in grid and seeds > 1):
-        raise UserError(f"--seeds must be at least 1, and 1 with --grid=seed=..., not {seeds}.")
-    axes = {**grid, "seed": grid.get("seed", range(settings.seed, settings.seed + seeds))}
-    count = math.prod(len(values) for values in axes.values())
-    if not 0 < count <= MOST_CELLS:
-        raise UserError(
-            f"--grid and --seeds make {count:,} cells; a sweep takes 1 to {MOST_CELLS:,}."
-        )
-
-    by_name = {field.name: field for field in dataclasses.fields(Settings)}
-    axes = {
-        name: [fields.checked(by_name[name], v) for v in values] for name, values in axes.items()
-    }
-    cells = {}
+    axes = _axes(settings, grid, fields.count("seeds", seeds))
+    made = []
     for values in itertools.product(*axes.values()):
         changes = dict(zip(axes, values, strict=True))
-        unused = _unused(vars(settings) | changes, axes)
-        changes = {name: value for name, value in changes.items() if name not in unused}
-        cleared = {name: None for name in unused if name != "alpha"}
-        cells[_name(changes)] = settings.replace(**changes, **cleared)
+        cleared = _of_other_cells(vars(settings) | changes, axes)
+        cell = settings.replace(**changes | _defaults(cleared))
+        made.append((cell, cell.ignored() | cleared))
+    unused_by_all = set.intersection(*(unused for _, unused in made))
+    cells: dict[str, Settings] = {}
+    for cell, unused in made:
+        # A shared α stays, so that a table's rows can be told apart by it, and so does a setting
+        # that no cell uses, so that it is warned of.
+        shared = {name: getattr(settings, name) for name in unused & {"alpha", *unused_by_all}}
+        cell = cell.replace(**_defaults(unused) | shared)
+        name = name_of({key: _label(cell, key, axes[key]) for key in axes if key not in unused})
+        cells[name] = cell
     return cells
 
 
-def _unused(values: Mapping[str, Any], axes: Grid) -> list[str]:
-    """The settings that this cell ignores but another cell of the grid takes."""
-    takes = {
-        name: [
-            name in ALGORITHMS[algorithm].options
-            for algorithm in (values["algorithm"], *axes.get("algorithm", ()))
-        ]
-        for name in OPTION_NAMES
-    }
-    unused = [name for name, (own, *others) in takes.items() if not own and any(others)]
-    if ALGORITHMS[values["algorithm"]].pools and "algorithm" in axes:
-        unused.append("clients_per_round")
-    if not values["partition"].startswith("dirichlet"):
-        unused.append("alpha")
-    return unused
+def idle_flags(cells: Collection[Settings], given: Collection[str] = ()) -> list[str]:
+    """A sentence for each setting that no cell reads, if it was changed or is among `given`."""
+    said = [
+        {sentence.split()[0]: sentence for sentence in c.idle_flags() + c.idle_defaults(given)}
+        for c in cells
+    ]
+    return [sentence for flag, sentence in said[0].items() if all(flag in s for s in said)]
 
 
-def _name(changes: Mapping[str, Any]) -> str:
+def name_of(changes: Mapping[str, Any]) -> str:
     """A folder name. Users' text is escaped, so it cannot leave the sweep's folder."""
 
     def text(value: Any) -> str:
         return urllib.parse.quote("+".join(value) if isinstance(value, tuple) else str(value), "+")
 
-    name = ",".join(f"{key}={text(value)}" for key, value in changes.items())
-    if len(name) > _LONGEST_NAME:
-        name = f"{name[:_LONGEST_NAME]}-{hashlib.sha256(name.encode()).hexdigest()[:12]}"
-    return name
+    return shortened(",".join(f"{key}={text(value)}" for key, value in changes.items()))
 
 
-def place(cells: Mapping[str, Settings], folder: Path) -> dict[str, Settings]:
-    """The cells by folder name. One that is stored already keeps its folder, whatever its name."""
-    stored: dict[tuple[Any, ...], list[tuple[str, RunConfig]]] = {}
-    keys = ("seed", "width_factor", "partition", "algorithm", "local_steps")
-    for path in sorted(folder.glob("*/config.json")):
-        if config := stored_config(RunFolder(path.parent)):
-            stored.setdefault(tuple(map(config.settings.get, keys)), []).append(
-                (path.parent.name, config)
-            )
-    placed = {}
-    for name, cell in cells.items():
-        candidates = stored.get(tuple(getattr(cell, key) for key in keys), [])
-        matches = [found for found, config in candidates if not cell.differences(config)]
-        placed[name if name in matches or not matches else matches[0]] = cell
-    return placed
+def shortened(name: str) -> str:
+    if len(name) <= _LONGEST_NAME:
+        return name
+    return f"{name[:_LONGEST_NAME]}-{hashlib.sha256(name.encode()).hexdigest()[:12]}"
+
+
+def _axes(settings: Settings, grid: Grid, seeds: int) -> dict[str, list[Any]]:
+    """The grid's values and the seeds, converted and checked."""
+    if not isinstance(grid, Mapping):
+        raise UserError(f"--grid must map settings to lists of values, not be {grid!r}.")
+    if unknown := [name for name in grid if name not in NAMES]:
+        raise UserError(f"--grid names {unknown[0]!r}, which is not a setting of train.")
+    if "seed" in grid and seeds > 1:
+        raise UserError(f"--seeds must be 1 with --grid=seed=..., not {seeds}.")
+    axes = {name: _listed(name, values) for name, values in grid.items()}
+    axes.setdefault("seed", range(settings.seed, settings.seed + seeds))
+    for name in ("rounds", "threads", "checkpoint_every", "data_dir"):
+        if len(axes.get(name, ())) > 1:
+            raise UserError(f"--grid cannot vary {name}, as that makes no different run.")
+    count = math.prod(len(values) for values in axes.values())
+    if not 0 < count <= MOST_CELLS:
+        raise UserError(
+            f"--grid and --seeds make {count:,} cells; a sweep takes 1 to {MOST_CELLS:,}."
+        )
+    return {k: [fields.checked(_FIELDS[k], v) for v in values] for k, values in axes.items()}
+
+
+def _listed(name: str, values: Any) -> Sequence[Any]:
+    """An axis's values. Text, a number, or a table given as the data set is one value."""
+    is_table = hasattr(values, "columns") or isinstance(values, Mapping)
+    if isinstance(values, str | bytes | os.PathLike) or not isinstance(values, Iterable):
+        return [values]
+    if is_table and _FIELDS[name].metadata["objects"]:
+        return [values]
+    return values if isinstance(values, Sequence) else list(values)
+
+
+def _of_other_cells(values: Mapping[str, Any], axes: Grid) -> set[str]:
+    """The settings that this cell would refuse but another cell of the grid takes."""
+    method = ALGORITHMS[values["algorithm"]]
+    others = [ALGORITHMS[algorithm] for algorithm in axes.get("algorithm", ())]
+    taken = {name for name in OPTION_NAMES if any(name in other.options for other in others)}
+    cleared = taken - method.options.keys()
+    if method.pools and others:
+        cleared.add("clients_per_round")
+    if values["client_optimizer"] == "adam" and "sgd" in axes.get("client_optimizer", ()):
+        cleared.add("momentum")
+    return cleared
+
+
+def _defaults(names: Iterable[str]) -> dict[str, Any]:
+    return {name: _FIELDS[name].default for name in names}
+
+
+def _label(cell: Settings, name: str, axis: Sequence[Any]) -> Any:
+    """A cell's value as its name shows it. Objects of one name, like two tables, are numbered."""
+    value = getattr(cell, name)
+    if isinstance(value, fields.InMemory):
+        namesakes = [other for other in axis if str(other) == str(value)]
+        return value.strip("<>") + (f"-{namesakes.index(value) + 1}" if namesakes[1:] else "")
+    return value

@@ -1,10 +1,22 @@
-"""Whether a stored run is the one that some settings, data and model describe."""
+"""Whether a stored run is the one that some settings, data and model describe.
 
-from analysis.settings import Settings
+A run's identity is its data's hash, its model's hash and the settings that it uses.
+"""
+
+import contextlib
+import dataclasses
+
+from analysis.settings import Settings, describe
+from tasks.settings import READER_SETTINGS
 from tff_wide.errors import DamagedError, UserError
+from tff_wide.fields import Stored, stored
+from tff_wide.settings import ModelSettings
+from tff_wide.storage import files
 from tff_wide.storage.config import RunConfig
 from tff_wide.storage.manifest import MANIFEST
-from tff_wide.storage.run_folder import RunFolder
+from tff_wide.storage.run_folder import CONFIG, INITIAL_WEIGHTS, RunFolder
+
+RECORDS = ("kernel.json", "prediction.json")  # of the commands that store θ⁰ without a run
 
 
 def stored_config(folder: RunFolder) -> RunConfig | None:
@@ -16,7 +28,16 @@ def stored_config(folder: RunFolder) -> RunConfig | None:
 
 
 def check_resumable(settings: Settings, folder: RunFolder) -> RunConfig | None:
-    """The folder's config, or None if it is new or lost. Refuses settings that would change it."""
+    """`stored_config`, if training with these settings would change and replace nothing."""
+    config = check_same_run(settings, folder)
+    has_weights = (folder.path / INITIAL_WEIGHTS).exists()
+    if config is None and has_weights and not (folder.path / CONFIG).exists():
+        _require_same_start(settings, folder)
+    return config
+
+
+def check_same_run(settings: Settings, folder: RunFolder) -> RunConfig | None:
+    """`stored_config`, unless the folder holds a sweep or a run with other settings."""
     if (folder.path / MANIFEST).exists():
         raise UserError(f"{folder.path} holds a sweep. A run needs a folder of its own.")
     if (stored := stored_config(folder)) is None:
@@ -38,10 +59,47 @@ def require_unchanged(
     folder: RunFolder, stored: RunConfig | None, settings: Settings, **hashes: str | None
 ) -> None:
     """Refuses a `data_hash` or `model_hash` that is not the stored run's."""
-    for key, value in hashes.items():
-        flag = {"data_hash": "dataset", "model_hash": "model"}[key]
-        if stored and getattr(stored, key) != value:
-            raise UserError(
-                f"--{flag}={getattr(settings, flag)} has changed since {folder.path} was started. "
-                "Restore it, or choose another --output_dir."
+    for key, flag in (("data_hash", "dataset"), ("model_hash", "model")):
+        if stored and key in hashes and getattr(stored, key) != hashes[key]:
+            raise changed(flag, folder, stored, settings)
+
+
+def changed(flag: str, folder: RunFolder, config: RunConfig, settings: Settings) -> UserError:
+    """The refusal of a `dataset` or a `model` that is not the one of the run in `folder`."""
+    names = READER_SETTINGS if flag == "dataset" else ("model",)
+    spelled = "; ".join(describe(spelled_otherwise(settings, config, names)))
+    return UserError(
+        f"--{flag}={getattr(settings, flag)} has changed since {folder.path} was started"
+        f"{f' ({spelled})' if spelled else ''}. Restore it, or choose another --output_dir."
+    )
+
+
+def spelled_otherwise(
+    settings: Settings, config: RunConfig, names: tuple[str, ...]
+) -> dict[str, tuple[Stored, Stored]]:
+    """Those of the named settings whose text is not the config's, with both texts."""
+    pairs = {
+        name: (
+            stored(getattr(settings, name)),
+            config.settings.get(name, stored(getattr(Settings, name))),
+        )
+        for name in names
+    }
+    return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+
+
+def _require_same_start(settings: Settings, folder: RunFolder) -> None:
+    """A run may join a kernel or a prediction that has the same θ⁰, and no other weights."""
+    names = {field.name for field in dataclasses.fields(ModelSettings)} | {"classes"}
+    for record in RECORDS:
+        with contextlib.suppress(FileNotFoundError, DamagedError, KeyError):
+            content = files.read_json(folder.path / record)
+            there = RunConfig(
+                settings=content["settings"], width=None, parameters=None, data_hash=""
             )
+            if not names & settings.changes(there).keys():
+                return
+    raise UserError(
+        f"{folder.path} holds {INITIAL_WEIGHTS} of another model or seed, which this run would "
+        "replace. Choose another --output_dir."
+    )

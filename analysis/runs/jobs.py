@@ -14,8 +14,10 @@ from analysis.runs import training
 from analysis.runs.workers import Job, Request
 from analysis.settings import Settings
 from tasks.source import Source
+from tasks.task import load_task
 from tff_wide import machine
 from tff_wide.errors import BusyError, DivergedError, UserError
+from tff_wide.fields import InMemory
 from tff_wide.storage import files
 from tff_wide.storage.run_folder import ERROR, RunFolder
 from tff_wide.storage.status import State, Status
@@ -28,6 +30,11 @@ Work = Callable[[Source, Settings, Path], object]
 
 def pack(work: Work, source: Source, settings: Settings, folder: Path) -> Job:
     """A job that calls `work(source, settings, folder)` in a worker."""
+    held = {name: getattr(settings, name) for name in ("dataset", "test_dataset")}
+    # The source stands in for data in memory, which may be large or not pickle.
+    settings = settings.replace(
+        **{name: value.emptied() for name, value in held.items() if isinstance(value, InMemory)}
+    )
     try:
         pickled = cloudpickle.dumps((work, settings))
     except Exception as error:
@@ -57,6 +64,18 @@ def train_cell(source: Source, settings: Settings, path: Path) -> Status:
         folder.record_error(str(error))
         return Status(State.CRASHED, folder.status().round, str(error))
     return folder.outcome(settings.rounds)
+
+
+def hash_model(source: Source, settings: Settings, path: Path) -> set[str] | UserError:
+    """The hashes that a run of this model may hold, or why the model cannot be built."""
+    from tff_wide.models import assembly
+
+    try:
+        with machine.shared_by(1):
+            data = load_task(settings, source).data
+        return assembly.model_hashes(settings.at_finite_width(), data.input_shape, data.outputs)
+    except UserError as error:
+        return UserError(str(error))
 
 
 @contextlib.contextmanager

@@ -1,56 +1,108 @@
-"""`--dry_run`: what a run or a sweep would do."""
+"""`--dry_run`: what a run or a sweep would do, and what it would refuse."""
 
-import functools
+import logging
 import math
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from analysis.runs import checks
-from analysis.runs.dispatch import open_pool
-from analysis.runs.grid import Grid, cells_in
+from analysis.runs.dispatch import Pool, open_pool
+from analysis.runs.grid import Grid, idle_flags
+from analysis.runs.placement import cells_in
 from analysis.settings import Settings
+from tasks.source import Source
 from tasks.task import load_task
 from tff_wide import machine
+from tff_wide.errors import UserError
+from tff_wide.storage import manifest
+from tff_wide.storage.config import RunConfig
 from tff_wide.storage.run_folder import RunFolder
 
 if TYPE_CHECKING:
     import pandas as pd
 
+_LOG = logging.getLogger(__name__)
+
 
 def plan_sweep(
-    settings: Settings, root: Path, *, grid: Grid, seeds: int, workers: int
+    settings: Settings,
+    root: Path,
+    *,
+    grid: Grid,
+    seeds: int,
+    workers: int,
+    scheduler: str | None = None,
 ) -> "pd.DataFrame":
     """`plan_runs` for the cells that `sweep` would run with these arguments."""
-    cells = {
-        name: cell.replace(threads=cell.threads or machine.thread_share(workers))
-        for name, cell in cells_in(root, settings, grid, seeds).items()
-    }
-    return plan_runs(cells, root)
+    with open_pool(workers, scheduler), open_pool(1, None) as pool:
+        cells = {
+            name: cell.replace(threads=cell.threads or machine.thread_share(workers))
+            for name, cell in cells_in(root, settings, grid, seeds, pool).items()
+        }
+        manifest.read_manifest(root)
+        return _plan(cells, root, pool, checks.stored_runs(root))
 
 
 def plan_runs(cells: Mapping[str, Settings], root: Path) -> "pd.DataFrame":
-    """Each cell's state, parameters, peak memory in bytes and rough seconds left. Writes nothing.
+    """Each run's state, parameters, peak memory in bytes and rough seconds left. Writes nothing.
 
-    A cell that would be skipped has NaN seconds.
+    A run that would be skipped has NaN seconds, and `refusal` says why one would not start.
     """
+    for sentence in idle_flags(cells.values()):
+        _LOG.warning(sentence)
+    with open_pool(1, None) as pool:
+        return _plan(cells, root, pool, {})
+
+
+def _plan(
+    cells: Mapping[str, Settings], root: Path, pool: Pool, others: checks.Runs
+) -> "pd.DataFrame":
     import pandas as pd
 
-    from analysis import sizing
-
-    with open_pool(1, None) as pool:
-        checked, rows = checks.check_cells(cells, root, pool), []
-
-    @functools.cache
-    def estimate(cell: Settings) -> sizing.Estimate:
-        return sizing.estimate(load_task(cell, pool.sources.of(cell)))
-
+    for name in cells:
+        _require_writable(root / name)
+    checked = checks.Checks(pool).of(cells, root, others)
+    pool.close()
+    rows, sized = [], {}
     for name, cell in cells.items():
-        folder, state = RunFolder(root / name), checked[name].state
-        whole = estimate(cell.replace(seed=0))
-        left = math.nan if state in checks.SKIPPED else 1 - folder.reached() / cell.rounds
-        shown = "to extend" if state not in checks.SKIPPED and folder.is_whole() else state.value
-        rows.append(
-            {"cell": name, "state": shown, **whole._asdict(), "seconds": left * whole.seconds}
-        )
+        folder, (state, source) = RunFolder(root / name), checked[name]
+        stored = checks.identity.stored_config(folder)
+        if (kind := (cell.replace(seed=0), stored is None)) not in sized:
+            sized[kind] = _size(cell, source, stored)
+        row = {"cell": name, "state": state.value, **sized[kind]}
+        if state in checks.SKIPPED:
+            row |= {"seconds": math.nan, "refusal": ""}
+        else:
+            row["seconds"] *= 1 - folder.reached() / cell.rounds
+            row["state"] = "to extend" if folder.is_whole() else row["state"]
+        rows.append(row)
     return pd.DataFrame(rows)
+
+
+def _size(cell: Settings, source: Source, stored: RunConfig | None) -> dict[str, float | str]:
+    """The estimate as far as it can be made, and the first refusal that the run would meet."""
+    from analysis import sizing
+    from analysis.runs import probes
+    from tff_wide.models import assembly
+    from tff_wide.settings import FAMILIES
+
+    estimate, refusal = sizing.Estimate(0, 0, 0.0), ""
+    try:
+        task = load_task(cell, source)
+        estimate = sizing.estimate(task)
+        estimate = estimate._replace(memory=estimate.memory + probes.probe_memory(task))
+        sizing.require_run_fits(task)
+        machine.require_memory(estimate.memory, "Training with --probes", probes.REMEDY)
+        if cell.model not in FAMILIES:
+            assembly.assemble(task.settings.at_finite_width(), task.data, stored)
+    except UserError as error:
+        refusal = str(error)
+    return {**estimate._asdict(), "refusal": refusal}
+
+
+def _require_writable(path: Path) -> None:
+    existing = next(folder for folder in (path, *path.absolute().parents) if folder.exists())
+    if not (existing.is_dir() and os.access(existing, os.W_OK)):
+        raise UserError(f"Cannot use --output_dir: {existing} is no folder that can be written to.")

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import importlib
+import logging
 import os
 import pickle
 import queue
@@ -95,6 +96,7 @@ def _serve(parent: int) -> None:
     gc.disable()  # the libraries' objects are many and stay, so collections only waste time on them
     for module in ("analysis.runs.probes", "analysis.runs.jobs", "tff_wide.training.loop"):
         importlib.import_module(module)
+    logging.basicConfig(handlers=[logging.NullHandler()], force=True)  # until a cell has a log
     gc.freeze()
     gc.enable()
     server = _Server()

@@ -1,29 +1,20 @@
 """The data sets of a sweep's cells, each read once."""
 
-import functools
-
 from analysis.settings import Settings
+from tasks.settings import READER_SETTINGS
 from tasks.source import Source
 from tasks.task import read_source
-
-READER_SETTINGS = (
-    "dataset",
-    "data_dir",
-    "label_column",
-    "client_column",
-    "ignore_columns",
-    "decimal",
-    "sequences",
-)
 
 
 class Sources:
     def __init__(self) -> None:
-        self._read: dict[tuple[object, ...], Source] = {}
-        self.digest = functools.cache(Source.digest)
+        self._read: dict[tuple[object, ...], dict[str | None, Source]] = {}
 
-    def of(self, cell: Settings) -> Source:
+    def of(self, cell: Settings, data_hash: str | None = None) -> Source:
+        """The cell's data. With a stored run's hash, it is read as it was when that run began."""
         key = tuple(getattr(cell, name) for name in READER_SETTINGS)
-        if key not in self._read:
-            self._read[key] = read_source(cell)
-        return self._read[key]
+        readings = self._read.setdefault(key, {})
+        if data_hash not in readings:
+            source = read_source(cell)
+            readings[data_hash] = readings.setdefault(source.digest(), source)
+        return readings[data_hash]

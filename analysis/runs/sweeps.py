@@ -10,7 +10,8 @@ import tqdm
 
 from analysis.runs import checks, jobs
 from analysis.runs.dispatch import Pool, open_pool
-from analysis.runs.grid import Grid, cells_in
+from analysis.runs.grid import Grid
+from analysis.runs.placement import cells_in
 from analysis.runs.plans import plan_runs
 from analysis.runs.workers import Lost
 from analysis.settings import Settings
@@ -51,8 +52,8 @@ def sweep(
         Each cell's folder name and state: finished, diverged or crashed.
     """
     root = fields.folder(output_dir)
-    cells = cells_in(root, settings, grid or {}, seeds)
     with open_pool(workers, scheduler) as pool:
+        cells = cells_in(root, settings, {} if grid is None else grid, seeds, pool)
         states = run_cells(cells, root, pool, progress=progress, in_order=False)
     return {name: state.value for name, state in states.items()}
 
@@ -81,7 +82,7 @@ def run_cells(
     """
     deadline = math.inf if deadline is None else deadline
     pool.start(sum(checks.looks_unfinished(cell, root / name) for name, cell in cells.items()))
-    checked = checks.check_cells(cells, root, pool, deadline)
+    checked = checks.Checks(pool, deadline).of(cells, root, checks.stored_runs(root))
     states = {name: found.state for name, found in checked.items()}
     pending = {
         name: jobs.pack(jobs.train_cell, found.source, cells[name], root / name)
