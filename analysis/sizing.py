@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from analysis.settings import Settings
 from tasks.task import Task
-from tff_wide import machine
-from tff_wide.data import cohort
+from tff_wide import backend, limit, machine
+from tff_wide.data import cohort, step_counts
 from tff_wide.models import building, costs
 
 # A laptop's rates for each thread. They only have to give the order of magnitude.
@@ -25,27 +25,35 @@ class Estimate(NamedTuple):
 
 def estimate(task: Task[Settings]) -> Estimate:
     settings = task.settings
-    data = task.data.pooled() if settings.algorithm == "centralized" else task.data
-    sketch = building.sketch_model(settings, data.input_shape, data.outputs)
-    size = costs.model_size(sketch, data.input_shape)
+    data = task.data.pooled() if settings.method.pools else task.data
     clients = cohort(data, settings, 1)
-    steps = settings.rounds * settings.local_steps * len(clients)
+    if settings.infinite:  # one linear layer on the kernel's features
+        rank = min(settings.kernel_rank, len(data.x_train))
+        size = costs.ModelSize(rank * data.outputs, data.outputs, 2 * rank * data.outputs)
+        memory, flops = limit.memory(settings, data), 4 * len(data.x_train) * rank**2
+    else:
+        sketch = building.sketch_model(settings, data.input_shape, data.outputs)
+        size = costs.model_size(sketch, data.input_shape)
+        memory, flops = costs.training_memory(size, settings, data), 0
+    steps = settings.rounds * int(step_counts(data, settings)[clients].sum())
     evaluated = len(data.x_train) + (len(clients) + 1) * len(data.x_test)
-    flops = settings.rounds * costs.round_flops(size, settings, data, clients)
+    flops += settings.rounds * costs.round_flops(size, settings, data, clients)
     flops += (settings.rounds // settings.eval_every + 2) * evaluated * size.forward_flops
     seconds = flops / _FLOPS_PER_SECOND + steps * size.parameters / _PARAMETERS_PER_SECOND
     seconds = seconds / (settings.threads or machine.cores()) + steps / _STEPS_PER_SECOND
-    memory = costs.training_memory(size, settings, data)
     return Estimate(size.parameters, memory, seconds + _SET_UP_SECONDS)
 
 
 def require_run_fits(task: Task[Settings]) -> None:
-    settings = task.settings
-    machine.require_memory(
-        estimate(task).memory,
-        f"Training --model={settings.model} at --width_factor={settings.width_factor}",
-        "Lower --width_factor, --clients_per_round, --batch_size or --local_steps.",
-    )
+    """Refuses a run that is too large for the host or, where it trains on one, for the GPU."""
+    settings, needed = task.settings, estimate(task).memory
+    what = f"Training --model={settings.model} at --width_factor={settings.width_factor}"
+    remedy = "Lower --width_factor, --clients_per_round, --batch_size or --local_steps."
+    if settings.infinite:
+        remedy = "Lower --kernel_rank or --train_per_class."
+    machine.require_memory(needed, what, remedy)
+    if backend.device().startswith("GPU") or machine.gpus_are_left_to_workers():
+        machine.require_memory(needed, what, remedy, gpu=True)
 
 
 def require_kernels_fit(rows: int, columns: int, copies: int, remedy: str) -> None:

@@ -38,6 +38,10 @@ def main(values: flags.FlagValues) -> None:
         print("  at any width    unknown, as this model has no limit kernel")
     else:
         print(f"  at any width    {floor:.3g} (limit kernel; a lower τ or η₀ shrinks it)")
+        print(
+            "The figure for any width holds at a fixed η₀, so at the rate η₀/n. At a fixed rate η,"
+            "\nη₀ = ηn grows with the width, and the figure does not apply."
+        )
     print(f"Wrote prediction.csv and prediction.png in {folder}")
 
 

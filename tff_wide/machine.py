@@ -140,6 +140,10 @@ def leave_gpus_to_workers() -> None:
         _left_to_workers, os.environ[_VISIBLE] = found, "-1"
 
 
+def gpus_are_left_to_workers() -> bool:
+    return _left_to_workers is not None
+
+
 @contextlib.contextmanager
 def shared_by(workers: int, gpus: int = 1) -> Iterator[None]:
     """A scope whose memory checks leave room for `workers` such processes, on `gpus` GPUs."""

@@ -30,7 +30,7 @@ def expand(settings: Settings, grid: Grid, seeds: int) -> dict[str, Settings]:
         cleared = _of_other_cells(vars(settings) | changes, axes)
         cell = settings.replace(**changes | _defaults(cleared))
         made.append((cell, cell.ignored() | cleared))
-    unused_by_all = set.intersection(*(unused for _, unused in made))
+    unused_by_all = set.intersection(*(cell.ignored() for cell, _ in made))
     cells: dict[str, Settings] = {}
     for cell, unused in made:
         # A shared α stays, so that a table's rows can be told apart by it, and so does a setting

@@ -27,10 +27,7 @@ def cells_in(
     cells = grid.expand(settings, axes, seeds)
     for sentence in grid.idle_flags(cells.values(), axes.keys()):
         _LOG.warning(sentence)
-    runs = checks.stored_runs(root)
-    if not runs:
-        pool.start(len(cells))
-    return _place(cells, root, runs, checks.Checks(pool))
+    return _place(cells, root, checks.stored_runs(root), checks.Checks(pool))
 
 
 def _place(

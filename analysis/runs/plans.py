@@ -5,9 +5,9 @@ import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from analysis.runs import checks
+from analysis.runs import checks, identity
 from analysis.runs.dispatch import Pool, open_pool
 from analysis.runs.grid import Grid, idle_flags
 from analysis.runs.placement import cells_in
@@ -64,11 +64,11 @@ def _plan(
     for name in cells:
         _require_writable(root / name)
     checked = checks.Checks(pool).of(cells, root, others)
-    pool.close()
-    rows, sized = [], {}
+    rows = []
+    sized: dict[tuple[Settings, bool], dict[str, Any]] = {}
     for name, cell in cells.items():
         folder, (state, source) = RunFolder(root / name), checked[name]
-        stored = checks.identity.stored_config(folder)
+        stored = identity.stored_config(folder)
         if (kind := (cell.replace(seed=0), stored is None)) not in sized:
             sized[kind] = _size(cell, source, stored)
         row = {"cell": name, "state": state.value, **sized[kind]}
@@ -81,10 +81,9 @@ def _plan(
     return pd.DataFrame(rows)
 
 
-def _size(cell: Settings, source: Source, stored: RunConfig | None) -> dict[str, float | str]:
+def _size(cell: Settings, source: Source, stored: RunConfig | None) -> dict[str, Any]:
     """The estimate as far as it can be made, and the first refusal that the run would meet."""
     from analysis import sizing
-    from analysis.runs import probes
     from tff_wide.models import assembly
     from tff_wide.settings import FAMILIES
 
@@ -92,9 +91,7 @@ def _size(cell: Settings, source: Source, stored: RunConfig | None) -> dict[str,
     try:
         task = load_task(cell, source)
         estimate = sizing.estimate(task)
-        estimate = estimate._replace(memory=estimate.memory + probes.probe_memory(task))
         sizing.require_run_fits(task)
-        machine.require_memory(estimate.memory, "Training with --probes", probes.REMEDY)
         if cell.model not in FAMILIES:
             assembly.assemble(task.settings.at_finite_width(), task.data, stored)
     except UserError as error:

@@ -1,8 +1,6 @@
 """What the kernel at initialization says before any training: `kernel` and `predict`."""
 
-import contextlib
 import logging
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +9,12 @@ import pandas as pd
 
 from analysis import sizing
 from analysis.experiment import KERNELS, Experiment
-from analysis.runs.identity import check_resumable, require_unchanged
+from analysis.runs import outputs
 from analysis.settings import Settings
 from analysis.theory import analytic
 from analysis.theory.dynamics import apply_kernel, block_indices, rank_tolerance, rms
+from tff_wide.errors import UserError
 from tff_wide.storage import files
-from tff_wide.storage.run_folder import RunFolder
 
 _LOG = logging.getLogger(__name__)
 
@@ -27,10 +25,16 @@ def kernel(settings: Settings, output_dir: str | Path) -> dict[str, Any]:
     The result has `max_input_norm` (Assumption 3) and, under `kernels`, each kernel's
     `lambda_min` (Assumption 2), `lambda_max`, and the η₀ below which full-batch MSE descent is
     stable for the pooled data (`stable_eta0`) and for each client (`client_stable_eta0`).
+
+    Args:
+        settings: The model, the data and its split.
+        output_dir: A new folder, an earlier one of `kernel`, or that of a run of these settings.
     """
     from analysis.reporting import style
 
-    experiment = Experiment(settings)
+    _warn_of_idle(settings, read=("--probe_examples", "--probe_client"))
+    experiment = _experiment(settings)
+    folder = outputs.check(outputs.KERNEL, experiment, output_dir)
     data, indices = experiment.data, experiment.probe_indices()
     x, rows = data.x_train[indices], len(indices) * data.outputs
     sizing.require_kernels_fit(rows, rows, 6, "Take a fixed subset with --probe_examples.")
@@ -52,12 +56,9 @@ def kernel(settings: Settings, output_dir: str | Path) -> dict[str, Any]:
         "max_input_norm": float(norms.max()),
         "kernels": summaries,
     }
-    with _output(experiment, output_dir) as folder:
+    with outputs.writing(outputs.KERNEL, experiment, folder, summary):
         eigenvalues = {f"{kind}_eigenvalues": values for kind, values in spectra.items()}
         files.write_arrays(folder / "kernel.npz", **kernels, **eigenvalues, examples=indices)
-        files.write_json(
-            folder / "kernel.json", summary | {"settings": experiment.settings.resolved()}
-        )
         style.save(style.spectrum(spectra), folder / "spectrum")
     return summary
 
@@ -92,10 +93,17 @@ def predict(
 
     `local_step_error` is the RMS distance between FedAvg's and GD's training outputs under the
     chosen kernel, and `limit_local_step_error` under the limit kernel where there is one.
+
+    Args:
+        settings: A run of plain full-batch MSE FedAvg.
+        output_dir: A new folder, an earlier one of `predict`, or that of this run.
+        kernel: empirical, analytic or limit.
     """
     from analysis.reporting import style
 
-    experiment = Experiment(settings)
+    _warn_of_idle(settings)
+    experiment = _experiment(settings)
+    folder = outputs.check(outputs.PREDICTION, experiment, output_dir)
     table = predict_curves(experiment, kernel)
     if not analytic.obstacle(settings, limit=True):
         limit = table if kernel == "limit" else predict_curves(experiment, "limit")
@@ -107,12 +115,8 @@ def predict(
         _LOG.warning(
             "η₀ = %g is past the stable rate; `tff-wide kernel` gives it.", experiment.eta0
         )
-    with _output(experiment, output_dir) as folder:
+    with outputs.writing(outputs.PREDICTION, experiment, folder, {"kernel": kernel}):
         files.write_bytes(folder / "prediction.csv", table.to_csv(index=False).encode())
-        files.write_json(
-            folder / "prediction.json",
-            {"kernel": kernel, "settings": experiment.settings.resolved()},
-        )
         style.save(style.prediction(table), folder / "prediction")
     return table
 
@@ -155,13 +159,16 @@ def predict_curves(experiment: Experiment, kind: str) -> pd.DataFrame:
         return pd.DataFrame(map(row, filter(settings.evaluates, range(settings.rounds + 1))))
 
 
-@contextlib.contextmanager
-def _output(experiment: Experiment, output_dir: str | Path) -> Iterator[Path]:
-    """A locked folder with θ⁰ in it. It may be the folder of a run with the same settings."""
-    folder = RunFolder(output_dir)
-    with files.exclusive(folder.path):
-        stored = check_resumable(experiment.settings, folder)
-        require_unchanged(folder, stored, experiment.settings, **experiment.hashes())
-        initial = experiment.network.to_keras(experiment.initial_weights)
-        files.write_arrays(folder.path / "initial_weights.npz", *initial)
-        yield folder.path
+def _experiment(settings: Settings) -> Experiment:
+    if settings.infinite:
+        raise UserError(
+            "--width_factor=inf has no kernel of its own to describe. Give a finite width: the "
+            "limit kernel is computed beside that network's."
+        )
+    return Experiment(settings)
+
+
+def _warn_of_idle(settings: Settings, read: tuple[str, ...] = ()) -> None:
+    for sentence in settings.idle_flags():
+        if sentence.split()[0] not in read:
+            _LOG.warning(sentence)

@@ -9,11 +9,13 @@ from analysis.runs import grid as grids
 from analysis.runs.grid import Grid
 from analysis.runs.presets import MINI_MNIST, PRESETS
 from analysis.settings import Settings
-from tff_wide.algorithms import OPTION_NAMES
+from tff_wide.algorithms import FEDAVG, OPTION_NAMES
 from tff_wide.errors import UserError
+from tff_wide.storage.status import State
 
 _LOG = logging.getLogger(__name__)
-_RATES = {"learning_rate", "eta0"}
+_ALTERNATIVES = ({"learning_rate", "eta0"}, {"local_steps", "local_epochs"})
+_NEEDED_BY_OTHERS = {"dataset", "eta0"}  # by the flags of a table, and by --width_factor=inf
 _CHOOSE_DATA = {"dataset", "classes", "train_per_class", "test_per_class", "probe_examples"}
 
 
@@ -33,8 +35,8 @@ def make_sweep(values: Mapping[str, Any], folder: Path, grid: Grid, seeds: int) 
         name: [values[name]] for name in OPTION_NAMES if name in values and "algorithm" in grid
     }
     shared = {name: value for name, value in values.items() if name not in {*options, *grid}}
-    if grid.get("dataset"):  # the flags of a .csv need one
-        shared["dataset"] = grid["dataset"][0]
+    for name in _NEEDED_BY_OTHERS & grid.keys():
+        shared[name] = grid[name][0]
     sweep = Sweep(Settings(**shared), folder, {**options, **grid}, seeds)
     grids.expand(sweep.settings, sweep.grid, seeds)  # checks every cell
     return sweep
@@ -57,7 +59,7 @@ def preset_sweeps(
     sweeps = []
     for name, part in parts.items():
         values = _without(part.settings, {*changes, *grid})
-        axes = {key: axis for key, axis in part.grid.items() if key not in changes}
+        axes = _without(part.grid, set(changes))
         count = 1 if seeds is None and "seed" in grid else part.seeds if seeds is None else seeds
         sweep = make_sweep(
             values | dict(changes), root / name if in_subfolders else root, axes | dict(grid), count
@@ -76,19 +78,22 @@ def theory_settings(changes: Mapping[str, Any]) -> Settings:
 
 
 def _without(preset: Mapping[str, Any], given: set[str]) -> dict[str, Any]:
-    """The values of a preset that the user has not replaced. Either rate replaces both."""
-    replaced = given | _RATES if given & _RATES else given
+    """The values of a preset that the user has not replaced. Either of a pair replaces both."""
+    replaced = given.union(*(pair for pair in _ALTERNATIVES if pair & given))
     return {name: value for name, value in preset.items() if name not in replaced}
 
 
 def add_predictions(sweep: Sweep, states: Mapping[str, str]) -> None:
     """Stores the kernel's curves in each finished FedAvg run that the theory covers."""
-    from analysis.runs import predictions
+    from analysis.runs import dispatch, outputs, placement, predictions
 
-    cells = grids.place(grids.expand(sweep.settings, sweep.grid, sweep.seeds), sweep.folder)
+    with dispatch.open_pool(1, None) as pool:
+        cells = placement.cells_in(sweep.folder, sweep.settings, sweep.grid, sweep.seeds, pool)
     for name, cell in cells.items():
-        if cell.algorithm == "fedavg" and states[name] == "finished":
+        folder = sweep.folder / name
+        covered = cell.method is FEDAVG and not cell.infinite and states[name] == State.FINISHED
+        if covered and not outputs.has_prediction(folder):
             try:
-                predictions.predict(cell, sweep.folder / name)
+                predictions.predict(cell, folder)
             except UserError as error:
                 _LOG.warning("%s has no prediction. %s", name, error)

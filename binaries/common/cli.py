@@ -6,13 +6,14 @@ import io
 import logging
 import sys
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 from absl import app, flags
 
 from analysis.settings import NAMES, Settings
+from binaries.common import flag_files
 from tff_wide import fields
 from tff_wide.errors import DivergedError, UserError
 
@@ -71,19 +72,34 @@ def dry_run_flag(values: flags.FlagValues) -> None:
 
 def given_settings(values: flags.FlagValues) -> dict[str, Any]:
     """The settings that the command line or its flag files name."""
-    return {name: values[name].value for name in NAMES if values[name].present}
+    given = {name: values[name].value for name in NAMES if values[name].present}
+    refuse_both_lengths(given)
+    return given
+
+
+def refuse_both_lengths(given: Collection[str]) -> None:
+    """`Settings` cannot tell a default from the same value given, and the command line can."""
+    if {"local_steps", "local_epochs"} <= set(given):
+        raise UserError("--local_epochs and --local_steps both set a round's length. Give one.")
+
+
+def run_settings(values: flags.FlagValues) -> Settings:
+    """The settings of one run. Warns of an idle flag that was given its default value."""
+    given = given_settings(values)
+    settings = Settings(**given)
+    for sentence in settings.idle_defaults(given):
+        logging.getLogger("analysis").warning(sentence)
+    return settings
 
 
 def output_dir(values: flags.FlagValues) -> Path:
-    if not values.output_dir:
-        raise UserError("--output_dir must name a folder.")
-    return Path(values.output_dir).expanduser()
+    return fields.folder(values.output_dir)
 
 
 def _parse_and_run(
     work: Callable[[flags.FlagValues], None], values: flags.FlagValues, arguments: list[str]
 ) -> None:
-    if stray := values(["tff-wide", *arguments])[1:]:
+    if stray := values(["tff-wide", *flag_files.expanded(arguments)])[1:]:
         raise UserError(f"{stray[0]!r} is not a flag. Write flags as --name=value.")
     for package in ("analysis", "tasks", "tff_wide"):
         logger = logging.getLogger(package)

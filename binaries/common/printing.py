@@ -1,8 +1,10 @@
 """Plans and reports as terminal text."""
 
 import textwrap
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from tff_wide.errors import UserError
 from tff_wide.machine import cores, format_bytes, memory_limit
 
 if TYPE_CHECKING:
@@ -12,15 +14,30 @@ if TYPE_CHECKING:
 
 
 def plan(cells: "pd.DataFrame", workers: int) -> None:
+    plans([cells], workers)
+
+
+def plans(tables: Sequence["pd.DataFrame"], workers: int) -> None:
+    """Prints what `plan_runs` gave. If no run with work left would start, that is an error."""
+    refusals = [refusal for cells in tables for refusal in _plan(cells, workers)]
+    if refusals and all(refusals):
+        raise UserError(refusals[0])
+
+
+def _plan(cells: "pd.DataFrame", workers: int) -> list[str]:
+    """Prints a plan, and returns for each run with work left its refusal, or no text."""
     formats = {"parameters": "{:,}".format, "memory": format_bytes, "seconds": _duration}
-    header = [*cells.columns[:-1], "time"]
-    print(cells.to_string(index=False, formatters=formats, header=header, na_rep="-"))
-    left, limit = cells.dropna(), memory_limit()
-    fitting = left[left["memory"] <= limit]
+    shown = cells.drop(columns="refusal")
+    header = [*shown.columns[:-1], "time"]
+    print(shown.to_string(index=False, formatters=formats, header=header, na_rep="-"))
+    left, limit = cells.dropna(subset="seconds"), memory_limit()
+    fitting = left[left["refusal"] == ""]
     seconds = max([fitting["seconds"].sum() / min(workers, cores()), *fitting["seconds"]])
     print(f"{len(left)} of {len(cells)} to run, in roughly {_duration(seconds)} on this machine.")
     if refused := len(left) - len(fitting):
-        print(f"{refused} would be refused: the memory limit is {format_bytes(limit)}.")
+        print(f"{refused} would be refused:")
+        for refusal in left["refusal"].drop(fitting.index).unique():
+            print(_item(refusal))
     together = fitting["memory"].nlargest(workers).cumsum()
     if (together > limit).any():
         print(
@@ -28,6 +45,7 @@ def plan(cells: "pd.DataFrame", workers: int) -> None:
             f"at once, and the limit is {format_bytes(limit)}. "
             f"Use --workers={(together <= limit).sum()}."
         )
+    return list(left["refusal"])
 
 
 def report(result: "Report") -> None:
@@ -35,8 +53,12 @@ def report(result: "Report") -> None:
         print(f"\n{result.gaps}")
     print()
     for sentence in result.findings:
-        print(textwrap.fill(f"- {sentence}", 100, subsequent_indent="  ", break_on_hyphens=False))
+        print(_item(sentence))
     print(f"\nReport: {result.path}\nFigures (PNG, PDF) and tables (CSV) are beside it.")
+
+
+def _item(sentence: str) -> str:
+    return textwrap.fill(f"- {sentence}", 100, subsequent_indent="  ", break_on_hyphens=False)
 
 
 def _duration(seconds: float) -> str:

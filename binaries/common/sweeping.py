@@ -1,5 +1,6 @@
 """What `sweep` and the preset binaries share: their flags, and running and printing sweeps."""
 
+import logging
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,7 +9,9 @@ from absl import flags
 
 import analysis
 from analysis.runs import reproduction
+from analysis.runs.grid import expand, idle_flags
 from analysis.runs.presets import PRESETS
+from analysis.settings import Settings
 from binaries.common import cli, printing
 from tff_wide import machine
 from tff_wide.errors import UserError
@@ -35,8 +38,9 @@ def grid(values: flags.FlagValues) -> dict[str, list[str]]:
             raise UserError(f"--grid must look like width_factor=1,2,4, not {entry!r}.")
         if name in axes or name in cli.given_settings(values):
             raise UserError(f"--grid={entry} sets {name}, which another flag sets too.")
-        is_list = name in ("classes", "probes", "ignore_columns")
+        is_list = isinstance(getattr(Settings, name, None), tuple)
         axes[name] = [item.replace("+", ",") for item in items] if is_list else items
+    cli.refuse_both_lengths({*axes, *cli.given_settings(values)})
     return axes
 
 
@@ -65,14 +69,18 @@ def preset_binary(name: str, description: str) -> cli.Main:
 def run(sweeps: Sequence[reproduction.Sweep], root: Path, values: flags.FlagValues) -> None:
     """Runs the sweeps and reports on `root`. Exits with status 1 if a cell did not finish."""
     workers = values.workers or 1
+    machine.leave_gpus_to_workers()
+    cells = [c for s in sweeps for c in expand(s.settings, s.grid, s.seeds).values()]
+    for sentence in idle_flags(cells, cli.given_settings(values)):
+        logging.getLogger("analysis").warning(sentence)
     if values.dry_run:
         from analysis.runs.plans import plan_sweep
 
-        for sweep in sweeps:
-            cells = plan_sweep(
-                sweep.settings, sweep.folder, grid=sweep.grid, seeds=sweep.seeds, workers=workers
-            )
-            printing.plan(cells, workers)
+        options = {"workers": workers, "scheduler": values.scheduler}
+        plans = [
+            plan_sweep(s.settings, s.folder, grid=s.grid, seeds=s.seeds, **options) for s in sweeps
+        ]
+        printing.plans(plans, workers)
         return
     failed = 0
     for sweep in sweeps:

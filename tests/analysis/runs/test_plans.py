@@ -58,6 +58,7 @@ def test_a_plan_says_how_many_workers_fit(workers, time, advice, monkeypatch, ca
         "parameters": 1,
         "memory": [9e9, 3e9, 5e9, 5e9, 11e9],  # the first is done, and the last is refused
         "seconds": [math.nan, 10, 30, 50, 1000],
+        "refusal": ["", "", "", "", "It needs too much."],
     }
     printing.plan(pd.DataFrame(cells), workers)
     printed = capsys.readouterr().out
