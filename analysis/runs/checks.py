@@ -109,8 +109,12 @@ class Checks:
             job = jobs.pack(jobs.hash_model, source, cell.as_in(stored), path)
             for _, answer in list(self._pool.run({path.name: job}, self._deadline)):
                 if isinstance(answer, Lost | UserError):
-                    reason = answer.reason.partition("\n")[0] if isinstance(answer, Lost) else answer
-                    raise UserError(f"--model={cell.model} cannot be compared with {path}: {reason}")
+                    reason = (
+                        answer.reason.partition("\n")[0] if isinstance(answer, Lost) else answer
+                    )
+                    raise UserError(
+                        f"--model={cell.model} cannot be compared with {path}: {reason}"
+                    )
                 self._pool.known[key] = isinstance(answer, set) and stored.model_hash in answer
         return bool(self._pool.known.get(key, True))  # past the deadline, nothing is run anyway
 

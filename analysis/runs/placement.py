@@ -45,7 +45,7 @@ def _place(
             for path in sorted(candidates, key=lambda path: path.name != name)
             if not cell.changes(runs[path]) and not compare.changed(cell, path, runs[path])
         )
-        placed[next(matches, None) or _free_name(name, cell, root, runs)] = cell
+        placed[next(matches, "") or _free_name(name, cell, root, runs)] = cell
     return placed
 
 

@@ -17,6 +17,9 @@ MAY_BE_ZERO = {
     "batch_size",
     "weight_decay",
     "probe_client",
+    "momentum",
+    "test_seed",
+    "validation_fraction",
 }
 
 

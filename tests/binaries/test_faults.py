@@ -1,21 +1,34 @@
-import concurrent.futures
 import contextlib
+import json
 import os
 import random
 import signal
+import subprocess
+import sys
 import time
 
 import psutil
 import pytest
 
 from analysis import Settings
-from analysis.runs import workers
 from tests.helpers import all_gone, command, results_of, started, wait_until
 from tff_wide.storage.run_folder import RunFolder
 
+# Starts `train` in a new process for each line, without the import's seconds.
+FORKING = """
+import json, os, sys
+import analysis.runs.probes, tff_wide.training.loop
+for line in sys.stdin:
+    settings, folder = json.loads(line)
+    if (child := os.fork()) == 0:
+        analysis.train(analysis.Settings(**settings), folder)
+        os._exit(0)
+    print(child, flush=True)
+    print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+"""
+
 
 def test_twenty_kills_at_random_moments_change_nothing(tmp_path):
-    """A sweep's worker starts `train` in a new process each time, without the import's seconds."""
     settings = Settings(
         model="cnn",  # on digits, whose flat background makes ties in pooling
         width_factor=1,
@@ -33,24 +46,27 @@ def test_twenty_kills_at_random_moments_change_nothing(tmp_path):
         checkpoint_every=2,
     )
     killed, rng, rounds = RunFolder(tmp_path / "killed"), random.Random(0), []
-    with (
-        concurrent.futures.ThreadPoolExecutor() as pool,
-        contextlib.closing(workers.Worker()) as worker,
-    ):
-        process = psutil.Process(worker._process.pid)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", FORKING], **pipes) as server:
+
+        def start(folder):
+            print(json.dumps([vars(settings), str(folder)]), file=server.stdin, flush=True)
+            return psutil.Process(int(server.stdout.readline()))
+
         for attempt in range(20):
-            reached = killed.status().round
-            running = pool.submit(worker.run, workers.job(settings, killed.path))
-            (cell,) = wait_until(process.children)
-            if attempt % 2:  # during training; the others are during set-up and restoring
-                wait_until(lambda reached=reached: killed.status().round > reached)
-            time.sleep(rng.uniform(0, 0.1 if attempt % 2 else 1.2))
-            cell.kill()
-            assert running.result()
+            reached, run = killed.status().round, start(killed.path)
+            try:
+                if attempt % 2:  # during training; the others are during set-up and restoring
+                    wait_until(lambda reached=reached: killed.status().round > reached)
+                time.sleep(rng.uniform(0, 0.1 if attempt % 2 else 1.2))
+            finally:
+                run.kill()
+            assert int(server.stdout.readline()) == -signal.SIGKILL
             rounds.append(killed.status().round)
         settings = settings.replace(rounds=killed.reached() + 5)
         for name in ("killed", "whole"):
-            assert worker.run(workers.job(settings, tmp_path / name))
+            start(tmp_path / name)
+            assert int(server.stdout.readline()) == 0
     assert len(set(rounds)) >= 10 and killed.is_whole()
     assert results_of(killed.path) == results_of(tmp_path / "whole")
 
