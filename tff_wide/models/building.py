@@ -80,7 +80,7 @@ def count_outputs(model: tf.keras.Model, input_shape: tuple[int, ...]) -> int:
     outputs = model.outputs if model._is_graph_network else None
     if not outputs or outputs[0].shape[-1] is None:
         outputs = tf.nest.flatten(model(tf.keras.Input(input_shape, dtype=model.dtype)))
-    return outputs[0].shape[-1]
+    return 1 if outputs[0].shape.rank == 1 else outputs[0].shape[-1]
 
 
 def initialize(maps: Sequence[LinearMap], settings: ModelSettings, width: int) -> None:
@@ -119,6 +119,10 @@ def _users_model(
     if not isinstance(model, tf.keras.Model):
         raise TypeError(f"it returned a {type(model).__name__}, not a tf.keras.Model")
     model(tf.keras.Input(input_shape))  # builds a model that declares no input
+    for layer in all_layers(model):
+        # Under @tf.function a layer would go on reading the variables of its first trace.
+        if plain := getattr(type(layer).call, "python_function", None):
+            vars(layer)["call"] = plain.__get__(layer)
     return model
 
 

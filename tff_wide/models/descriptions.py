@@ -18,7 +18,6 @@ _LIBRARIES = {"keras", "tf_keras", "tensorflow", "numpy", "scipy", *sys.stdlib_m
 # Names are numbered by Keras; the others follow the run's settings, the device or the version.
 _IGNORED_OPTIONS = {"self", "name", "dtype", "dynamic", "fused", "rng_type", "weights"}
 _NAMES = {"LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "STORE_ATTR"}
-_CONSTANTS = {"LOAD_CONST", "RETURN_CONST", "KW_NAMES", "LOAD_SMALL_INT"}
 _ABSENT = object()
 
 
@@ -171,29 +170,26 @@ def _words(codes: list[CodeType]) -> list[list[str]]:
     """The names, constants and operators of some code, in the order of its source.
 
     Bytecode differs between Python versions, and a notebook's function may have no source. These
-    words are the same everywhere. Keyword names have no fixed place, so they stand apart.
+    words are the same everywhere. Text and keyword names have no fixed place, so they stand apart.
     """
-    placed, keywords = set(), set()
-    for i in (i for code in codes for i in dis.get_instructions(code)):
-        if i.opname in _CONSTANTS and isinstance(i.argval, tuple | frozenset):
-            items = sorted(map(repr, i.argval)) if isinstance(i.argval, frozenset) else i.argval
-            keywords.add(repr(items))
-        elif word := _word(i):
-            end = i.positions or dis.Positions()
-            placed.add((end.end_lineno or 0, end.end_col_offset or 0, word))
-    return [[word for *_, word in sorted(placed)], sorted(keywords)]
+    placed, apart = set(), set()
+    for code in codes:
+        for i in dis.get_instructions(code):
+            constant = code.co_consts[i.arg or 0] if i.opcode in dis.hasconst else None
+            if isinstance(constant, str | tuple):
+                apart.add(repr(constant))
+            elif isinstance(constant, frozenset):
+                apart.add(repr(sorted(map(repr, constant))))
+            elif word := repr(constant) if isinstance(constant, numbers.Number) else _word(i):
+                end = i.positions or dis.Positions()
+                placed.add((end.end_lineno or 0, end.end_col_offset or 0, word))
+    return [[word for *_, word in sorted(placed)], sorted(apart)]
 
 
 def _word(i: dis.Instruction) -> str | None:
     if i.opname in _NAMES or i.opname == "COMPARE_OP":
         return i.argval
-    if i.opname == "BINARY_OP":
-        return i.argrepr
-    if i.opname == "UNARY_NEGATIVE":
-        return "-"
-    if i.opname in _CONSTANTS and not (i.argval is None or isinstance(i.argval, CodeType)):
-        return repr(i.argval)
-    return None
+    return {"BINARY_OP": i.argrepr, "UNARY_NEGATIVE": "-"}.get(i.opname)
 
 
 def _array(array: np.ndarray) -> object:

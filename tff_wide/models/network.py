@@ -182,7 +182,7 @@ class Network:
         if self.head is Head.ACTIVATION and tf.executing_eagerly():
             return _in_graph(self.predict, weights, tf.cast(x, self.dtype))
         with self._holding(weights):
-            return self._finish(self.model(x, training=False))
+            return self._finish(self._call(x, training=False))
 
     def train(self, weights: Weights, x: tf.Tensor, seed: tf.Tensor) -> tuple[tf.Tensor, Tensors]:
         """f(x, θ) in training mode, and the new statistics. `seed` is two int64s, for dropout."""
@@ -203,8 +203,15 @@ class Network:
                 stack.enter_context(
                     swapped(layer, _assign_new_value=assign, _assign_moving_average=average)
                 )
-            outputs = self.model(x, training=True)
+            outputs = self._call(x, training=True)
         return self._finish(outputs), tuple(statistics)
+
+    def _call(self, x: tf.Tensor, training: bool) -> tf.Tensor:
+        """A lone output comes out of its dict or list, and one number for each example is a column."""
+        outputs = tf.nest.flatten(self.model(x, training=training))
+        if len(outputs) > 1:
+            return outputs
+        return tf.reshape(outputs[0], [-1, 1]) if outputs[0].shape.rank == 1 else outputs[0]
 
     def _finish(self, outputs: tf.Tensor) -> tf.Tensor:
         return heads.logits(self.head, outputs) if self.head else outputs
@@ -214,7 +221,7 @@ class Network:
 
         def call(theta: Tensors, x: tf.Tensor) -> tf.Tensor:
             with self._holding(weights._replace(trainable=theta)):
-                return self.model(x, training=False)
+                return self._call(x, training=False)
 
         specs = self.spec.trainable, self.input_spec
         function = tf.function(call, autograph=False).get_concrete_function(*specs)
@@ -244,6 +251,10 @@ class Network:
                         held[name] = [replace(item) for item in value]
                 if noise.has_generator(layer):
                     held["_random_generator"] = generator
+                if isinstance(layer, tf.keras.layers.LayerNormalization):
+                    # Fused, it has a channel for each example. oneDNN's kernel keeps that count
+                    # between calls, so clients with unequal batches would corrupt its memory.
+                    held["_fused"] = False
                 if layer in self._convolutions:
                     held["convolution_op"] = self._convolutions[layer]
                 stack.enter_context(swapped(layer, **held))

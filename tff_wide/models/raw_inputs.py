@@ -34,8 +34,9 @@ def require_unscaled(network: Network, scaling: str) -> None:
     if scaling == "none":
         return
     if layer := _reader_of_raw_values(network) or _clipper(network, scaling):
+        part = f": the layer {layer.name!r} ({type(layer).__name__})"
         raise UserError(
-            f"--model: the layer {layer.name!r} ({type(layer).__name__}) expects raw inputs, such "
+            f"--model{'' if layer is network.model else part} expects raw inputs, such "
             f"as token ids or values that it preprocesses itself, and --input_scaling={scaling} "
             "would change them. Give --input_scaling=none, or take the preprocessing out."
         )

@@ -90,7 +90,7 @@ def test_a_sketch_has_the_hash_of_its_model():
 def test_the_hash_is_the_same_under_every_python_and_keras():
     assert (
         digest(user_models.assorted)
-        == "3debef1dd07ca3ff6052c1c62a36515dc59bf139bb7d2a1688048af5fb4903fc"
+        == "f72e054eaf3ef9efff0b4080790a58ee7f0d794c7706d4fd5b910b1dc6a43595"
     )
 
 

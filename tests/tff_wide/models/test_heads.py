@@ -19,7 +19,7 @@ def ending(*make, units=3, activation=None):
 
 def operation(k, shape, outputs):
     body = ending()(k, shape, outputs)
-    return tf.keras.Model(body.input, tf.nn.softmax(body.output))
+    return tf.keras.Model(body.input, {"scores": tf.nn.softmax(body.output)})
 
 
 class Subclassed(tf.keras.Model):
@@ -27,6 +27,7 @@ class Subclassed(tf.keras.Model):
         super().__init__()
         self.body = ending()(k, shape, outputs)
 
+    @tf.function
     def call(self, x):
         return tf.math.sigmoid(self.body(x))
 
@@ -95,6 +96,16 @@ def test_one_unit_trains_as_binary_cross_entropy(activation):
     logits = network.predict(network.initial_weights(), data.x_train)
     np.testing.assert_allclose(scipy.special.softmax(logits, axis=1)[:, 1], p, rtol=1e-12)
     assert (network.outputs, network.width) == (2, 4)
+
+
+def test_one_unit_may_be_squeezed():
+    data = random_data(outputs=2)
+    squeezed, column = (
+        network_of(ending(*last, units=1, activation="sigmoid"), data)
+        for last in ([lambda: layers.Reshape(())], [])
+    )
+    weights = column.initial_weights()
+    assert np.array_equal(*(n.predict(weights, data.x_test) for n in (squeezed, column)))
 
 
 def test_one_unit_is_refused_where_it_cannot_serve():

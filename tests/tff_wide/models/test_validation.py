@@ -134,6 +134,15 @@ def test_a_model_with_augmentation_trains():
     assert 0 < np.abs(theta - flat(network.model.get_weights())).max() < 10
 
 
+def test_layer_normalization_avoids_the_kernel_that_is_not_thread_safe():
+    model = before_head(lambda k: [layers.LayerNormalization()])
+    data = dataclasses.replace(IMAGES, y_train=IMAGES.y_train.astype("float32"))
+    network, x = network_of(model, data, dtype="float32"), data.x_test.astype("float32")
+    assert not any("FusedBatchNorm" in kind for kind in network.traced_operations())
+    outputs = network.predict(network.initial_weights(), x)
+    np.testing.assert_allclose(outputs, network.model(x), atol=1e-5)
+
+
 def test_loops_are_found_with_their_layer():
     model = before_head(lambda k: [layers.SimpleRNN(2, name="loop")])
     network = network_of(model, random_data((3, 2)))
