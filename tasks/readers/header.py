@@ -71,7 +71,9 @@ def _with_given_names(
         _LOG.info("%s: --column_names replaces the header in row %d.", where, header.line)
         skipped = header.line
     else:
-        titles = itertools.takewhile(sample.is_title, above)
+        titles = itertools.takewhile(
+            lambda row: sample.is_title(row) and not any(map(numerals.is_number, row.cells)), above
+        )
         skipped = max((row.line for row in titles), default=0)
     if not sample.filled <= len(names) <= sample.width:
         raise UserError(
@@ -141,7 +143,7 @@ class _Sample:
                 else self._recurs(row, position)
             ):
                 like_data += 1
-            elif position in self.numeric or not self.numeric:
+            elif position in self.numeric or position >= self.width or not self.numeric:
                 like_names += 1
         return like_data >= max(like_names, 2 if self.is_title(row) else 1)
 
@@ -177,7 +179,8 @@ class _Sample:
 
     def _recurs(self, row: Row, position: int) -> bool:
         cell = row.cells[position : position + 1]
-        others = (other.cells for other in self.rows if other.cells != row.cells)
+        end = filled(row.cells)  # a repeat of the whole row may be one of the header
+        others = (other.cells for other in self.rows if other.cells[:end] != row.cells[:end])
         return any(cells[position : position + 1] == cell for cells in others)
 
     def _is_header_of_numbers(self, row: Row) -> bool:

@@ -38,7 +38,7 @@ def read_objects(train: object, test: object, settings: TaskSettings) -> Source:
     elif isinstance(train, Mapping) and test is None:
         _warn_of_idle(settings, TABLE_SETTINGS, "a dict of arrays")
         return _from_dict(train, "The dict of arrays", settings)
-    kinds = " with a ".join(type(part).__name__ for part in given if part is not None)
+    kinds = " with a ".join(type(part).__name__ for part in given[: 1 if test is None else 2])
     raise UserError(
         "--dataset takes a DataFrame, a dict with the arrays x_train and y_train, a ClientData, "
         f"or a (train, test) pair of DataFrames or of ClientData. It cannot read a {kinds}."

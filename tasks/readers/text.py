@@ -1,6 +1,7 @@
 """A file's bytes as text."""
 
 import gzip
+import math
 import zlib
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import charset_normalizer
 from tff_wide import machine
 from tff_wide.errors import UserError
 
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # in order of preference: nearly all bytes are cp1252
 _MEMORY_PER_BYTE = 8  # as bytes, as text, as cells and as numbers
 _BLOCK_BYTES = 2**24
 
@@ -23,9 +24,11 @@ def read_text(path: Path, encoding: str | None) -> str:
         except UnicodeError as error:
             raise UserError(f"{path} is not text in --encoding={encoding}: {error}.") from error
     else:
-        match = charset_normalizer.from_bytes(
-            raw, cp_isolation=_ENCODINGS, threshold=1.0, preemptive_behaviour=False
-        ).best()
+        # No threshold, as a table of codes and symbols is rightly unlike any language.
+        matches = charset_normalizer.from_bytes(
+            raw, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+        )
+        match = min(matches, key=lambda found: _ENCODINGS.index(found.encoding), default=None)
         text = "\0" if match is None else str(match)
     if "\0" in text:
         raise UserError(

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from tasks.partitions import partition
 
-SCHEMES = ["iid", "dirichlet", "dirichlet_per_client", "class_exclusive"]
+SCHEMES = ["iid", "dirichlet", "dirichlet_per_client", "shards", "class_exclusive"]
 LABELS = np.arange(5000) % 10
 
 

@@ -1,3 +1,6 @@
+import http.server
+import threading
+
 import numpy as np
 import pytest
 
@@ -134,5 +137,20 @@ def test_a_tfds_set_is_decoded_and_then_read_from_its_cache(tmp_path, monkeypatc
     source = public.load_tfds("tiny_images", str(tmp_path))
     assert np.array_equal(source.x_train, images[source.y_train])
     assert sorted(source.y_test) == [6, 7]
+    (cache,) = (tmp_path / "tff_wide").glob("*.npz")
+    whole = cache.read_bytes()
+    for length in (0, len(whole) // 2):
+        cache.write_bytes(whole[:length])
+        assert public.load_tfds("tiny_images", str(tmp_path)).digest() == source.digest()
     monkeypatch.setattr(public, "_prepared_builder", None)
     assert public.load_tfds("tiny_images", str(tmp_path)).digest() == source.digest()
+
+
+def test_any_reply_counts_as_an_answer_and_silence_does_not(monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with http.server.HTTPServer(("127.0.0.1", 0), http.server.BaseHTTPRequestHandler) as server:
+        url = f"http://127.0.0.1:{server.server_port}/file"
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        assert public._answers(url)  # with the status 501
+        monkeypatch.setattr(public, "_NETWORK_SECONDS", 0.1)
+        assert not public._answers(url)
