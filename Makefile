@@ -1,8 +1,12 @@
 # `make demo` and `make test` each do all set-up first.
 UV := $(or $(shell command -v uv),.tools/bin/uv)
-BIN := .venv/bin
+# TensorFlow Federated installs only on Linux x86-64. Elsewhere, the portable stack is the default.
+ENV := $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),.venv,.venv-portable)
+BIN := $(ENV)/bin
+NUMERICAL := tests/tff_wide tests/analysis/theory tests/analysis/runs/test_limits.py \
+  tests/analysis/runs/test_trained.py tests/tasks tests/release/test_format_1.py tests/test_stacks.py
 
-.PHONY: demo test check setup benchmark lock platform
+.PHONY: demo test test-portable check setup benchmark lock
 
 demo: setup
 	$(BIN)/tff-wide demo
@@ -10,35 +14,41 @@ demo: setup
 test: setup
 	$(BIN)/pytest -n 2
 
+# The numerical tests on the portable stack, and each stack's run folders on the other.
+test-portable: .venv/installed .venv-portable/installed
+	REFERENCE_PYTHON=$(CURDIR)/.venv/bin/python .venv-portable/bin/pytest -n 2 $(NUMERICAL)
+
 check: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-# TORCH=/path/to/python adds the PyTorch loop, from an environment of its own.
+# TORCH and JAX name a Python that has each, and add their loops.
 benchmark: setup
-	$(BIN)/python -m benchmarks.compare $(if $(TORCH),--torch_python=$(TORCH))
+	$(BIN)/python -m benchmarks.compare $(if $(TORCH),--torch_python=$(TORCH)) $(if $(JAX),--jax_python=$(JAX))
 	$(BIN)/python -m benchmarks.kernels
 
-setup: .venv/installed
-
-platform:
-	@[ "$$(uname -sm)" = "Linux x86_64" ] || { \
-	  echo "tff-wide supports Linux on x86-64 with Python 3.11, as TensorFlow Federated limits it; this is $$(uname -sm)." >&2; exit 1; }
+setup: $(ENV)/installed
 
 # pip's --target needs no python3-venv and touches nothing outside this folder.
-.tools/bin/uv: | platform
+.tools/bin/uv:
 	python3 -m pip install --quiet --target .tools uv || \
 	  { python3 -m venv .tools && .tools/bin/pip install --quiet uv; } || \
 	  { echo "Set-up needs uv, or a python3 with pip or venv to install it." >&2; exit 1; }
 
 # The lock is complete, and --no-deps lets its jaxlib stand in for the one that TFF pins.
-.venv/installed: requirements.lock pyproject.toml | platform $(UV)
+.venv/installed: requirements.lock pyproject.toml | $(UV)
 	$(UV) venv --quiet --allow-existing --python 3.11 .venv
 	$(UV) pip install --quiet --python .venv --no-deps --compile-bytecode -r requirements.lock -e .
 	touch $@
 
+.venv-portable/installed: requirements-portable.lock pyproject.toml | $(UV)
+	$(UV) venv --quiet --allow-existing --python 3.12 .venv-portable
+	$(UV) pip install --quiet --python .venv-portable --compile-bytecode -r requirements-portable.lock -e .
+	touch $@
+
+COMPILE = $(UV) pip compile --quiet pyproject.toml --extra dask --group dev --no-header --no-annotate
 lock: | $(UV)
-	$(UV) pip compile --quiet pyproject.toml --extra dask --group dev --overrides overrides.txt \
-	  --python-version 3.11 --no-header --no-annotate --output-file requirements.lock
+	$(COMPILE) --python-version 3.11 --overrides overrides.txt --output-file requirements.lock
+	$(COMPILE) --python-version 3.12 --output-file requirements-portable.lock

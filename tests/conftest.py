@@ -1,3 +1,4 @@
+import importlib.util
 import os
 
 import hypothesis
@@ -9,6 +10,11 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=40
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("tff") and not importlib.util.find_spec("tensorflow_federated"):
+        pytest.skip("needs TensorFlow Federated")
 
 
 @pytest.fixture(scope="session")

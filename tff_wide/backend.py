@@ -1,4 +1,4 @@
-"""Imports TensorFlow and TFF quietly, and sets up their threads and devices."""
+"""Imports TensorFlow and the federated language quietly, and sets up their threads and devices."""
 
 import contextlib
 import functools
@@ -10,26 +10,29 @@ import warnings
 
 from tff_wide import machine
 
-machine.require_supported_platform()
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 # TensorFlow leaves oneDNN off without AVX-512, where it still makes convolutions far faster.
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 # Imported inside absl's app.run, TensorFlow makes its context before it turns eager mode on.
 os.environ.setdefault("TF2_BEHAVIOR", "1")
+# Whatever first touches a GPU would otherwise take all of its memory.
+os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+# Room to keep the kernels that the driver compiles for a GPU that is newer than TensorFlow.
+os.environ.setdefault("CUDA_CACHE_MAXSIZE", str(2**32))
 warnings.filterwarnings("ignore", "pkg_resources is deprecated")
 
-import tensorflow as tf  # noqa: E402
-import tensorflow_federated as tff  # noqa: E402
+from tff_wide import stack  # noqa: E402
+from tff_wide.stack import tf, tff  # noqa: E402
 
-__all__ = ["configure", "device", "parallelism", "tf", "tff", "versions"]
-_PACKAGES = ("tff-wide", "tensorflow", "tensorflow-federated", "keras", "numpy")
+__all__ = ["configure", "device", "parallelism", "stack", "tf", "tff", "versions"]
+_LOG = logging.getLogger(__name__)
 
 tf.get_logger().setLevel(logging.ERROR)
 
 
 def configure(threads: int | None, per_operation: int | None = None) -> tuple[int, int]:
-    """Asks for a thread count (default: every core) and for GPU memory growth.
+    """Asks for a thread count (default: every core), and sets up the GPU if there is one.
 
     The first request in a process is the one that holds.
 
@@ -41,9 +44,43 @@ def configure(threads: int | None, per_operation: int | None = None) -> tuple[in
         if not threading.get_inter_op_parallelism_threads():
             threading.set_inter_op_parallelism_threads(threads)
             threading.set_intra_op_parallelism_threads(per_operation or threads)
-        for gpu in tf.config.list_physical_devices("GPU"):
-            tf.config.experimental.set_memory_growth(gpu, True)
+    _set_up_gpus()
     return parallelism(), threading.get_intra_op_parallelism_threads() or machine.cores()
+
+
+@functools.cache
+def _set_up_gpus() -> None:
+    """Also says the two things that TensorFlow's quiet log level hides."""
+    gpus = tf.config.list_physical_devices("GPU")
+    if not gpus and machine.gpus():
+        _LOG.warning(
+            "This machine has an NVIDIA GPU, but TensorFlow found no CUDA that it can use, so this "
+            "runs on the CPU. Install the cuda extra; TF_CPP_MIN_LOG_LEVEL=0 shows what is missing."
+        )
+    if not gpus:
+        return
+    # TF32 keeps 10 bits of a float32, which is too few for a kernel.
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    capability = tf.config.experimental.get_device_details(gpus[0]).get("compute_capability")
+    if capability and not _is_built_for(*capability):
+        _LOG.warning(
+            "This TensorFlow has no kernels for the GPU (compute capability %d.%d), so the driver "
+            "compiles them first. That can take 30 minutes, once.",
+            *capability,
+        )
+
+
+def _is_built_for(major: int, minor: int) -> bool:
+    """A kernel runs on its own major version of the hardware, from its minor version on."""
+    built = tf.sysconfig.get_build_info().get("cuda_compute_capabilities", ())
+    numbers = [int("".join(filter(str.isdigit, name))) for name in built]
+    return any(number // 10 == major and number % 10 <= minor for number in numbers)
+
+
+def make_repeatable() -> None:
+    """Has a GPU add in a fixed order, as the CPU does, so that a run resumes bit for bit."""
+    if not device().startswith("CPU"):
+        tf.config.experimental.enable_op_determinism()
 
 
 def parallelism() -> int:
@@ -59,5 +96,6 @@ def device() -> str:
 @functools.cache
 def versions() -> dict[str, str]:
     """Of Python and of the packages that decide a run's digits."""
-    installed = {name: importlib.metadata.version(name) for name in _PACKAGES}
+    names = ("tff-wide", *stack.PACKAGES, "numpy")
+    installed = {name: importlib.metadata.version(name) for name in names}
     return {"python": platform.python_version(), **installed}

@@ -49,6 +49,7 @@ class PreparedRun:
         else:
             model = f"{config.parameters:,} parameters (n = {config.width})"
         _LOG.info("Training %s on %s, %d threads.", model, backend.device(), task.settings.threads)
+        backend.make_repeatable()
         folder.write_config(config)
         files.write_json(folder.path / run_folder.ENCODING, {})
         files.write_arrays(
@@ -72,6 +73,14 @@ def prepare(
 ) -> PreparedRun:
     """The run that `task` describes or, given `stored`, that run as it began in `folder`."""
     config = _config(task, per_operation)
+    if task.settings.runtime == "native" and not stored:
+        backend.stack.require_tff("--runtime=native")
+    if stored and stored.settings["runtime"] == "native" and not backend.stack.HAS_TFF:
+        _LOG.warning(
+            "The run began with --runtime=native, which is not installed here. It goes on with "
+            "--runtime=graph, so its last digits may differ from an uninterrupted run's."
+        )
+        task = dataclasses.replace(task, settings=task.settings.replace(runtime="graph"))
     if stored:
         if stored.device.partition(":")[0] != config.device.partition(":")[0]:
             _LOG.warning(
@@ -81,7 +90,7 @@ def prepare(
             )
         config = dataclasses.replace(
             config,
-            settings={**config.settings, "threads": stored.settings["threads"]},
+            settings={**config.settings, **{k: stored.settings[k] for k in ("threads", "runtime")}},
             threads_per_operation=stored.threads_per_operation,
             device=stored.device,
             versions=stored.versions,

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from tff_wide.backend import tf, tff
+from tff_wide.backend import stack, tf, tff
 from tff_wide.federated import optimizers, server, values
 from tff_wide.federated.client import ClientUpdate, memory_like
 from tff_wide.federated.values import ClientData, ClientResult, ServerState, each
@@ -59,34 +59,34 @@ def build_round(
         specs.state.weights, specs.state.control, specs.state.rate, specs.data
     )
 
-    @tff.tensorflow.computation
+    @stack.tensorflow_computation
     def train(start: Weights, control: Tensors, rate: tf.Tensor, data: ClientData) -> ClientResult:
         return traced(start, control, rate, data)
 
-    @tff.tensorflow.computation
+    @stack.tensorflow_computation
     def per_step(change: Tensors, steps: tf.Tensor) -> tuple[Tensors, tf.Tensor]:
         steps = optimizers.effective_steps(settings, steps, network.dtype)
         return each(lambda d: d / steps, change), steps
 
-    @tff.tensorflow.computation
+    @stack.tensorflow_computation
     def times_steps(change: Tensors, steps: tf.Tensor) -> Tensors:
         return each(lambda d: d * steps, change)
 
-    @tff.tensorflow.computation
+    @stack.tensorflow_computation
     def control_change(new: Tensors, old: Tensors, share: tf.Tensor) -> Tensors:
         return each(lambda after, before: (after - before) * share, new, old)
 
-    @tff.tensorflow.computation
+    @stack.tensorflow_computation
     def update_server(
         state: ServerState, change: Tensors, statistics: Tensors, control_change: Tensors
     ) -> ServerState:
         return server.update(settings, state, change, statistics, control_change)
 
-    distance = tff.tensorflow.computation(values.distance)
+    distance = stack.tensorflow_computation(values.distance)
 
     @tff.federated_computation(
-        tff.FederatedType(tff.types.tensorflow_to_type(specs.state), tff.SERVER),
-        tff.FederatedType(tff.types.tensorflow_to_type(specs.data), tff.CLIENTS),
+        tff.FederatedType(stack.tensorflow_to_type(specs.state), tff.SERVER),
+        tff.FederatedType(stack.tensorflow_to_type(specs.data), tff.CLIENTS),
     )
     def run_round(state: tff.Value, data: tff.Value) -> RoundOutput:
         sent = map(tff.federated_broadcast, (state.weights, state.control, state.rate))

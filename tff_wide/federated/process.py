@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tff_wide.backend import tf, tff
+from tff_wide.backend import stack, tf, tff
 from tff_wide.federated import server
 from tff_wide.federated.computation import build_round, round_specs
 from tff_wide.federated.values import ClientData, ServerState, each
@@ -36,32 +36,33 @@ def build_process(
     network: Network, settings: TrainingSettings, clients: int
 ) -> "tff.templates.IterativeProcess":
     """`initialize()` gives a ProcessState, and `next(state, [ProcessData, ...])` the next one."""
+    stack.require_tff("Experiment.process()")
     specs, run_round = round_specs(network, settings), build_round(network, settings)
     start = server.initial_state(network.initial_weights(), network.width, settings)
     start = tf.nest.map_structure(np.asarray, start)
     data_spec = ProcessData(tf.TensorSpec([], tf.int32), specs.data._replace(memory=()))
 
-    @tff.tensorflow.computation
+    @stack.tensorflow_computation
     def first_state() -> ProcessState:
         memory = tuple(tf.zeros([clients, *spec.shape], spec.dtype) for spec in specs.data.memory)
         return ProcessState._make((*tf.nest.map_structure(tf.constant, start), memory))
 
-    @tff.tensorflow.computation
+    @stack.tensorflow_computation
     def recall(own: ProcessData, memory: Tensors) -> ClientData:
         return own.data._replace(memory=each(lambda kept: tf.gather(kept, own.client), memory))
 
-    @tff.tensorflow.computation
+    @stack.tensorflow_computation
     def memory_change(client: tf.Tensor, old: Tensors, new: Tensors) -> Tensors:
         def in_its_row(before: tf.Tensor, after: tf.Tensor) -> tf.Tensor:
             return tf.scatter_nd([[client]], [after - before], [clients, *before.shape])
 
         return each(in_its_row, old, new)
 
-    @tff.tensorflow.computation
+    @stack.tensorflow_computation
     def join(state: ServerState, memory: Tensors, change: Tensors) -> ProcessState:
         return ProcessState._make((*state, each(tf.add, memory, change)))
 
-    @tff.tensorflow.computation
+    @stack.tensorflow_computation
     def without_memory(state: ProcessState) -> ServerState:
         return ServerState._make(state[:-1])
 
@@ -71,7 +72,7 @@ def build_process(
 
     @tff.federated_computation(
         initialize.type_signature.result,
-        tff.FederatedType(tff.types.tensorflow_to_type(data_spec), tff.CLIENTS),
+        tff.FederatedType(stack.tensorflow_to_type(data_spec), tff.CLIENTS),
     )
     def next_state(state: tff.Value, own: tff.Value) -> tff.Value:
         data = tff.federated_map(recall, (own, tff.federated_broadcast(state.memory)))

@@ -11,12 +11,10 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tff_wide.backend import tf, tff
+from tff_wide.backend import stack, tf, tff
 
 # isort: split
 from tensorflow.python.saved_model import function_deserialization
-from tensorflow_federated.python.core.backends.native import compiler
-from tensorflow_federated.python.core.environments.tensorflow_frontend import tensorflow_computation
 
 blocks = tff.framework
 
@@ -248,7 +246,7 @@ def _in_containers(value: Any, type_: tff.Type) -> Any:
 
 def _import_graph(node: Any, argument: Any) -> Any:
     """Inlines a TensorFlow block of the computation into the graph being traced."""
-    proto = node.proto.tensorflow
+    proto = stack.tensorflow_block(node)
     graph_def = tf.compat.v1.GraphDef()
     proto.graph_def.Unpack(graph_def)
 
@@ -284,13 +282,3 @@ def _tensor_names(binding: Any) -> list[str]:
     if binding.HasField("tensor"):
         return [binding.tensor.tensor_name]
     return [name for element in binding.struct.element for name in _tensor_names(element)]
-
-
-def native_context(executors: tff.framework.ExecutorFactory) -> tff.framework.SyncContext:
-    """TFF's native context, on executors of our choosing."""
-    return tff.framework.SyncExecutionContext(
-        executor_fn=executors,
-        compiler_fn=compiler.desugar_and_transform_to_native,
-        transform_args=tensorflow_computation.transform_args,
-        transform_result=tensorflow_computation.transform_result,
-    )

@@ -25,6 +25,10 @@ from tff_wide.federated.values import ServerState
 from tff_wide.runtimes import lowering
 from tff_wide.runtimes.contract import Advance, Memory, Problem, own_data, remember
 
+# isort: split
+from tensorflow_federated.python.core.backends.native import compiler
+from tensorflow_federated.python.core.environments.tensorflow_frontend import tensorflow_computation
+
 _LOG = logging.getLogger(__name__)
 _WORKER = Path(tff.__file__).parent / "data" / "worker_binary"
 _LARGEST_MESSAGE = 2 * 10**9
@@ -93,10 +97,20 @@ def worker_context() -> Iterator[tff.framework.SyncContext]:
         return executor
 
     try:
-        yield lowering.native_context(tff.framework.ResourceManagingExecutorFactory(connect))
+        yield _native_context(tff.framework.ResourceManagingExecutorFactory(connect))
     except grpc.RpcError as error:
         require_worker()
         raise UserError(f"--runtime=native failed: {error.details()}") from error
     finally:
         worker.kill()
         worker.wait()
+
+
+def _native_context(executors: tff.framework.ExecutorFactory) -> tff.framework.SyncContext:
+    """TFF's native context, on executors of our choosing."""
+    return tff.framework.SyncExecutionContext(
+        executor_fn=executors,
+        compiler_fn=compiler.desugar_and_transform_to_native,
+        transform_args=tensorflow_computation.transform_args,
+        transform_result=tensorflow_computation.transform_result,
+    )

@@ -4,7 +4,6 @@ import pytest
 import analysis
 from tests.helpers import flat
 from tff_wide.backend import tff
-from tff_wide.runtimes import native
 
 
 @pytest.mark.parametrize(
@@ -15,7 +14,10 @@ from tff_wide.runtimes import native
     ],
     ids=str,
 )
+@pytest.mark.tff
 def test_the_process_gives_the_weights_of_train_on_tffs_executor(blobs, tmp_path, changes):
+    from tff_wide.runtimes import native
+
     settings = analysis.Settings(
         dataset=blobs, partition="natural", dtype="float64", batch_size=5, rounds=4, **changes
     )

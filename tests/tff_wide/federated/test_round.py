@@ -81,6 +81,7 @@ def test_matches_numpy_on_unequal_clients(changes):
 
 
 @pytest.mark.parametrize("changes", PROTOCOLS, ids=str)
+@pytest.mark.tff
 def test_the_native_runtime_matches_numpy(changes):
     assert_matches_numpy(changed(**changes, runtime="native"), DATA)
 
@@ -166,6 +167,7 @@ def test_variants_reduce_to_fedavg(changes):
     ],
     ids=["fnn", "cnn", "resnet", "own"],
 )
+@pytest.mark.tff
 def test_graph_equals_native(changes, shape, caplog):
     settings, data = changed(rounds=2, local_steps=2, **changes), random_data(shape)
     graph = trained(settings, data)
@@ -191,8 +193,8 @@ def test_running_means_are_averaged_by_client_size():
     ]
     with tff.framework.get_context_stack().install(lowering.GraphContext()):
         output = computation(initial_state(network.initial_weights(), 1, settings), clients)
-    assert [float(client.statistics[0]) for client in output.clients] == [0, 4]
-    assert float(output.state.weights.statistics[0]) == 3
+    assert [float(client.statistics[0][0]) for client in output.clients] == [0, 4]
+    assert float(output.state.weights.statistics[0][0]) == 3
 
 
 def test_loop_bodies_survive_garbage_collection():
