@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from analysis.runs.predictions import kernel as kernel
     from analysis.runs.predictions import predict as predict
     from analysis.runs.sweeps import sweep as sweep
+    from analysis.runs.trained import load_model as load_model
     from analysis.runs.training import train as train
     from analysis.settings import Settings as Settings
     from analysis.studies.study import study as study

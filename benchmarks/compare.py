@@ -1,11 +1,12 @@
-"""Our round against stock TFF, the native runtime, PyTorch and the matrix-product rate."""
+"""Our round against stock TFF, the native runtime, PyTorch and JAX."""
 
 import contextlib
 import dataclasses
 import json
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from absl import app, flags, logging
@@ -14,23 +15,37 @@ from benchmarks.timing import Side, interleaved, noise, table_row, timed
 from tff_wide import backend
 from tff_wide.backend import tf, tff
 from tff_wide.data import FederatedData, plan_round
-from tff_wide.models import building, costs
+from tff_wide.models import building
 from tff_wide.models.network import Network
 from tff_wide.runtimes import native
 from tff_wide.settings import TrainingSettings
 from tff_wide.training.trainer import Trainer
 
-_CASES = {
-    "FNN1": ("fnn", 1),
-    "FNN16": ("fnn", 16),
-    "FNN512": ("fnn", 512),
-    "CNN1": ("cnn", 1),
-    "CNN8": ("cnn", 8),
-    "ResNet1": ("resnet", 1),
+_TABLE, _DIGITS, _PHOTOS = (20,), (28, 28, 1), (32, 32, 3)
+
+
+class Case(NamedTuple):
+    model: str
+    width_factor: int
+    shape: tuple[int, ...]
+    examples: int = 50_000
+    batch: int = 64
+
+
+CASES = {
+    **{f"table{8 * k}": Case("fnn", k, _TABLE, 2000, 32) for k in (1, 4, 16)},
+    "FNN1": Case("fnn", 1, _DIGITS),
+    "FNN16": Case("fnn", 16, _DIGITS),
+    "FNN512": Case("fnn", 512, _DIGITS, 100),
+    "CNN1": Case("cnn", 1, _PHOTOS),
+    "CNN8": Case("cnn", 8, _PHOTOS),
+    "ResNet1": Case("resnet", 1, _PHOTOS),
+    "CNN32": Case("cnn", 32, _PHOTOS, 5000),
 }
 _RATE = 1e-3
 _TORCH = flags.DEFINE_string("torch_python", None, "A Python with torch, to add the PyTorch loop.")
-_ONLY = flags.DEFINE_list("cases", list(_CASES), "What to time.")
+_JAX = flags.DEFINE_string("jax_python", None, "A Python with jax, to add the JAX loop.")
+_ONLY = flags.DEFINE_list("cases", list(CASES)[:-1], "What to time. CNN32 takes minutes.")
 _SIDES = flags.DEFINE_list("sides", ["graph", "stock", "native"], "Which TFF sides to time.")
 _REPEATS = flags.DEFINE_integer("repeats", 3, "Turns of each side.", 1)
 
@@ -41,9 +56,15 @@ def network_for(settings: TrainingSettings, data: FederatedData) -> Network:
 
 @contextlib.contextmanager
 def ours(settings: TrainingSettings, data: FederatedData) -> Iterator[Side]:
-    """Batch assembly and model divergence included."""
-    with Trainer(network_for(settings, data), data, settings).running() as advance:
-        yield timed(advance)
+    """Batch assembly and model divergence included. A call takes as many rounds as in a run."""
+    trainer = Trainer(network_for(settings, data), data, settings)
+    with trainer.running() as advance:
+
+        def side() -> float:
+            before = trainer.round
+            return timed(lambda: advance(settings.eval_every))() / (trainer.round - before)
+
+        yield side
 
 
 @contextlib.contextmanager
@@ -81,10 +102,10 @@ def stock(settings: TrainingSettings, data: FederatedData) -> Iterator[Side]:
 
 
 @contextlib.contextmanager
-def pytorch(settings: TrainingSettings, data: FederatedData) -> Iterator[Side]:
-    command = [str(_TORCH.value), "-P", str(Path(__file__).with_name("torch_loop.py"))]
+def loop_in(python: str, script: Path, case: Case) -> Iterator[Side]:
+    """A script in another environment. It answers a case, and each `round`, with its seconds."""
     with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        [python, "-P", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     ) as loop:
 
         def ask(line: str) -> float:
@@ -92,51 +113,41 @@ def pytorch(settings: TrainingSettings, data: FederatedData) -> Iterator[Side]:
             print(line, file=loop.stdin, flush=True)
             return float(loop.stdout.readline())
 
-        case = {"model": settings.model, "width_factor": settings.width_factor, "rate": _RATE}
-        ask(json.dumps(case | {"batch": settings.batch_size, "examples": len(data.x_train)}))
+        ask(json.dumps(case._asdict() | {"rate": _RATE}))
         yield lambda: ask("round")
 
 
-def compare_rounds(name: str) -> None:
-    model, k = _CASES[name]
-    data = noise((28, 28, 1) if model == "fnn" else (32, 32, 3), 100 if k == 512 else 50_000)
-    settings = TrainingSettings(model=model, width_factor=k, learning_rate=_RATE)
+def milliseconds(case: Case, loops: Mapping[str, tuple[str, Path]]) -> dict[str, float]:
+    """A round's time on each of the chosen sides, and in each of the `loops`."""
+    data = noise(case.shape, case.examples)
+    settings = TrainingSettings(
+        model=case.model, width_factor=case.width_factor, batch_size=case.batch, learning_rate=_RATE
+    )
     makers = {
         "graph": ours(settings, data),
         "stock": stock(settings, data),
         "native": ours(dataclasses.replace(settings, runtime="native"), data),
-        "torch": pytorch(settings, data),
     }
-    matrix, threads = tf.random.normal([1500, 1500]), backend.parallelism()
-    products = tf.function(lambda m: [m @ (m + i) for i in range(threads)])  # one for each thread
     with contextlib.ExitStack() as stack:
-        wanted = [*_SIDES.value, *(["torch"] if _TORCH.value else [])]
-        sides = {side: stack.enter_context(makers[side]) for side in wanted}
-        ms = interleaved(sides | {"product": timed(lambda: products(matrix))}, _REPEATS.value)
-    size = costs.model_size(building.sketch_model(settings, data.input_shape, 10), data.input_shape)
-    flops = costs.round_flops(size, settings, data, np.arange(10))
-    times = [ms.get(side, "-") for side in makers]
-    ratios = [f"{ms[side] / ms['graph']:.2f}" if side in ms else "-" for side in ("stock", "torch")]
-    rates = f"{flops / ms['graph'] / 1e6:.0f} of {threads * 2 * 1500**3 / ms['product'] / 1e6:.0f}"
-    table_row(name, *times, *ratios, rates)
+        sides = {name: stack.enter_context(makers[name]) for name in _SIDES.value}
+        sides |= {name: stack.enter_context(loop_in(*loop, case)) for name, loop in loops.items()}
+        medians = interleaved(sides, _REPEATS.value)
+    return medians
 
 
 def main(_: Sequence[str]) -> None:
     logging.set_verbosity(logging.WARNING)
     print(f"Median ms per round on {backend.configure(None, 1)[0]} threads, {backend.device()}.\n")
-    columns = (
-        "graph",
-        "stock TFF",
-        "native",
-        "PyTorch",
-        "stock ÷ graph",
-        "PyTorch ÷ graph",
-        "GFLOP/s",
-    )
-    table_row("model", *columns)
-    table_row(*["---"] * (len(columns) + 1))
+    loops = {
+        name: (python, Path(__file__).with_name(f"{name}_loop.py"))
+        for name, python in (("torch", _TORCH.value), ("jax", _JAX.value))
+        if python
+    }
+    columns = ["model", *_SIDES.value, *loops]
+    table_row(*columns)
+    table_row(*["---"] * len(columns))
     for name in _ONLY.value:
-        compare_rounds(name)
+        table_row(name, *milliseconds(CASES[name], loops).values())
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ Each line of standard input is a case as JSON, or `round`; the answer is the sec
 """
 
 import json
+import math
 import sys
 import time
 from collections.abc import Callable
@@ -29,7 +30,7 @@ class Block(nn.Module):
         return self.branch(activated) + (x if self.shortcut is None else self.shortcut(activated))
 
 
-def build(model: str, k: int) -> nn.Module:
+def build(model: str, k: int, inputs: int) -> nn.Module:
     def dense(*sizes: int) -> list[nn.Module]:
         pairs = [(nn.Linear(sizes[i], sizes[i + 1]), nn.ReLU(True)) for i in range(len(sizes) - 1)]
         return [
@@ -42,7 +43,7 @@ def build(model: str, k: int) -> nn.Module:
         return [nn.Conv2d(inputs, outputs, 5), nn.MaxPool2d(2), nn.ReLU(True)]
 
     if model == "fnn":
-        return nn.Sequential(*dense(784, 8 * k, 8 * k))
+        return nn.Sequential(*dense(inputs, 8 * k, 8 * k))
     if model == "cnn":
         layers = [
             *convolution(3, 6 * k),
@@ -57,10 +58,10 @@ def build(model: str, k: int) -> nn.Module:
 
 
 def make_round(
-    model: str, width_factor: int, batch: int, examples: int, rate: float
+    model: str, width_factor: int, shape: list[int], examples: int, batch: int, rate: float
 ) -> Callable[[], float]:
-    network, clients, steps = build(model, width_factor), 10, 5
-    x = torch.randn(examples, 784) if model == "fnn" else torch.randn(examples, 32, 32, 3)
+    network, clients, steps = build(model, width_factor, math.prod(shape)), 10, 5
+    x = torch.randn(examples, *shape)
     y, members = torch.randint(10, (examples,)), torch.arange(examples).view(clients, -1)
     parameters = list(network.parameters())
     live = [t.data for t in (*parameters, *network.buffers()) if t.is_floating_point()]

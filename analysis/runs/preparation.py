@@ -51,7 +51,7 @@ class PreparedRun:
         _LOG.info("Training %s on %s, %d threads.", model, backend.device(), task.settings.threads)
         backend.make_repeatable()
         folder.write_config(config)
-        files.write_json(folder.path / run_folder.ENCODING, {})
+        files.write_json(folder.path / run_folder.ENCODING, task.encoding.to_json())
         files.write_arrays(
             folder.path / run_folder.PARTITION,
             client_train=task.data.client_train,

@@ -42,7 +42,7 @@ def train_from(
     stored = check_resumable(settings, folder)
     for sentence in settings.idle_flags():
         _LOG.warning(sentence)
-    source = source or read_source(settings)
+    source = source or read_source(settings, stored.data_hash if stored else None)
     require_unchanged(folder, stored, settings, data_hash=source.digest())
     task = load_task(settings, source)
 

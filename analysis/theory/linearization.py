@@ -1,10 +1,12 @@
 """A network's first-order expansion about θ⁰ (Eqs. 34 and 35), by Jacobian-vector products."""
 
+import contextlib
+
 import numpy as np
 
 from tff_wide.backend import tf
 from tff_wide.federated.values import each
-from tff_wide.models.network import Network, Tensors, Weights
+from tff_wide.models.network import Network, Tensors, Weights, swapped
 
 _BATCH = 256
 
@@ -44,7 +46,13 @@ class Linearization:
 
     def _first_order(self, origin: Weights, weights: Weights, x: tf.Tensor) -> tf.Tensor:
         step = each(tf.subtract, weights.trainable, origin.trainable)
-        with tf.autodiff.ForwardAccumulator(origin.trainable, step) as accumulator:
+        with contextlib.ExitStack() as stack:
+            for layer in self._network.layers:
+                if isinstance(layer, tf.keras.layers.RNN):  # forward mode cannot enter its loop
+                    stack.enter_context(swapped(layer, unroll=True))
+            accumulator = stack.enter_context(
+                tf.autodiff.ForwardAccumulator(origin.trainable, step)
+            )
             outputs = self._network.predict(origin, x)
         return outputs + accumulator.jvp(outputs)
 

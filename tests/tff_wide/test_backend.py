@@ -37,8 +37,12 @@ def test_a_gpu_that_tensorflow_cannot_use_is_reported(set_up, caplog):
     assert "runs on the CPU" in caplog.text and "cuda extra" in caplog.text
 
 
-@pytest.mark.parametrize(("capability", "compiles"), [((8, 6), False), ((7, 0), True), ((12, 0), True)])
-def test_a_gpu_gets_no_tf32_and_a_long_compilation_is_announced(set_up, caplog, capability, compiles):
+@pytest.mark.parametrize(
+    ("capability", "compiles"), [((8, 6), False), ((7, 0), True), ((12, 0), True)]
+)
+def test_a_gpu_gets_no_tf32_and_a_long_compilation_is_announced(
+    set_up, caplog, capability, compiles
+):
     set_up(capability)
     assert not tf.config.experimental.tensor_float_32_execution_enabled()
     assert ("compiles them first" in caplog.text) == compiles
@@ -48,7 +52,9 @@ def test_a_gpu_gets_no_tf32_and_a_long_compilation_is_announced(set_up, caplog, 
 def test_training_on_a_gpu_is_deterministic_and_not_compiled(blobs, tmp_path, monkeypatch, device):
     asked = []
     monkeypatch.setattr(backend, "device", lambda: device)
-    monkeypatch.setattr(tf.config.experimental, "enable_op_determinism", lambda: asked.append(device))
+    monkeypatch.setattr(
+        tf.config.experimental, "enable_op_determinism", lambda: asked.append(device)
+    )
     analysis.train(analysis.Settings(dataset=blobs, rounds=1), tmp_path)
     on_cpu = device == "CPU:0"
     assert (not asked, RunFolder(tmp_path).config().compiled) == (on_cpu, on_cpu)

@@ -6,6 +6,7 @@ import analysis
 from analysis import Settings, UserError
 from tests.analysis.theory.test_kernels import plain_jacobian
 from tests.helpers import flat, results_of, trained
+from tff_wide.backend import tf
 
 
 @pytest.fixture(scope="module")
@@ -164,3 +165,47 @@ def test_the_stable_rate_is_where_descent_starts_to_blow_up(settings, experiment
         for factor in (0.99, 1.01):
             step = np.eye(len(kernel)) - factor * limit / rows * kernel
             assert (np.linalg.norm(np.linalg.matrix_power(step, 2000), 2) > 10) == (factor > 1)
+
+
+@pytest.mark.parametrize(
+    ("changes", "flag"),
+    [
+        ({"momentum": 0.5}, "--momentum"),
+        ({"client_optimizer": "adam"}, "--client_optimizer"),
+        ({"learning_rate_decay": 0.9}, "--learning_rate_decay"),
+        ({"algorithm": "fednova"}, "--algorithm"),
+        ({"width_factor": "inf"}, "--width_factor=inf"),
+    ],
+    ids=str,
+)
+def test_predict_refuses_a_protocol_beyond_the_theory(settings, tmp_path, changes, flag):
+    with pytest.raises(UserError, match=flag):
+        analysis.predict(settings.replace(**changes), tmp_path)
+
+
+def test_full_batch_epochs_are_predicted_as_that_many_steps(settings, tmp_path):
+    epochs = analysis.predict(settings.replace(local_steps=5, local_epochs=3), tmp_path / "epochs")
+    assert epochs.equals(analysis.predict(settings, tmp_path / "steps"))
+
+
+def test_probes_refuse_clients_that_train_alone(settings, tmp_path):
+    with pytest.raises(UserError, match=r"--probes.*--algorithm=local"):
+        analysis.train(settings.replace(algorithm="local", probes="ntk"), tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["SimpleRNN", "GRU"])
+def test_a_recurrent_model_is_linearized(settings, kind):
+    def build(k, shape, outputs):
+        layers = tf.keras.layers
+        recurrent = getattr(layers, kind)(2 * k)
+        return tf.keras.Sequential([layers.Reshape((5, 1)), recurrent, layers.Dense(outputs)])
+
+    experiment = analysis.Experiment(settings.replace(model=build))
+    origin, x = experiment.initial_weights, experiment.data.x_test
+
+    def moved(by):
+        return origin._replace(trainable=tuple(w + by for w in origin.trainable))
+
+    slope = (experiment.outputs(moved(1e-6), x) - experiment.outputs(moved(-1e-6), x)) / 2e-6
+    expected = experiment.outputs(origin, x) + slope
+    np.testing.assert_allclose(experiment.linear_outputs(moved(1.0), x), expected, atol=1e-7)

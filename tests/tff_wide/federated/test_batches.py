@@ -1,3 +1,5 @@
+import dataclasses
+
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
@@ -65,6 +67,17 @@ def test_batches_depend_on_seed_client_and_round_only():
     assert np.array_equal(sampled, drawn()[client])
     assert not np.array_equal(drawn()[0], drawn(round_=2)[0])
     assert not np.array_equal(drawn()[0], drawn(seed=1)[0])
+
+
+def test_a_seed_gives_the_first_releases_round_under_any_numpy():
+    data = dataclasses.replace(
+        random_data((1,), sizes=(5, 7, 20000)), client_train=np.repeat([0, 1, 2], [5, 7, 20000])
+    )
+    settings = TrainingSettings(seed=3, batch_size=2, local_steps=3, clients_per_round=2)
+    plan = plan_round(data, settings, 7)
+    assert plan.clients.tolist() == [0, 2]
+    assert plan.seeds[1].tolist() == [378791781050343259, 3710008283146599834]
+    assert np.ravel(plan.batches).tolist() == [3, 2, 1, 4, 2, 0, 9379, 1287, 5039, 4467, 7356, 5292]
 
 
 def test_cohorts_are_uniform_over_the_clients_that_have_data():

@@ -1,0 +1,48 @@
+"""FLamby's Fed-Heart-Disease, as a data function and a model function.
+
+It reads the four `processed.*.data` files of UCI's Heart Disease (Janosi, Steinbrunn, Pfisterer
+and Detrano; CC BY 4.0), joined under a header as `heart_disease.csv` in the current folder.
+"""
+
+import numpy as np
+import pandas as pd
+from sklearn.model_selection import train_test_split
+
+from tff_wide.backend import tf
+
+_LABEL, _CLIENT = "heart_disease_status", "dataset_location"
+_LEFT_OUT = ["id", "slope_of_st_segmant", "chest_angina_type", "thallium_stress_test"]
+_CATEGORIES = ["sex", "chest_pain_type", "fasting_blood_sugar", "resting_ecg", "exertional_angina"]
+
+
+def by_hospital() -> dict[str, np.ndarray]:
+    """FLamby's federated data, where each hospital standardizes its rows by its own statistics."""
+    return _arrays(own_statistics=True)
+
+
+def raw() -> dict[str, np.ndarray]:
+    """The same rows unscaled, as FLamby's pooled training standardizes them together."""
+    return _arrays(own_statistics=False)
+
+
+def logistic(width_factor: int, input_shape: tuple[int, ...], outputs: int) -> tf.keras.Model:
+    return tf.keras.Sequential([tf.keras.Input(input_shape), tf.keras.layers.Dense(1, "sigmoid")])
+
+
+def _arrays(own_statistics: bool) -> dict[str, np.ndarray]:
+    table = pd.read_csv("heart_disease.csv").drop(columns=_LEFT_OUT).dropna()
+    ill, hospital = table.pop(_LABEL) > 0, table.pop(_CLIENT)
+    x = pd.get_dummies(table, columns=_CATEGORIES, drop_first=True).astype(float)
+    is_test = pd.Series(False, table.index)
+    for rows in x.groupby(hospital).groups.values():
+        strata = ill[rows] if ill[rows].value_counts().min() > 2 else None
+        train, test = train_test_split(rows, train_size=0.66, random_state=43, stratify=strata)
+        is_test[test] = True
+        if own_statistics:
+            x.loc[rows] = (x.loc[rows] - x.loc[train].mean()) / x.loc[train].std().replace(0, 1)
+    columns = {"x": x.to_numpy(), "y": ill.to_numpy(int), "client": hospital.to_numpy(str)}
+    return {
+        f"{name}_{part}": values[rows]
+        for name, values in columns.items()
+        for part, rows in (("train", ~is_test), ("test", is_test))
+    }

@@ -1,0 +1,120 @@
+"""FedAvg in JAX, doing the work of our round in one jitted call. It needs only jax.
+
+Each line of standard input is a case as JSON, or `round`; the answer is the seconds taken.
+"""
+
+import itertools
+import json
+import math
+import sys
+import time
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+_CLIENTS, _STEPS = 10, 5
+_MOST_STACKED = 10**5  # parameters up to which all clients in one product are faster than a loop
+
+Params = list[jax.Array]
+
+
+def shapes_of(model: str, k: int, inputs: int) -> list[tuple[int, ...]]:
+    def dense(*sizes: int) -> list[tuple[int, ...]]:
+        return [shape for m, n in itertools.pairwise((*sizes, 10)) for shape in ((m, n), (n,))]
+
+    if model == "fnn":
+        return dense(inputs, 8 * k, 8 * k)
+    if model == "cnn":
+        convolutions = [(5, 5, 3, 6 * k), (6 * k,), (5, 5, 6 * k, 16 * k), (16 * k,)]
+        return convolutions + dense(400 * k, 120 * k, 84 * k)
+    c = 16 * k
+    norm, shortcut = [(c,), (c,)], (1, 1, c, c)
+    block = [*norm, (3, 3, c, c)] * 2
+    return [(3, 3, 3, c), *block, *block, shortcut, *block, shortcut, *norm, *dense(c)]
+
+
+def forward(model: str, params: Params, x: jax.Array) -> jax.Array:
+    """The logits. In its favour, BatchNorm keeps no running statistics."""
+    weights = iter(params)
+
+    def convolve(x: jax.Array, stride: int = 1, padding: str = "SAME") -> jax.Array:
+        layout = ("NHWC", "HWIO", "NHWC")
+        return jax.lax.conv_general_dilated(
+            x, next(weights), (stride, stride), padding, dimension_numbers=layout
+        )
+
+    def activate(x: jax.Array) -> jax.Array:
+        return jax.nn.relu(jax.nn.standardize(x, (0, 1, 2)) * next(weights) + next(weights))
+
+    if model == "resnet":
+        x = convolve(x)
+        for stride in (1, 2, 2):
+            activated = activate(x)
+            branch = convolve(activate(convolve(activated, stride)))
+            x = branch + (x if stride == 1 else convolve(activated, stride))
+        return activate(x).mean((1, 2)) @ next(weights) + next(weights)
+    for _ in range(2 if model == "cnn" else 0):
+        x = convolve(x, padding="VALID")
+        count, side, _, channels = x.shape
+        pooled = x.reshape(count, side // 2, 2, side // 2, 2, channels).max((2, 4))
+        x = jax.nn.relu(pooled + next(weights))
+    x = x.reshape(len(x), -1)
+    for _ in range(2):
+        x = jax.nn.relu(x @ next(weights) + next(weights))
+    return x @ next(weights) + next(weights)
+
+
+def make_round(
+    model: str, width_factor: int, shape: list[int], examples: int, batch: int, rate: float
+) -> Callable[[], float]:
+    rng, own = np.random.default_rng(0), examples // _CLIENTS
+    x = jnp.asarray(rng.standard_normal((examples, *shape), np.float32))
+    y = jax.nn.one_hot(rng.integers(10, size=examples), 10)
+    server = [
+        jnp.asarray(rng.standard_normal(s, np.float32) / math.sqrt(math.prod(s[:-1])))
+        for s in shapes_of(model, width_factor, math.prod(shape))
+    ]
+    stacked = model == "fnn" and sum(w.size for w in server) <= _MOST_STACKED
+
+    @jax.jit
+    def one_round(
+        start: Params, x: jax.Array, y: jax.Array, plan: jax.Array
+    ) -> tuple[Params, jax.Array]:
+        def loss(params: Params, rows: jax.Array) -> jax.Array:
+            return -(y[rows] * jax.nn.log_softmax(forward(model, params, x[rows]))).sum(1).mean()
+
+        def step(params: Params, rows: jax.Array) -> tuple[Params, None]:
+            gradients = jax.grad(loss)(params, rows)
+            return [w - rate * g for w, g in zip(params, gradients, strict=True)], None
+
+        def client(batches: jax.Array) -> Params:
+            return jax.lax.scan(step, start, batches)[0]
+
+        local = jax.vmap(client)(plan) if stacked else jax.lax.map(client, plan)
+        mean = [w.mean(0) for w in local]
+        squares = [
+            ((w - m) ** 2).reshape(_CLIENTS, -1).sum(1) for w, m in zip(local, mean, strict=True)
+        ]
+        return mean, jnp.sqrt(sum(squares)).mean()
+
+    def run_round() -> float:
+        if batch < own:
+            rows = [rng.choice(own, (_STEPS, batch), replace=False) for _ in range(_CLIENTS)]
+        else:
+            rows = [np.tile(np.arange(own), (_STEPS, 1))] * _CLIENTS
+        plan = np.stack(rows) + own * np.arange(_CLIENTS).reshape(-1, 1, 1)
+        server[:], divergence = one_round(server, x, y, plan.astype(np.int32))
+        return float(divergence)
+
+    return run_round
+
+
+if __name__ == "__main__":
+    for line in sys.stdin:
+        if line.strip() != "round":
+            run = make_round(**json.loads(line))
+        started = time.perf_counter()
+        run()
+        print(time.perf_counter() - started, flush=True)
