@@ -9,7 +9,7 @@ from tasks.settings import READER_SETTINGS, Origin, TaskSettings
 from tasks.source import DEFAULT_CLIENTS
 from tff_wide.errors import UserError
 from tff_wide.fields import Stored, setting, stored
-from tff_wide.settings import FAMILIES, TrainingSettings
+from tff_wide.settings import FAMILIES
 from tff_wide.storage.config import RunConfig
 
 # These may differ when a run is started again. A different `threads` gives a warning.
@@ -51,12 +51,12 @@ class Settings(TaskSettings):
 
     def ignored(self) -> set[str]:
         """The settings whose value makes no other run of this one."""
-        return {*self.unused(), *TrainingSettings.unused(self)} - set(_KEPT_AT_THE_LIMIT)
+        return set(self.unused()) - set(_KEPT_AT_THE_LIMIT)
 
     def idle_defaults(self, given: Collection[str]) -> list[str]:
         """What `idle_flags` cannot know: a sentence for each that was given at its default."""
         return [
-            f"--{name} has no effect {self._idle().get(name, 'with these settings')}."
+            f"--{name} has no effect {self._idle()[name]}."
             for name in sorted(self.ignored().intersection(given))
             if getattr(self, name) == getattr(Settings, name)
         ]

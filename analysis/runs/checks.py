@@ -81,14 +81,16 @@ class Checks:
                 new[name] = cell
         kinds = {_pointers(cell): cell for cell in cells.values()}
         sources = {
-            key: self._join(kinds[key], list(kinds.values()), others)
-            for key in dict.fromkeys(map(_pointers, new.values()))
+            kind: self._join(kinds[kind], list(kinds.values()), others)
+            for kind in dict.fromkeys(map(_pointers, new.values()))
         }
         for name, cell in new.items():
             state = state_of(cell, RunFolder(root / name))
             checked[name] = Checked(state, sources[_pointers(cell)])
-        if len(new) == len(cells):
+        key = "has a task", *kinds
+        if len(new) == len(cells) and key not in self._pool.known:
             _require_some_task(cells, checked)
+            self._pool.known[key] = True
         return {name: checked[name] for name in cells}
 
     def changed(self, cell: Settings, path: Path, stored: RunConfig) -> str | None:

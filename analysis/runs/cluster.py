@@ -1,24 +1,21 @@
-"""The pool of a Dask cluster. A task hands its job to a worker process beside the Dask worker."""
+"""The pool of a Dask cluster."""
 
 import contextlib
 import dataclasses
 import functools
 import logging
 import math
-import os
 import queue
-import threading
 import time
 import uuid
 from collections.abc import Iterator, Mapping
 
 import distributed
-from distributed.comm import get_address_host
 
+from analysis.runs import cluster_tasks
 from analysis.runs.jobs import LOG
 from analysis.runs.pools import POLL_SECONDS, Pool, Results
-from analysis.runs.workers import Job, Lost, Share, Slot, Stopped
-from tff_wide import machine
+from analysis.runs.workers import Job, Lost, Stopped
 from tff_wide.errors import UserError
 from tff_wide.storage.run_folder import RunFolder
 from tff_wide.storage.status import State, Status
@@ -96,8 +93,8 @@ class ClusterPool(Pool):
             attempt.progress = attempt.measure()
             with self._connected():
                 future = self._client.submit(
-                    _run_job,
-                    functools.partial(_same, self._portable(attempt.job)),
+                    cluster_tasks.run_job,
+                    functools.partial(cluster_tasks.same, self._portable(attempt.job)),
                     self._token,
                     attempt.pause,
                     key=f"cell-{uuid.uuid4().hex}",
@@ -138,7 +135,12 @@ class ClusterPool(Pool):
         with contextlib.suppress(UserError), self._connected():
             for name in self._published:
                 self._client.unpublish_dataset(name)
-        self._client.close()
+        logger = logging.getLogger("distributed.client")
+        was_disabled, logger.disabled = logger.disabled, True  # cutting a reconnection is logged
+        try:
+            self._client.close()
+        finally:
+            logger.disabled = was_disabled
 
     def _portable(self, job: Job) -> Job:
         """The job with its data kept on the scheduler, where no lost worker takes it along."""
@@ -146,7 +148,7 @@ class ClusterPool(Pool):
         if name not in self._published:
             self._client.publish_dataset(job.fetch(), name=name)
             self._published.add(name)
-        return job._replace(fetch=functools.partial(_fetch, name), kind=None)
+        return job._replace(fetch=functools.partial(cluster_tasks.fetch, name), kind=None)
 
     def _result(self, future: distributed.Future) -> object:
         try:
@@ -177,7 +179,7 @@ class ClusterPool(Pool):
         with contextlib.suppress(UserError), self._connected():
             self._client.sync(
                 self._client.run,
-                _close_slots,
+                cluster_tasks.close_slots,
                 self._token,
                 on_error="ignore",
                 callback_timeout=_CONNECT_SECONDS,
@@ -197,43 +199,3 @@ class ClusterPool(Pool):
             if isinstance(error, OSError) or self._client.status != "running":
                 raise lost from error
             raise
-
-
-# The rest runs on Dask's workers.
-
-_SLOTS: dict[int, tuple[str, Slot]] = {}  # by thread, with the pool that it serves
-
-
-def _same(job: Job) -> Job:
-    """Hides a job from Dask, which would take a tuple apart in search of tasks."""
-    return job
-
-
-def _run_job(job: "functools.partial[Job]", token: str, pause: float) -> object:
-    time.sleep(pause)
-    worker, thread = distributed.get_worker(), threading.get_ident()
-    task = worker.state.tasks[worker.get_current_task()]
-    owner, slot = _SLOTS.get(thread, (token, Slot()))
-    if owner != token:  # another sweep's modules may be stale
-        slot.close()
-    _SLOTS[thread] = token, slot
-    return slot.run(job(), _share(worker), lambda: task.state == "executing")
-
-
-def _share(worker: distributed.Worker) -> Share:
-    """The worker's cores over its threads, or fewer where other workers crowd its host."""
-    host = get_address_host(worker.address)
-    threads = distributed.get_client().nthreads()
-    on_host = sum(count for address, count in threads.items() if get_address_host(address) == host)
-    of_host = max(1, (os.cpu_count() or 1) // max(1, on_host))
-    return Share(min(machine.thread_share(worker.state.nthreads), of_host))
-
-
-def _fetch(name: str) -> bytes:
-    return bytes(distributed.get_client().get_dataset(name))
-
-
-def _close_slots(token: str) -> None:
-    for owner, slot in list(_SLOTS.values()):
-        if owner == token:
-            slot.close()

@@ -16,6 +16,7 @@ from tasks.source import Source
 from tasks.task import load_task
 from tff_wide import machine
 from tff_wide.errors import UserError
+from tff_wide.settings import FAMILIES
 from tff_wide.storage import manifest
 from tff_wide.storage.config import RunConfig
 from tff_wide.storage.run_folder import RunFolder
@@ -84,16 +85,23 @@ def _plan(
 def _size(cell: Settings, source: Source, stored: RunConfig | None) -> dict[str, Any]:
     """The estimate as far as it can be made, and the first refusal that the run would meet."""
     from analysis import sizing
-    from tff_wide.models import assembly
-    from tff_wide.settings import FAMILIES
+    from analysis.runs import limits, probes
+    from tff_wide.models import assembly, costs
 
     estimate, refusal = sizing.Estimate(0, 0, 0.0), ""
     try:
         task = load_task(cell, source)
         estimate = sizing.estimate(task)
+        kernels = probes.probe_memory(task)
+        estimate = estimate._replace(memory=estimate.memory + kernels)
         sizing.require_run_fits(task)
-        if cell.model not in FAMILIES:
-            assembly.assemble(task.settings.at_finite_width(), task.data, stored)
+        if kernels:
+            remedy = "Probe a fixed subset with --probe_examples."
+            machine.require_memory(costs.PROCESS_BYTES + kernels, "Work on the kernels", remedy)
+        if cell.infinite:
+            limits.Limit(task)
+        elif cell.model not in FAMILIES:
+            assembly.assemble(task.settings, task.data, stored)
     except UserError as error:
         refusal = str(error)
     return {**estimate._asdict(), "refusal": refusal}

@@ -1,5 +1,6 @@
 """What the kernel at initialization says before any training: `kernel` and `predict`."""
 
+import contextlib
 import logging
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,15 @@ import pandas as pd
 from analysis import sizing
 from analysis.experiment import KERNELS, Experiment
 from analysis.runs import outputs
+from analysis.runs.identity import check_same_run
 from analysis.settings import Settings
 from analysis.theory import analytic
 from analysis.theory.dynamics import apply_kernel, block_indices, rank_tolerance, rms
-from tff_wide.errors import UserError
+from tasks.task import load_task, read_source
+from tff_wide import backend, fields
+from tff_wide.errors import DamagedError
 from tff_wide.storage import files
+from tff_wide.storage.run_folder import INITIAL_WEIGHTS, RunFolder
 
 _LOG = logging.getLogger(__name__)
 
@@ -33,7 +38,7 @@ def kernel(settings: Settings, output_dir: str | Path) -> dict[str, Any]:
     from analysis.reporting import style
 
     _warn_of_idle(settings, read=("--probe_examples", "--probe_client"))
-    experiment = _experiment(settings)
+    experiment = _experiment(settings, output_dir)
     folder = outputs.check(outputs.KERNEL, experiment, output_dir)
     data, indices = experiment.data, experiment.probe_indices()
     x, rows = data.x_train[indices], len(indices) * data.outputs
@@ -102,7 +107,7 @@ def predict(
     from analysis.reporting import style
 
     _warn_of_idle(settings)
-    experiment = _experiment(settings)
+    experiment = _experiment(settings, output_dir)
     folder = outputs.check(outputs.PREDICTION, experiment, output_dir)
     table = predict_curves(experiment, kernel)
     if not analytic.obstacle(settings, limit=True):
@@ -159,13 +164,17 @@ def predict_curves(experiment: Experiment, kind: str) -> pd.DataFrame:
         return pd.DataFrame(map(row, filter(settings.evaluates, range(settings.rounds + 1))))
 
 
-def _experiment(settings: Settings) -> Experiment:
-    if settings.infinite:
-        raise UserError(
-            "--width_factor=inf has no kernel of its own to describe. Give a finite width: the "
-            "limit kernel is computed beside that network's."
-        )
-    return Experiment(settings)
+def _experiment(settings: Settings, output_dir: str | Path) -> Experiment:
+    """In a run's folder, the data and the network that this run began with."""
+    folder = RunFolder(fields.folder(output_dir))
+    stored = check_same_run(settings, folder)
+    if stored is None or settings.infinite:
+        return Experiment(settings)
+    backend.configure(settings.threads)
+    source, initial = read_source(settings, stored.data_hash), None
+    with contextlib.suppress(FileNotFoundError, DamagedError):
+        initial = list(files.read_arrays(folder.path / INITIAL_WEIGHTS).values())
+    return Experiment.of(load_task(settings, source), stored, initial)
 
 
 def _warn_of_idle(settings: Settings, read: tuple[str, ...] = ()) -> None:

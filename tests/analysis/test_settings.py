@@ -1,9 +1,14 @@
 import dataclasses
+import decimal
+import math
+from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
 
 from analysis import Settings, UserError
-from analysis.runs.grid import expand
+from analysis.runs.grid import expand, idle_flags
 from analysis.runs.presets import PRESETS
 from analysis.runs.reproduction import make_sweep, preset_sweeps
 from tff_wide import fields, machine
@@ -128,3 +133,95 @@ def test_presets_are_valid_and_yield_to_flags(name, tmp_path):
                 (3, 0.2, 1),
             }
             assert (sweep.settings.dataset == "mnist5k") == (preset == "quick")
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "expected"),
+    [
+        ("rounds", np.int32(3), 3),
+        ("rounds", 3.0, 3),
+        ("rounds", " 3", 3),
+        ("alpha", decimal.Decimal("0.1"), 0.1),
+        ("weight_decay", False, 0.0),
+        ("augment", np.True_, True),
+        ("classes", range(2), ("0", "1")),
+        ("classes", np.array([8, 1]), ("8", "1")),
+        ("classes", {"owl", "cat", "elk", "bee"}, ("bee", "cat", "elk", "owl")),
+        ("dataset", Path("d.csv"), "d.csv"),
+        ("width_factor", np.float32("inf"), math.inf),
+    ],
+    ids=str,
+)
+def test_values_from_python_are_converted(name, value, expected):
+    converted = getattr(Settings(eta0=1, **{name: value}), name)
+    assert (converted, type(converted)) == (expected, type(expected))
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("rounds", decimal.Decimal("2.5")),
+        ("rounds", [1, 2]),
+        ("rounds", None),
+        ("width_factor", np.array([1, 2])),
+        ("clip_norm", True),
+        ("alpha", np.complex128(1 + 1j)),
+        ("classes", 3),
+        ("classes", b"01"),
+        ("missing_values", {"age": 0}),
+        ("data_dir", "a\0b"),
+        ("partition", ["iid"]),
+    ],
+    ids=repr,
+)
+def test_a_value_that_cannot_be_converted_is_refused(name, value):
+    with pytest.raises(UserError, match=f"--{name} must be"):
+        Settings(**{name: value})
+
+
+@pytest.mark.parametrize(
+    "values", ["16", 16, ["16"], np.array([16]), {16}, iter([16])], ids=lambda v: type(v).__name__
+)
+def test_one_value_in_a_grid_is_one_cell(values):
+    assert list(expand(Settings(), {"width_factor": values}, 1)) == ["width_factor=16,seed=0"]
+
+
+def test_tables_in_a_grid_get_a_cell_each():
+    tables = [pd.DataFrame({"x": [i], "y": [0]}) for i in range(2)]
+    cells = expand(Settings(), {"dataset": tables}, 1)
+    assert list(cells) == ["dataset=DataFrame-1,seed=0", "dataset=DataFrame-2,seed=0"]
+    assert len(expand(Settings(), {"dataset": tables[0]}, 1)) == 1
+
+
+def test_the_limits_options_go_only_to_its_cells(tmp_path):
+    grid = {"width_factor": ["2", "inf"], "kernel_rank": ["8", "16"], "eta0": ["1"]}
+    sweep = make_sweep({"model": "cnn", "kernel_width_factor": "3"}, tmp_path, grid, 1)
+    cells = expand(sweep.settings, sweep.grid, 1)
+    assert {name: (c.kernel_rank, c.kernel_width_factor) for name, c in cells.items()} == {
+        "width_factor=2,eta0=1.0,seed=0": (Settings.kernel_rank, Settings.kernel_width_factor),
+        "width_factor=inf,kernel_rank=8,eta0=1.0,seed=0": (8, 3),
+        "width_factor=inf,kernel_rank=16,eta0=1.0,seed=0": (16, 3),
+    }
+    assert idle_flags(cells.values(), grid) == []
+
+
+@pytest.mark.parametrize(
+    ("alpha", "grid", "given", "warns"),
+    [
+        (0.5, {}, [], True),
+        (0.1, {}, ["alpha"], True),
+        (0.1, {"alpha": [0.1, 1]}, ["alpha"], True),
+        (0.1, {}, [], False),
+        (0.5, {"partition": ["iid", "dirichlet"]}, ["alpha"], False),
+    ],
+)
+def test_a_setting_that_no_cell_reads_is_named(alpha, grid, given, warns):
+    sentences = idle_flags(expand(Settings(alpha=alpha), grid, 1).values(), given)
+    assert [sentence.split()[0] for sentence in sentences] == ["--alpha"] * warns
+
+
+def test_a_tilde_is_the_home_folder(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/someone")
+    assert fields.folder("~/x") == Path("/home/someone/x")
+    with pytest.raises(UserError, match="--output_dir must name a folder"):
+        fields.folder(None)

@@ -89,6 +89,7 @@ def test_a_dead_scheduler_leaves_the_cells_pending(dask, endless, tmp_path, capl
     with pytest.raises(UserError, match=r"scheduler at .* is gone"):
         sweep.result(60)
     assert list(analysis.load_sweep(tmp_path)["state"]) == ["pending"] * 2
+    assert "Traceback" not in caplog.text
 
 
 def test_a_cell_takes_its_share_of_the_cores_and_ends_with_ctrl_c(dask, blobs, tmp_path):

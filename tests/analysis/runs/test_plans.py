@@ -1,13 +1,15 @@
 import math
+import re
 
 import pandas as pd
 import pytest
 
 import analysis
 from analysis import Settings, UserError
-from analysis.runs.plans import plan_sweep
+from analysis.runs.plans import plan_runs, plan_sweep
 from binaries.common import printing
 from tests.helpers import snapshot
+from tff_wide import machine
 
 RATES = {"learning_rate": [0.1, 1e9]}
 
@@ -64,3 +66,38 @@ def test_a_plan_says_how_many_workers_fit(workers, time, advice, monkeypatch, ca
     printed = capsys.readouterr().out
     assert f"4 of 5 to run, in roughly {time}" in printed and "1 would be refused" in printed
     assert advice in printed and ("--workers" in printed) == bool(advice)
+
+
+def test_a_plan_counts_the_memory_of_the_probes(settings, tmp_path, monkeypatch):
+    cells = {"plain": settings, "probed": settings.replace(probes="ntk")}
+    plain, probed = plan_runs(cells, tmp_path)["memory"]
+    assert probed - plain == 4 * 8 * (45 * 3) ** 2
+    monkeypatch.setattr(machine, "memory_limit", lambda: plain)
+    assert list(plan_runs(cells, tmp_path)["refusal"].str.contains("--probe_ex")) == [False, True]
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"model": "tests.user_models:two_heads"},
+        {"model": "tests.user_models:absent"},
+        {"model": "tests.user_models:dropout", "width_factor": "inf", "eta0": 1},
+        {"probes": "ntk", "algorithm": "local"},
+        {"clients": 46},
+    ],
+    ids=str,
+)
+def test_a_plan_gives_the_refusal_of_the_run(settings, changes, tmp_path):
+    settings = settings.replace(**changes)
+    with pytest.raises(UserError) as planned:
+        printing.plan(plan_runs({"run": settings}, tmp_path), 1)
+    with pytest.raises(UserError) as real:
+        analysis.train(settings, tmp_path / "run")
+    texts = {re.sub(r"_\d+'", "'", str(error.value)) for error in (planned, real)}
+    assert len(texts) == 1  # but for the numbers that Keras adds to layers' names
+
+
+def test_a_plan_refuses_a_folder_that_cannot_be_made(settings, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(UserError, match="no folder that can be written"):
+        plan(settings, tmp_path / "file" / "sweep")

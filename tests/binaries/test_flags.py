@@ -1,0 +1,50 @@
+"""The flags that all commands share, without starting a process."""
+
+import pytest
+from absl import flags
+
+from binaries.common import cli, flag_files, sweeping
+from tff_wide.errors import UserError
+
+
+def parsed(*arguments):
+    values = flags.FlagValues()
+    cli.settings_flags(values)
+    sweeping.sweep_flags(values)
+    values(["tff-wide", *flag_files.expanded(arguments)])
+    return values
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_a_flag_file_is_read_as_editors_save_it(encoding, tmp_path):
+    path = tmp_path / "flags.txt"
+    lines = ["--label_column=Größe ", "# a note", "", f"--flagfile={path}", "--rounds=3"]
+    path.write_bytes("\r\n".join(lines).encode(encoding))
+    given = cli.given_settings(parsed("--flagfile", str(path), "--rounds=4"))
+    assert given == {"label_column": "Größe", "rounds": "4"}
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
+def test_a_flag_file_in_another_encoding_is_refused(encoding, tmp_path):
+    (path := tmp_path / "flags.txt").write_bytes("--label_column=Größe".encode(encoding))
+    with pytest.raises(UserError, match=r"--flagfile=.* is not UTF-8"):
+        parsed(f"--flagfile={path}")
+
+
+@pytest.mark.parametrize("steps", ["--local_steps=5", "--grid=local_steps=5"])
+def test_epochs_and_steps_are_refused_together_even_at_the_default(steps):
+    values = parsed("--local_epochs=1", steps)
+    with pytest.raises(UserError, match="both set a round's length"):
+        sweeping.grid(values)
+
+
+def test_an_idle_flag_is_named_even_at_its_default(caplog):
+    cli.run_settings(parsed("--alpha=0.1", "--rounds=100"))
+    assert [message.partition(",")[0] for message in caplog.messages] == [
+        "--alpha has no effect on --partition=iid"
+    ]
+
+
+def test_plus_joins_the_items_of_any_list_in_a_grid():
+    axes = sweeping.grid(parsed("--grid=categorical_columns=a+b,c", "--grid=eta0=1e+3"))
+    assert axes == {"categorical_columns": ["a,b", "c"], "eta0": ["1e+3"]}
