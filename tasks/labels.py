@@ -69,6 +69,8 @@ def in_own_terms(names: tuple[str, ...], source: Source) -> tuple[Label, ...]:
 
 def _row(index: np.integer, source: Source) -> str:
     train = len(source.y_train)
+    if source.schema is not None:  # only a test table can have a label that is refused here
+        return f"example {index - train + 1} of the test set"
     return f"y_train, row {index}," if index < train else f"y_test, row {index - train},"
 
 

@@ -10,7 +10,6 @@ from typing import TypeAlias
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from tasks.wording import counted
 from tff_wide.errors import UserError
@@ -37,10 +36,16 @@ def is_text(cells: Cells) -> bool:
 
 def distinct(cells: Cells) -> tuple[np.ndarray, list[str]]:
     """Each cell's position among the column's different texts, and those texts, tidied."""
-    encoded = pc.fill_null(cells.cast(pa.string()), "").combine_chunks().dictionary_encode()
-    texts = np.array([tidy(text) for text in encoded.dictionary.to_pylist()], object)
+    encoded = cells.combine_chunks().dictionary_encode(null_encoding="encode")
+    texts = np.array(list(map(_written, encoded.dictionary.to_pylist())), object)
     merged, kept = pd.factorize(texts)
     return merged[encoded.indices.to_numpy()], list(kept)
+
+
+def _written(cell: str | float | None) -> str:
+    if isinstance(cell, float) and cell.is_integer():
+        return str(int(cell))
+    return "" if cell is None else tidy(str(cell))
 
 
 @dataclasses.dataclass
@@ -53,7 +58,7 @@ class Table:
     columns: dict[str, Cells] = dataclasses.field(default_factory=dict)
     frame: pd.DataFrame | None = None  # the user's own, whose labels have types
     problems: list[str] = dataclasses.field(default_factory=list)
-    ambiguous: set[str] = dataclasses.field(default_factory=set)  # names of unlike columns
+    flaws: dict[str, str] = dataclasses.field(default_factory=dict)  # of a column, if it is used
 
     def add_columns(self, names: Sequence[str], columns: Sequence[Cells]) -> None:
         """Takes all but empty unnamed columns, row names, and copies under the same name."""
@@ -67,7 +72,10 @@ class Table:
             elif cells.equals(self.columns[by_key[key(name)]]):
                 _LOG.info("%s: two columns %r are identical, and are read once.", self.where, name)
             else:
-                self.ambiguous.add(by_key[key(name)])
+                self.flaws[by_key[key(name)]] = (
+                    f"two columns named {name!r} differ. Rename one, or leave both out with "
+                    "--ignore_columns"
+                )
 
     def _leave_out(self, position: int, cells: Cells) -> None:
         codes, texts = distinct(cells)
@@ -84,30 +92,30 @@ class Table:
         return [name for name in self.columns if key(name) in wanted]
 
     def cells(self, name: str) -> Cells:
-        """A column that is needed, so that its name must say which."""
-        if name in self.ambiguous:
-            self.ambiguous.remove(name)
-            self.problems.append(
-                f"two columns named {name!r} differ. Rename one, or leave both out with "
-                "--ignore_columns"
-            )
+        """A column that is used, so that a flaw of it is a problem."""
+        if name in self.flaws:
+            self.problems.append(self.flaws.pop(name))
         return self.columns[name]
 
     def flag(self, name: str, bad: np.ndarray, problem: str, remedy: str) -> None:
         """Notes a problem of the cells that the mask `bad` marks in a column, if it marks any."""
         if count := np.count_nonzero(bad):
             first = int(bad.argmax())
-            cell = self.columns[name][first].as_py()
+            cell = _written(self.columns[name][first].as_py())
+            row = f"{self.rows[first]}{'' if self.frame is None else ' (counted from 0)'}"
             others = f" (and {counted(count - 1, 'more cell')})" if count > 1 else ""
             self.problems.append(
-                f"row {self.rows[first]}, column {name!r}: "
-                f"{tidy('' if cell is None else str(cell))[:60]!r} {problem}{others}. {remedy}"
+                f"row {row}, column {name!r}: {cell[:60]!r} {problem}{others}. {remedy}"
             )
 
 
 def require_sound(*tables: Table) -> None:
     """Refuses tables in which problems were noted, with all of those problems."""
-    lines = [f"{table.where}, {problem}." for table in tables for problem in table.problems]
+    lines = [
+        f"{table.where}{',' if problem.startswith('row') else ':'} {problem}."
+        for table in tables
+        for problem in table.problems
+    ]
     if len(lines) > 1:
         more = ["..."] if len(lines) > _MOST_PROBLEMS else []
         shown = [f"The data has {len(lines)} problems:", *lines[:_MOST_PROBLEMS], *more]
@@ -119,7 +127,9 @@ def require_sound(*tables: Table) -> None:
 def _are_row_names(codes: np.ndarray, texts: list[str]) -> bool:
     """Different names; or numbers that count, perhaps afresh in each of some joined tables."""
     if all(text.isdecimal() for text in texts):
-        steps = np.diff(np.array([float(text) for text in texts])[codes])
-        return len(texts) == len(codes) or len(texts) > 20 or np.mean(steps == 1) > 0.75
+        numbers = np.array([float(text) for text in texts])
+        from_zero = numbers.min() == 0 and numbers.max() == len(numbers) - 1 > len(codes) / 4
+        rising = np.count_nonzero(np.diff(numbers[codes]) > 0) > 0.85 * len(codes)
+        return len(texts) == len(codes) or bool(from_zero) or rising
     fractions = any(re.fullmatch(r"[-+]?\d*[.,]\d+(e[-+]?\d+)?", text) for text in texts)
     return len(texts) == len(codes) and not fractions

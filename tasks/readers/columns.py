@@ -130,6 +130,27 @@ def check_categories(table: Table, x: np.ndarray, schema: Schema, declared: Sequ
         )
 
 
+def unmatched_markers(table: Table, schema: Schema) -> list[str]:
+    """Those of `--missing_values` that make no cell missing that would not be anyway."""
+
+    def matches(column: Column, marker: str) -> bool:
+        without, with_it = (
+            numbers(table, Column(column.name, markers=markers), schema.decimal or "point")[1].sum()
+            for markers in ((), (marker,))
+        )
+        return with_it > without
+
+    markers = dict.fromkeys(marker for column in schema.columns for marker in column.markers)
+    return [
+        marker
+        for marker in markers
+        if not numerals.is_missing(marker)
+        and not any(
+            matches(column, marker) for column in schema.columns if marker in column.markers
+        )
+    ]
+
+
 def _quantities(table: Table, column: Column, decimal: str) -> np.ndarray:
     values, missing = numbers(table, column, decimal)
     if (others := np.isnan(values) & ~missing).any():

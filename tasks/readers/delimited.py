@@ -104,8 +104,8 @@ def _with_uneven_rows(
         position, length = next(iter(wrong.items()))
         others = f" (and {counted(len(wrong) - 1, 'more row')})" if len(wrong) > 1 else ""
         problems.append(
-            f"row {lines[position]} has {length} values{others}, but {header.origin} has "
-            f"{len(header.names)}"
+            f"row {lines[position]} has {counted(length, 'value')}{others}, but "
+            f"{header.origin} has {len(header.names)}"
         )
     return cells, lines[np.sort(positions)], problems
 

@@ -35,8 +35,14 @@ def from_frame(frame: pd.DataFrame, where: str, wanted: Sequence[str]) -> Table:
     if levels := [name for name in frame.index.names if name and key(str(name)) in absent]:
         frame = frame.reset_index(levels)
     frame = frame.set_axis([tidy(str(name)) for name in frame.columns], axis=1)
-    table = Table(f"{where} (rows counted from 0)", np.arange(len(frame)), frame=frame)
+    table = Table(where, np.arange(len(frame)), frame=frame)
     table.add_columns(list(frame.columns), [_cells(column) for _, column in frame.items()])
+    for name, column in frame.select_dtypes(object).items():
+        if column.dropna().head().map(pd.api.types.is_list_like).any():
+            table.flaws[name] = (
+                f"column {name!r} holds several values in a cell. Give each a column, or leave it "
+                "out with --ignore_columns"
+            )
     return table
 
 
@@ -54,4 +60,5 @@ def _cells(column: pd.Series) -> Cells:
 
 
 def _text(value: object) -> str:
-    return value.decode("utf-8", "replace") if isinstance(value, bytes) else str(value)
+    raw = value if isinstance(value, bytes) else str(value).encode("utf-8", "backslashreplace")
+    return raw.decode("utf-8", "backslashreplace")

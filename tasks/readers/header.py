@@ -4,7 +4,6 @@ import collections
 import csv
 import functools
 import itertools
-import logging
 import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -13,7 +12,6 @@ from tasks.readers import numerals
 from tasks.readers.cells import key, tidy
 from tff_wide.errors import UserError
 
-_LOG = logging.getLogger(__name__)
 _SEPARATORS = ("\t", ";", "|", ",", " ")  # the earlier ones are less likely to be inside a value
 _SAMPLE_ROWS = 200
 LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
@@ -68,8 +66,10 @@ def _with_given_names(
     if header and set(map(key, header.cells)) <= set(map(key, names)):
         names, skipped = header.cells, header.line
     elif header and sample.numeric and not any(map(numerals.is_missing, header.cells)):
-        _LOG.info("%s: --column_names replaces the header in row %d.", where, header.line)
-        skipped = header.line
+        raise UserError(
+            f"{where}, row {header.line} looks like a header, and --column_names is for a file "
+            "with none. Leave the flag out, or mend or delete that row."
+        )
     else:
         titles = itertools.takewhile(
             lambda row: sample.is_title(row) and not any(map(numerals.is_number, row.cells)), above
@@ -106,7 +106,7 @@ class _Sample:
     def __init__(self, text: str, separator: str, wanted: set[str]) -> None:
         tidied = (Row(line, list(map(tidy, cells))) for line, cells in read_rows(text, separator))
         self.rows = list(itertools.islice((row for row in tidied if any(row.cells)), _SAMPLE_ROWS))
-        self.separator, self.wanted = separator, wanted
+        self.text, self.separator, self.wanted = text, separator, wanted
         self.later = [row.cells for row in self.rows[len(self.rows) // 2 :]]
         self.filled, alike = _most_common(list(map(filled, self.later)))
         self.width, equally_long = _most_common(list(map(len, self.later)))
@@ -159,8 +159,14 @@ class _Sample:
         return next(reversed(full or nearly), None)
 
     def begins_with_row_names(self, header: Row) -> bool:
-        below = [row.cells for row in self.rows if row.line > header.line]
-        return len({cells[0] for cells in below if filled(cells) == self.filled}) > len(below) / 2
+        """Whether the rows begin with names: in quotes, or rising numbers, or different texts."""
+        below = [row for row in self.rows if row.line > header.line]
+        firsts = [row.cells[0] for row in below]
+        if not all(map(str.isdecimal, firsts)):
+            return len(set(firsts)) == len(firsts)
+        last_line = next(itertools.islice(LINE.finditer(self.text), self.rows[-1].line - 1, None))
+        rising = all(int(a) < int(b) for a, b in itertools.pairwise(firsts))
+        return rising or last_line.group().startswith('"')
 
     def why_no_header(self, where: str, first: Row) -> str:
         named = (row for row in self.rows if row.line > first.line and self._names_wanted(row))
@@ -188,15 +194,17 @@ class _Sample:
         cells = [cell for cell in row.cells if cell]
         if len(set(cells)) < len(cells):
             return False
-        counts = cells in ([str(i + start) for i in range(len(cells))] for start in (0, 1))
-        if counts and len(cells) > 2 and row is self.rows[0]:
+        others = [cell for cell in cells if cell.isdecimal() or key(cell) not in self.wanted]
+        counts = others in ([str(i + start) for i in range(len(others))] for start in (0, 1))
+        if counts and len(others) > 2 and row is self.rows[0]:
             return not all(self._recurs(row, i) for i in range(len(row.cells)))
-        return any(
-            key(cell) in self.wanted
-            and not self._recurs(row, position)
-            and not (cell.isdecimal() and int(cell) <= self.width)  # may be meant as a position
-            for position, cell in enumerate(row.cells)
-        )
+        for position, cell in enumerate(row.cells):
+            if key(cell) in self.wanted and not self._recurs(row, position):
+                may_be_a_position = cell.isdecimal() and int(cell) <= self.width
+                may_be_yes = key(cell) == "y" and position not in self.numeric
+                if not (may_be_a_position or may_be_yes):
+                    return True
+        return False
 
 
 def _most_common(lengths: list[int]) -> tuple[int, int]:

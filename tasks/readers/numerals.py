@@ -1,6 +1,5 @@
 """Reads numbers as people write them, and refuses those that could mean two things."""
 
-import collections
 import math
 import re
 from collections.abc import Sequence
@@ -86,13 +85,14 @@ def decimal_mark(table: Table, names: Sequence[str], usual: str | None = None) -
     A number such as 1,234 can be read both ways. Odd cells never decide how those are read: unless
     there is a `usual` mark, the table is then given a problem.
     """
-    votes = {name: _votes(table.columns[name]) for name in names if is_text(table.columns[name])}
-    total = sum(votes.values(), collections.Counter[str]())
+    voters = {name: _marked(table.columns[name]) for name in names if is_text(table.columns[name])}
+    total = _votes(*voters.values())
     mark, other = ("comma", "point") if total["comma"] > total["point"] else ("point", "comma")
     if not total["open point"] + total["open comma"]:
         return mark if total[mark] else None
     if total[f"open {other}"]:  # these would become thousands
-        beside = sum(column[f"open {other}"] for column in votes.values() if column[mark])
+        votes = map(_votes, voters.values()) if total[mark] else ()
+        beside = sum(column[f"open {other}"] for column in votes if column[mark])
         decided = total[mark] > max(1, beside / _RARE)
     else:
         decided = total[mark] > 1 or total[f"three decimals {mark}"] > 0
@@ -103,24 +103,27 @@ def decimal_mark(table: Table, names: Sequence[str], usual: str | None = None) -
     if not total[doubt]:
         return "point"
     if usual is None:
-        name = next(name for name, column in votes.items() if column[doubt])
+        name = next(name for name, cells in voters.items() if _votes(cells)[doubt])
         remedy = "Give --decimal=point or --decimal=comma"
         unclear = _matches(pc.utf8_trim_whitespace(table.columns[name]), _FORMS[doubt])
         table.flag(name, unclear, "could be a fraction or thousands", remedy)
     return usual or mark
 
 
-def _votes(cells: Cells) -> collections.Counter[str]:
-    """How many of a column's first cells with a point or a comma have each of the `_FORMS`."""
-    marked = cells.filter(pc.match_substring_regex(cells, "[.,]"))
-    votes = collections.Counter[str]()
-    if len(marked):
-        marked = pc.utf8_trim_whitespace(marked[:_VOTERS])
-        votes.update({form: int(_matches(marked, rule).sum()) for form, rule in _FORMS.items()})
-        for mark in _MARKS:
-            votes[mark] -= votes[f"open {mark}"]
-    return votes
+def _marked(cells: Cells) -> Cells:
+    """A column's first cells with a point or a comma."""
+    return cells.filter(pc.or_(pc.match_substring(cells, "."), pc.match_substring(cells, ",")))[
+        :_VOTERS
+    ]
+
+
+def _votes(*columns: Cells) -> dict[str, int]:
+    """How many cells have each of the `_FORMS`. Under a mark's own name, those only it reads."""
+    chunks = [chunk for cells in columns for chunk in cells.chunks]
+    cells = pc.utf8_trim_whitespace(pa.chunked_array(chunks, pa.string()).combine_chunks())
+    votes = {form: int(_matches(cells, pattern).sum()) for form, pattern in _FORMS.items()}
+    return votes | {mark: votes[mark] - votes[f"open {mark}"] for mark in _MARKS}
 
 
 def _matches(cells: Cells, pattern: str) -> np.ndarray:
-    return pc.match_substring_regex(cells, f"^(?:{pattern})$").to_numpy()
+    return pc.match_substring_regex(cells, f"^(?:{pattern})$").to_numpy(zero_copy_only=False)

@@ -1,6 +1,7 @@
 """Turns a table into inputs, labels and client ids."""
 
 import dataclasses
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeAlias
@@ -16,6 +17,8 @@ from tasks.settings import Origin, TaskSettings
 from tasks.source import Source
 from tasks.wording import listed
 from tff_wide.errors import UserError
+
+_LOG = logging.getLogger(__name__)
 
 TableLike: TypeAlias = Path | pd.DataFrame
 
@@ -45,6 +48,8 @@ def read_tables(train: TableLike, test: TableLike | None, settings: TaskSettings
         source = _with_test(source, schema, other, label, client, settings)
         require_sound(table, other)
     assert label is not None  # its lack is a problem
+    for marker in columns.unmatched_markers(table, schema):
+        _LOG.warning("--missing_values has %r, which no input cell holds.", marker)
     source = dataclasses.replace(source, own_labels=roles.own_labels(table, label.name, y))
     return _shaped(source, settings) if settings.input_shape else source
 

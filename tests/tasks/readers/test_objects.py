@@ -93,6 +93,7 @@ def test_pandas_own_types_read_like_plain_ones():
         (X, "cannot read a ndarray"),
         ((noise(), ARRAYS), "cannot read a DataFrame with a dict"),
         (noise(0), "holds no data"),
+        (noise(c=[[1, 2]] * 100), "column 'c' holds several values in a cell"),
         ({"images": X, "labels": Y}, "no array x_train. It has: images, labels"),
         ({"x_train": [[1], [1, 2]], "y_train": [0, 1]}, "x_train is not an array"),
         (ARRAYS | {"y_train": ["a", None, "b"] * 10}, "y_train, row 1 .* is missing"),
@@ -107,7 +108,7 @@ def test_pandas_own_types_read_like_plain_ones():
         (lambda: 1 / 0, "function of --dataset failed: ZeroDivisionError"),
         (lambda: None, "cannot read a NoneType"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_what_cannot_be_read_is_explained(dataset, message):
     with pytest.raises(UserError, match=message):

@@ -118,6 +118,13 @@ def test_a_header_may_hold_numbers(tmp_path, header, label):
     assert list(source_of(path, label_column=label).y_train) == [i % 2 for i in range(9)]
 
 
+@pytest.mark.parametrize("header", ["age,dose,relapse", None])
+def test_a_lone_y_in_the_first_row_of_data_makes_no_header(tmp_path, header):
+    path = written(tmp_path, lines(header, [f"{40 + i},{50 + i},{'yn'[i > 0]}" for i in range(30)]))
+    with pytest.raises(UserError, match="one of: age, dose" if header else "has no header"):
+        source_of(path)
+
+
 def test_data_above_the_header_is_not_dropped_as_a_title(tmp_path):
     path = written(tmp_path, "7,7,1\n" + noise().to_csv(index=False))
     with pytest.raises(UserError, match=r"row 1 looks like data, but .* header in row 2"):
@@ -137,6 +144,31 @@ def test_data_above_the_header_is_not_dropped_as_a_title(tmp_path):
 )
 def test_row_names_and_copies_are_no_inputs(tmp_path, write):
     assert source_of(written(tmp_path, write(noise()))).digest() == source_of(noise()).digest()
+
+
+@pytest.mark.parametrize(
+    ("header", "message"),
+    [
+        ("age,label", "column 3 has values but no name"),
+        (",b,label", "column 1 has values but no name"),
+    ],
+)
+def test_an_input_that_lacks_its_name_is_not_taken_for_row_names(tmp_path, header, message):
+    rows = [f"{20 + i * i % 47},{i % 3},{i % 2}" for i in range(40)]
+    with pytest.raises(UserError, match=message):
+        source_of(written(tmp_path, lines(header, rows)))
+
+
+def test_column_names_drop_no_header_in_silence(tmp_path):
+    path = written(tmp_path, noise().to_csv(index=False))
+    assert len(source_of(path, column_names="a,b,label").x_train) == 100
+    with pytest.raises(UserError, match="row 1 looks like a header"):
+        source_of(path, column_names="u,v,label")
+
+
+def test_a_marker_that_matches_no_cell_is_warned_of(caplog):
+    source_of(noise(c=[1, -9] * 50), missing_values="-9,-77,NA")
+    assert caplog.messages == ["--missing_values has '-77', which no input cell holds."]
 
 
 def test_unlike_columns_of_one_name_can_be_ignored(tmp_path):
@@ -168,7 +200,7 @@ def test_one_odd_cell_decides_no_decimal_mark(tmp_path):
 )
 def test_numbers_never_become_categories_unasked(cells):
     frame = noise(30, c=cells).astype(str)
-    with pytest.raises(UserError, match=r"row \d+, column 'c'.*--categorical_columns"):
+    with pytest.raises(UserError, match=r"row \d+ .*, column 'c'.*--categorical_columns"):
         source_of(frame)
     assert len(source_of(frame, categorical_columns="c").schema.levels[2]) == len(set(cells))
 
