@@ -52,7 +52,7 @@ def require_run_fits(task: Task[Settings]) -> None:
     if settings.infinite:
         remedy = "Lower --kernel_rank or --train_per_class."
     machine.require_memory(needed, what, remedy)
-    if backend.device().startswith("GPU") or machine.gpus_are_left_to_workers():
+    if backend.device().startswith("GPU") or not machine.gpus():  # they may be left to workers
         machine.require_memory(needed, what, remedy, gpu=True)
 
 

@@ -8,7 +8,6 @@ import os
 import platform
 import signal
 import subprocess
-import sys
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -23,7 +22,7 @@ _PR_SET_PDEATHSIG = 1
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 _sharing = (1, 1)  # processes, and the GPUs that they are spread over
-_left_to_workers: "list[Gpu] | None" = None
+_left_to_workers: "list[Gpu]" = []
 
 
 class CrowdedError(UserError):
@@ -39,15 +38,6 @@ class Gpu(NamedTuple):
 
     name: str
     memory: float
-
-
-def require_supported_platform() -> None:
-    python = "{}.{}".format(*sys.version_info[:2])
-    if (platform.system(), platform.machine(), python) != ("Linux", "x86_64", "3.11"):
-        raise UserError(
-            "tff-wide supports Linux on x86-64 with Python 3.11, as TensorFlow Federated limits "
-            f"it; this is {platform.system()} on {platform.machine()} with Python {python}."
-        )
 
 
 def cores() -> int:
@@ -97,9 +87,7 @@ def _numbers(path: Path) -> list[int]:
 
 
 def gpus() -> list[Gpu]:
-    """The NVIDIA GPUs that this process may use or deal out, found without TensorFlow."""
-    if _left_to_workers is not None:
-        return _left_to_workers
+    """The NVIDIA GPUs that this process may use, found without TensorFlow."""
     if _VISIBLE not in os.environ:
         return list(_installed_gpus())
     visible = []
@@ -127,21 +115,21 @@ def _installed_gpus() -> tuple[Gpu, ...]:
     )
 
 
+def workers_gpus() -> list[Gpu]:
+    """The GPUs on which this process's runs train, even if it has left them to its workers."""
+    return _left_to_workers or gpus()
+
+
 def deal_gpus(workers: int) -> list[dict[str, str]]:
     """For each worker, the environment that shows it one GPU. They are dealt in turn."""
-    found = gpus()
+    found = workers_gpus()
     return [{_VISIBLE: found[i % len(found)].name} if found else {} for i in range(workers)]
 
 
 def leave_gpus_to_workers() -> None:
     """Hides the GPUs from this process's TensorFlow, which must not have started yet."""
-    global _left_to_workers
     if found := gpus():
-        _left_to_workers, os.environ[_VISIBLE] = found, "-1"
-
-
-def gpus_are_left_to_workers() -> bool:
-    return _left_to_workers is not None
+        _left_to_workers[:], os.environ[_VISIBLE] = found, "-1"
 
 
 @contextlib.contextmanager
@@ -162,7 +150,7 @@ def require_memory(needed: float, what: str, remedy: str, *, gpu: bool = False) 
         CrowdedError: If it fits, but not beside the other processes of `shared_by`.
     """
     workers, devices = _sharing if gpu else (_sharing[0], 1)
-    limit = next((found.memory for found in gpus()), math.inf) if gpu else memory_limit()
+    limit = next((found.memory for found in workers_gpus()), math.inf) if gpu else memory_limit()
     if needed * math.ceil(workers / devices) <= limit:
         return
     message = (

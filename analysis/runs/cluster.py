@@ -51,12 +51,13 @@ class _Attempt:
                 _LOG.warning("%s Waiting for it, as it may be an earlier attempt.", result.message)
             self.pause = _WATCH_SECONDS
             return True
-        if not isinstance(result, Lost | distributed.KilledWorker):
+        ended = isinstance(result, Lost) and result.ended
+        if not (ended or isinstance(result, distributed.KilledWorker)):
             return isinstance(result, Stopped)
         now = self.measure()
         if now[0] > self.progress[0]:
             self.losses = 0
-        elif isinstance(result, Lost):
+        elif ended:
             self.losses += 1
         elif now != self.progress:  # otherwise it only waited on the workers that were lost
             self.losses = _MOST_LOSSES
@@ -158,7 +159,7 @@ class ClusterPool(Pool):
         except Exception as error:
             self._slots()  # a lost scheduler is no fault of the cell's
             if future.status == "error":
-                return Lost(f"Dask reported: {error!r}")
+                return Lost(f"Dask reported: {error!r}", ended=False)
             return Stopped()  # the result went with its worker, and the folder still has it
 
     def _watch(self) -> None:

@@ -62,7 +62,7 @@ class LocalPool(Pool):
         self._slots = [Slot(environment) for environment in machine.deal_gpus(size)]
         self._threads = [concurrent.futures.ThreadPoolExecutor(1) for _ in range(size)]
         self._kinds: list[Hashable] = [None] * size
-        self._share = Share(machine.thread_share(size), size, max(1, len(machine.gpus())))
+        self._share = Share(machine.thread_share(size), size, max(1, len(machine.workers_gpus())))
 
     @property
     def size(self) -> int:

@@ -42,7 +42,8 @@ class _Server:
         except machine.CrowdedError as error:
             return Crowded(error.workers), False
         except Exception as error:
-            return Lost(f"{type(error).__name__}: {error}\n\n{traceback.format_exc()}"), True
+            reason = f"{type(error).__name__}: {error}\n\n{traceback.format_exc()}"
+            return Lost(reason, ended=False), True
 
     def _work(self, request: Request, share: Share) -> object:
         import threadpoolctl
@@ -97,6 +98,9 @@ def _serve(parent: int) -> None:
     for module in ("analysis.runs.probes", "analysis.runs.jobs", "tff_wide.training.loop"):
         importlib.import_module(module)
     logging.basicConfig(handlers=[logging.NullHandler()], force=True)  # until a cell has a log
+    terminal = logging.StreamHandler()  # what is wrong with a GPU cannot wait for the log
+    terminal.setFormatter(logging.Formatter("warning: %(message)s"))
+    logging.getLogger("tff_wide.backend").addHandler(terminal)
     gc.freeze()
     gc.enable()
     server = _Server()

@@ -54,9 +54,10 @@ class Job(NamedTuple):
 
 
 class Lost(NamedTuple):
-    """In place of a job's result: its process ended."""
+    """In place of a job's result: its process ended, or else it raised an unforeseen error."""
 
     reason: str
+    ended: bool = True
 
 
 class Crowded(NamedTuple):

@@ -11,7 +11,7 @@ from analysis import Settings, UserError
 from analysis.runs.grid import expand, idle_flags
 from analysis.runs.presets import PRESETS
 from analysis.runs.reproduction import make_sweep, preset_sweeps
-from tff_wide import fields, machine
+from tff_wide import fields
 
 NUMBERS = [f.name for f in dataclasses.fields(Settings) if fields.value_type(f) in (int, float)]
 MAY_BE_ZERO = {
@@ -74,12 +74,6 @@ def test_contradictions_are_refused(values):
 )
 def test_flags_that_the_model_ignores_are_named(values, idle):
     assert [sentence.split()[0] for sentence in Settings(**values).idle_flags()] == idle
-
-
-def test_an_unsupported_platform_is_told_what_is_supported(monkeypatch):
-    monkeypatch.setattr(machine.platform, "system", lambda: "Darwin")
-    with pytest.raises(UserError, match=r"supports Linux on x86-64 with Python 3\.11.*Darwin"):
-        machine.require_supported_platform()
 
 
 def test_a_value_that_a_cell_cannot_use_makes_no_new_cell(tmp_path):

@@ -73,7 +73,7 @@ def two_gpus(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    monkeypatch.setattr(machine, "_left_to_workers", None)
+    monkeypatch.setattr(machine, "_left_to_workers", [])
     machine._installed_gpus.cache_clear()
     yield
     machine._installed_gpus.cache_clear()
@@ -98,7 +98,7 @@ def test_the_gpus_are_those_that_the_user_left_visible(two_gpus, monkeypatch, vi
 
 def test_a_parent_hides_the_gpus_from_itself_and_still_deals_them(two_gpus):
     machine.leave_gpus_to_workers()
-    assert os.environ["CUDA_VISIBLE_DEVICES"] == "-1"
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == "-1" and machine.gpus() == []
     dealt = [environment["CUDA_VISIBLE_DEVICES"] for environment in machine.deal_gpus(3)]
     assert dealt == ["GPU-aa11", "GPU-bb22", "GPU-aa11"]
 

@@ -119,6 +119,7 @@ def test_a_cell_is_given_up_only_after_losses_without_progress(tmp_path):
     for round_ in range(1, 10):
         folder.write_status(Status(State.RUNNING, round_))
         assert lose(Lost("Its process ended by SIGTERM."))
+    assert not lose(Lost("ValueError: it would only be raised again", ended=False))
     assert [lose(Lost("")) for _ in range(4)] == [True, True, True, False]
 
 

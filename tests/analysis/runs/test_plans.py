@@ -101,3 +101,9 @@ def test_a_plan_refuses_a_folder_that_cannot_be_made(settings, tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(UserError, match="no folder that can be written"):
         plan(settings, tmp_path / "file" / "sweep")
+
+
+def test_a_plan_budgets_the_gpu_that_its_workers_would_get(settings, tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "_left_to_workers", [machine.Gpu("0", 10**9)])
+    cells = {"narrow": settings, "wide": settings.replace(width_factor=1000)}
+    assert list(plan_runs(cells, tmp_path)["refusal"].str.contains("GPU memory")) == [False, True]
