@@ -3,21 +3,19 @@
 from absl import flags
 
 import analysis
-from binaries.common import cli, printing
+from binaries.common import answering, cli
 
 
-def _flags(values: flags.FlagValues) -> None:
-    text = "Name the smallest width whose gap is under this; 0.01 is one point."
-    flags.DEFINE_float("max_gap", None, text, flag_values=values)
-    text = "Whose gap --max_gap bounds: aggregate, local or last_client."
-    flags.DEFINE_string("gap_of", "aggregate", text, values)
+def _target_flag(values: flags.FlagValues) -> None:
+    text = "Give the rounds and bytes that each run needs to reach this test score, such as 0.97."
+    flags.DEFINE_float("target", None, text, flag_values=values)
 
 
-@cli.binary("report", _flags)
+@cli.binary("report", answering.question_flags, _target_flag)
 def main(values: flags.FlagValues) -> None:
     """Rebuilds figures, tables and report.html from the runs in --output_dir, finished or not."""
-    folder = cli.output_dir(values)
-    printing.report(analysis.report(folder, max_gap=values.max_gap, gap_of=values.gap_of))
+    options = {name: values[name].value for name in ("max_gap", "gap_of", "metric", "target")}
+    answering.show(analysis.report(cli.output_dir(values), **options))
 
 
 if __name__ == "__main__":

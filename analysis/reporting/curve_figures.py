@@ -1,50 +1,63 @@
 """Figures of measurements along training. Colour is always the width."""
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from analysis.reporting.style import DASHES, GREY, ORANGE, label, legend, panels, width_colours
-from analysis.results import comparisons
+from analysis.reporting.style import (
+    DASHES,
+    GREY,
+    ORANGE,
+    label,
+    legend,
+    limit_name,
+    panels,
+    width_colours,
+)
+from analysis.results import comparisons, twins
 from analysis.results.loading import Run
-from analysis.results.sections import Section, split_name
+from analysis.results.pairing import grouped
+from analysis.results.sections import Section
+from analysis.results.variants import split_name
 
 
 def curves(section: Section, columns: Mapping[str, str], *, log: bool) -> Figure:
+    """A panel for each variant and column. `columns` gives each one's name on the axis."""
     columns = {column: name for column, name in columns.items() if section.has(column)}
-    variants = _groups(section.started, lambda run: (section.variant(run),))
+    variants = grouped(section.started, section.variant)
     figure, axes = panels(
         len(variants) * len(columns),
         len(columns) * (2 if len(variants) > 2 and len(columns) < 3 else 1),
     )
     colours = width_colours(section.width_factors)
     dashes = _dashes(map(split_name, section.started))
-    cells = ((title, runs, column) for (title,), runs in variants.items() for column in columns)
+    cells = ((title, runs, column) for title, runs in variants.items() for column in columns)
     for panel, (title, runs, column) in zip(axes, cells, strict=True):
-        lines = _groups(runs, lambda run: (run.settings["width_factor"], split_name(run)))
+        lines = grouped(runs, lambda run: (run.width_factor, split_name(run)))
         for (factor, split), members in lines.items():
             style = {"color": colours[factor], "linestyle": dashes[split]}
-            if finished := [run for run in members if run.state == "finished"]:
+            if finished := [run for run in members if run.finished]:
                 _band(panel, finished, "round", column, log, **style)
             for run in members:
-                if run.state != "finished" and column in run.metrics and len(run.curve(column)):
+                if not run.finished and len(run.curve(column)):
                     panel.plot(
                         run.curve(column), linewidth=0.6, marker="x", markevery=[-1], **style
                     )
-        if column.endswith("test_accuracy"):
+        if not log:
             _skip_warm_up(panel)
         label(panel, "round", columns[column], title)
-    _keys(axes[0], section, dashes)
+    _keys(axes[0], section.started, colours, dashes)
     legend(figure)
     return figure
 
 
 def costs(section: Section) -> Figure:
-    entries = comparisons.contenders(section)
+    """Each contender's test score against rounds, traffic and compute."""
+    entries, metric = comparisons.contenders(section), section.metric
     splits = sorted({entry.split for entry in entries})
     figure, axes = panels(3 * len(splits))
     colours = width_colours(section.width_factors)
@@ -58,13 +71,13 @@ def costs(section: Section) -> Figure:
     for panel, (split, column) in zip(axes, cells, strict=True):
         for entry in (entry for entry in entries if entry.split == split):
             style = {"color": colours[entry.width_factor], "linestyle": dashes[entry.variant]}
-            _band(panel, entry.runs, column, section.score, section.score == "test_loss", **style)
+            _band(panel, entry.runs, column, metric.column(), not metric.higher_is_better, **style)
         if column != "round":
             panel.set_xscale("log", nonpositive="mask")
-        if section.score == "test_accuracy":
+        if metric.higher_is_better:
             _skip_warm_up(panel)
-        label(panel, names[column], section.score.replace("_", " "), split)
-    _keys(axes[0], section, dashes)
+        label(panel, names[column], f"test {metric.title}", split)
+    _keys(axes[0], [entry.runs[0] for entry in entries], colours, dashes)
     legend(figure)
     return figure
 
@@ -72,10 +85,10 @@ def costs(section: Section) -> Figure:
 def against_centralized(section: Section, table: pd.DataFrame) -> Figure:
     """A row for each pair of the first seed: both losses, and the differences that they hide."""
     first, colours = table["seed"].min(), width_colours(section.width_factors)
-    pairs = [pair for pair in comparisons.twins(section) if pair.fedavg.settings["seed"] == first]
+    pairs = [pair for pair in twins.twins(section) if pair.fedavg.seed == first]
     figure, axes = panels(3 * len(pairs))
     for i, pair in enumerate(pairs):
-        colour = colours[pair.fedavg.settings["width_factor"]]
+        colour = colours[pair.fedavg.width_factor]
         _losses(axes[3 * i], pair, "train_loss", colour)
         _losses(axes[3 * i + 1], pair, "test_loss", colour)
         _differences(axes[3 * i + 2], pair)
@@ -83,8 +96,8 @@ def against_centralized(section: Section, table: pd.DataFrame) -> Figure:
     return figure
 
 
-def _losses(panel: Axes, pair: comparisons.Twins, loss: str, colour: str) -> None:
-    name = f"FedAvg, n = {pair.fedavg.config.width}"
+def _losses(panel: Axes, pair: twins.Twins, loss: str, colour: str) -> None:
+    name = f"FedAvg, n = {pair.fedavg.config.width or '∞'}"
     panel.plot(pair.fedavg.curve(loss), color=colour, linewidth=2.5, label=name)
     if pair.centralized:
         panel.plot(pair.centralized.curve(loss), "--", color=ORANGE, label="centralized")
@@ -96,7 +109,7 @@ def _losses(panel: Axes, pair: comparisons.Twins, loss: str, colour: str) -> Non
     label(panel, "round", loss.replace("_", " "), pair.label)
 
 
-def _differences(panel: Axes, pair: comparisons.Twins) -> None:
+def _differences(panel: Axes, pair: twins.Twins) -> None:
     def from_fedavg(curve: pd.Series) -> pd.Series:
         return (curve - pair.fedavg.curve("train_loss")).abs().dropna().iloc[1:]
 
@@ -110,27 +123,25 @@ def _differences(panel: Axes, pair: comparisons.Twins) -> None:
     label(panel, "round", "|train loss − FedAvg's|", title)
 
 
-def _groups(runs: Sequence[Run], key: Callable[[Run], tuple]) -> dict[tuple, list[Run]]:
-    groups: dict[tuple, list[Run]] = {}
-    for run in sorted(runs, key=key):
-        groups.setdefault(key(run), []).append(run)
-    return groups
-
-
 def _dashes(names: Iterable[str]) -> dict[str, object]:
     return dict(zip(sorted(set(names)), itertools.cycle(DASHES)))
 
 
-def _keys(panel: Axes, section: Section, dashes: Mapping[str, object]) -> None:
+def _keys(
+    panel: Axes, runs: Sequence[Run], colours: Mapping[float, str], dashes: Mapping[str, object]
+) -> None:
     """Legend entries: one for each width, and one for each line style."""
-    colours = width_colours(section.width_factors)
-    for factor, width in sorted(
-        {(r.settings["width_factor"], r.config.width) for r in section.started}
-    ):
-        panel.plot([], [], color=colours[factor], linewidth=3, label=f"k = {factor}, n = {width}")
+    for factor, name in sorted({(run.width_factor, _width_name(run)) for run in runs}):
+        panel.plot([], [], color=colours[factor], linewidth=3, label=name)
     for name, style in dashes.items():
         if name:
             panel.plot([], [], color=GREY, linestyle=style, label=name)
+
+
+def _width_name(run: Run) -> str:
+    if kernel := run.config.limit_kernel:
+        return limit_name(kernel)
+    return f"width factor {run.width_factor}, n = {run.config.width}"
 
 
 def _band(panel: Axes, runs: Sequence[Run], x: str, y: str, log: bool, **style: object) -> None:
@@ -141,7 +152,7 @@ def _band(panel: Axes, runs: Sequence[Run], x: str, y: str, log: bool, **style: 
     rows = rows[rows[y] > 0] if log else rows.dropna(subset=y)
     by_round = rows.groupby("round")
     position, values = by_round[x].mean(), by_round[y]
-    mean = values.agg(lambda v: np.exp(np.log(v).mean())) if log else values.mean()
+    mean = np.exp(np.log(rows[y]).groupby(rows["round"]).mean()) if log else values.mean()
     if mean.empty:
         return
     panel.plot(position, mean, linewidth=1.4, marker="." if len(mean) < 12 else "", **style)

@@ -1,25 +1,35 @@
-"""A section's results in plain sentences, and its tables as people read them."""
+"""A section's results in plain sentences."""
 
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping
 
 import pandas as pd
 
-from analysis.results import comparisons, stats
+from analysis.results import comparisons, noise, pairing, stats, verdicts
 from analysis.results.comparisons import interval_of
+from analysis.results.question import MEASURES, measures_of
 from analysis.results.sections import QUANTITIES, Section
+from analysis.results.wording import counted
 from tff_wide.machine import format_bytes
 
-_WHO = {
-    "aggregate": "the aggregate",
-    "local": "the local models",
-    "last_client": "the last client's model",
-}
-_NAMES = QUANTITIES | {"residual_decay": "decay rate of the residual"}
+_WHO = {"aggregate": "the aggregate", "local": "the local models"}
+SIZE_NOTE = (
+    "The control has clients of equal size, so any difference in size is part of the gap. "
+    "--grid=shuffle_clients=false,true gives a control that keeps the sizes."
+)
+LIMIT_NOTE = (
+    "It shows the gap that stays with no width error at all, from local steps and client sampling, "
+    "at this rate and length. It is a reference, not a floor: a finite network learns features, "
+    "and can beat it."
+)
+NAMES = QUANTITIES | {"residual_decay": "decay rate of the residual"}
 
 
 def sentences(section: Section, tables: Mapping[str, pd.DataFrame]) -> list[str]:
+    """What a sweep shows, from its tables by name."""
     found = [
         *_gaps(section),
+        *_limits(section),
         *_slopes(tables["slopes"]),
         *_centralized(tables["centralized"]),
     ]
@@ -29,9 +39,38 @@ def sentences(section: Section, tables: Mapping[str, pd.DataFrame]) -> list[str]
         found += _costs(section, tables["costs"])
     if not tables["slopes"].size:
         found += _extremes(section, with_scores=not found)
-    if left := len(section.runs) - len(section.finished):
-        found.append(f"{left} of {len(section.runs)} runs did not finish and are in no average.")
     return found
+
+
+def unfinished(section: Section) -> list[str]:
+    if left := len(section.runs) - len(section.finished):
+        return [f"{left} of {len(section.runs)} runs did not finish and are in no average."]
+    return []
+
+
+def targets(section: Section, table: pd.DataFrame) -> Iterator[str]:
+    """For each setting of `comparisons.target_table`, when its runs reach the target."""
+    if table.empty:
+        return
+    metric = section.metric
+    goal = f"a test {metric.title} of {metric.text(table['target'].iloc[0])}"
+    for (variant, split, factor), runs in table.groupby(["variant", "split", "width_factor"]):
+        about, good = _about(split, variant, f"width factor {factor:g}"), runs[runs["reached"]]
+        if good.empty:
+            best = runs["best"].max() if metric.higher_is_better else runs["best"].min()
+            yield (
+                f"With {about}, training never reaches {goal} in {runs['last_round'].max()} "
+                f"rounds. Its best is {metric.text(best)}."
+            )
+            continue
+        text = f"With {about}, training reaches {goal} by round {good['round'].mean():.0f}"
+        if pd.notna(traffic := good["bytes_communicated"].mean()):
+            text += f", after {format_bytes(traffic)} of traffic"
+        if len(good) > 1:
+            text += f" (the mean of {len(good)} seeds)"
+        if never := len(runs) - len(good):
+            text += f"; {never} of {counted(len(runs), 'run')} never did"
+        yield text + "."
 
 
 def _about(*parts: str) -> str:
@@ -39,40 +78,63 @@ def _about(*parts: str) -> str:
 
 
 def _gaps(section: Section) -> Iterator[str]:
-    paired = comparisons.paired_gaps(section)
-    if paired.empty:
-        return
-    unit = "points of accuracy" if section.score == "test_accuracy" else "percent of test loss"
-    for (variant, split, measure), runs in paired.groupby(["variant", "split", "measure"]):
-        if measure == "last_client":
-            continue
-        gaps = runs.pivot_table("gap", index="seed", columns="width_factor")
-        narrow, wide = gaps.columns[[0, -1]]
-        first, last = (
-            stats.mean_interval(gaps[k].dropna()).text(scale=100) for k in (narrow, wide)
-        )
-        text = (
-            f"With {_about(split, variant)}, the gap of {_WHO[measure]} is {first} {unit} at "
-            f"width factor {narrow}"
-        )
-        if narrow == wide:
-            yield text + "."
-            continue
-        differences = (gaps[narrow] - gaps[wide]).dropna()
-        if len(differences) < 2:
-            verdict = "One seed gives no interval."
-        elif (fall := stats.mean_interval(differences)).low > 0:
-            verdict = f"Width narrows the gap, by {fall.text(scale=100)}."
-        else:
-            verdict = (
-                "Width widens the gap."
-                if fall.high < 0
-                else "The change is within the seeds' noise."
+    series: dict[str, list[pairing.Arm]] = {}
+    for (variant, split, factor), arm in pairing.arms(section).items():
+        if arm.pairs and math.isfinite(factor):
+            series.setdefault(_about(split, variant), []).append(arm)
+    metric = section.metric
+    for about, arms in series.items():
+        for measure in (name for name in measures_of(metric) if name in _WHO):
+            narrow, wide = (_evidence(section, arm, measure) for arm in (arms[0], arms[-1]))
+            if math.isnan(narrow.mean + wide.mean):
+                continue
+            text = (
+                f"With {about}, the gap of {_WHO[measure]} is {_gap(narrow)} {metric.gap_unit} of "
+                f"{metric.title} at width factor {narrow.width_factor}"
             )
-        yield f"{text}, and {last} at {wide}. {verdict}"
+            if len(arms) > 1:
+                text += f", and {_gap(wide)} at {wide.width_factor}. {_change(narrow, wide)}"
+            yield text + "."
+    controls = (arm.pairs[0].control for arms in series.values() for arm in arms)
+    if not all(run.settings["shuffle_clients"] for run in controls):
+        yield SIZE_NOTE
+
+
+def _evidence(section: Section, arm: pairing.Arm, measure: str) -> verdicts.Evidence:
+    column = section.metric.column(MEASURES[measure])
+    variance = noise.gap_variance(arm.pairs, section.metric, column)
+    return verdicts.Evidence(arm.width_factor, arm.gaps(section.metric, column), variance)
+
+
+def _gap(width: verdicts.Evidence) -> str:
+    margin = stats.margin_of_rows(width.test_variance)
+    return stats.mean_interval(list(width.gaps.values()), shared=margin).text(scale=100)
+
+
+def _change(narrow: verdicts.Evidence, wide: verdicts.Evidence) -> str:
+    fall = verdicts.rise(wide, narrow)
+    if math.isnan(fall.low):
+        return "One seed gives no interval"
+    if fall.low > 0:
+        return f"Width narrows the gap, by {fall.text(scale=100)}"
+    return "Width widens the gap" if fall.high < 0 else "The change is within the noise"
+
+
+def _limits(section: Section) -> Iterator[str]:
+    metric = section.metric
+    for (variant, split, factor), arm in pairing.arms(section).items():
+        if arm.pairs and math.isinf(factor):
+            gap = _gap(_evidence(section, arm, "aggregate"))
+            yield (
+                f"With {_about(split, variant)}, the gap at infinite width is {gap} "
+                f"{metric.gap_unit} of {metric.title}."
+            )
+    for kernel in sorted({run.config.limit_kernel or "" for run in section.finished} - {""}):
+        yield f"Infinite width uses {kernel}. {LIMIT_NOTE}"
 
 
 def slope_verdict(slope: stats.Interval) -> str:
+    """How an exponent's interval lies to the paper's −½."""
     if slope.high < -0.5:
         return "falling faster than n^−½"
     if slope.low > 0:
@@ -87,14 +149,12 @@ def _slopes(table: pd.DataFrame) -> Iterator[str]:
         return
     bounded = table[table["quantity"] != "residual_decay"]
     for (variant, split), rows in bounded.groupby(["variant", "split"]):
-        verdicts: dict[str, list[str]] = {}
+        judged: dict[str, list[str]] = {}
         for _, row in rows.iterrows():
             slope = interval_of(row, "slope")
             verdict = slope_verdict(slope) if row["seeds"] > 1 else "exponents from one seed"
-            verdicts.setdefault(verdict, []).append(
-                f"{_NAMES[row['quantity']]} ({slope.value:.2f})"
-            )
-        for verdict, names in verdicts.items():
+            judged.setdefault(verdict, []).append(f"{NAMES[row['quantity']]} ({slope.value:.2f})")
+        for verdict, names in judged.items():
             yield f"With {_about(split, variant)}, {verdict}: {'; '.join(names)}."
 
 
@@ -123,14 +183,13 @@ def _costs(section: Section, table: pd.DataFrame) -> Iterator[str]:
             continue
         winners = []
         for budget in comparisons.BUDGETS:
-            scores = rows[f"equal_{budget}"]
-            best = rows.loc[
-                scores.idxmax() if section.score == "test_accuracy" else scores.idxmin()
-            ]
+            scores = rows[f"equal_{budget}"].dropna()
+            if scores.empty:  # the budget pays for no evaluated round
+                continue
+            best = rows.loc[scores.idxmax() if section.metric.higher_is_better else scores.idxmin()]
             who = _about(f"width factor {best['width_factor']}", best["variant"])
             winners.append(f"{best[f'equal_{budget}']:.3g} at equal {budget} ({who})")
-        score = section.score.replace("_", " ")
-        yield f"With {split}, the best mean {score} is {'; '.join(winners)}."
+        yield f"With {split}, the best mean test {section.metric.title} is {'; '.join(winners)}."
 
 
 def _extremes(section: Section, with_scores: bool) -> Iterator[str]:
@@ -138,53 +197,15 @@ def _extremes(section: Section, with_scores: bool) -> Iterator[str]:
     if not section.finished:
         return
     names = {
-        f"the largest {_NAMES[q]}": q for q in ("ntk_drift", "linearization_gap") if section.has(q)
+        f"the largest {NAMES[q]}": q for q in ("ntk_drift", "linearization_gap") if section.has(q)
     }
     if with_scores:
-        names[f"the final {section.score.replace('_', ' ')}"] = section.score
+        names[f"the final test {section.metric.title}"] = section.metric.column()
     for (variant, split), runs in section.summary.groupby(["variant", "split"]):
         for name, column in names.items():
-            means = runs.groupby("width")[column].mean().dropna()
-            ends = [
-                f"{means[n]:.3g} at n = {n}"
-                for n in dict.fromkeys([*means.index[:1], *means.index[-1:]])
-            ]
+            widths = runs["width"].astype(float).fillna(math.inf)
+            means = runs[column].groupby(widths).mean().dropna()
+            means = means.iloc[[0, -1]] if len(means) > 2 else means
+            ends = [f"{mean:.3g} at n = {n:.0f}" for n, mean in means.items()]
             if ends:
                 yield f"With {_about(split, variant)}, {name} is {' and '.join(ends)}."
-
-
-def readable(section: Section, name: str, table: pd.DataFrame) -> pd.DataFrame:
-    """A table with its intervals as text, and without columns that say nothing."""
-
-    def text(column: str, form: str, scale: float = 1) -> list[str]:
-        return [interval_of(row, column).text(form, scale) for _, row in table.iterrows()]
-
-    accuracy = section.score == "test_accuracy"
-    form, scale = (".2f", 100) if accuracy else (".4g", 1)
-    shown = table.filter(items=["variant", "split", "measure", "width_factor", "rate", "seeds"])
-    if name == "gaps":
-        unit = "accuracy, %" if accuracy else "loss"
-        for title, column in (("IID", "iid"), ("non-IID", "non_iid")):
-            shown[f"{title} {unit}"] = [format(scale * value, form) for value in table[column]]
-        if accuracy:
-            shown["gap, points"] = text("gap", ".2f", 100)
-        shown["relative gap, %"] = text("relative", ".2f", 100)
-    elif name == "slopes":
-        shown["quantity"], shown["slope"] = table["quantity"].map(_NAMES), text("slope", ".2f")
-        shown[["narrowest", "widest"]] = table[["narrowest", "widest"]].map("{:.3g}".format)
-    elif name == "costs":
-        units: dict[str, Callable[[float], str]] = {
-            "rounds": "{:.0f} rounds".format,
-            "bytes": format_bytes,
-            "compute": "{:.2g} FLOPs".format,
-        }
-        shown["budget"] = [
-            "; ".join(unit(row[f"{key}_budget"]) for key, unit in units.items())
-            for _, row in table.iterrows()
-        ]
-        for budget in comparisons.BUDGETS:
-            shown[f"at equal {budget}"] = text(f"equal_{budget}", form, scale)
-    else:
-        shown = table.map(lambda value: f"{value:.5g}" if isinstance(value, float) else value)
-    shown = shown.loc[:, (shown != "").any()]
-    return shown.rename(columns=lambda column: column.replace("_", " "))

@@ -1,5 +1,6 @@
 """Chooses the figures that a section of stored runs allows, and maps its splits."""
 
+import math
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -10,9 +11,10 @@ from analysis.reporting.curve_figures import against_centralized, costs, curves
 from analysis.reporting.style import label, literal, panels
 from analysis.reporting.width_figures import gap, scaling
 from analysis.results.loading import Run
-from analysis.results.sections import Section, split_name
+from analysis.results.sections import Section
+from analysis.results.variants import split_name
 
-_MOST_SPLITS = 24
+_FEW_MAPS, _MOST_MAPS = 4, 24
 _LAZY = {
     "ntk_drift": "global NTK drift, relative",
     "local_ntk_drift": "local NTK drift, relative",
@@ -25,7 +27,7 @@ _LINEAR = {
 
 
 _CAPTIONS = {
-    "gap": "The non-IID gap against width, with paired 95% intervals.",
+    "gap": "The non-IID gap against width, with 95% intervals of the seeds' noise only.",
     "scaling_laws": "Largest values over the rounds: geometric means, 95% intervals and slopes.",
     "fedavg_vs_centralized": "FedAvg, centralized GD and the kernel's predictions (Fig. 5).",
     "lazy_training": "Drift of the kernels and the parameters (Fig. 3).",
@@ -53,22 +55,28 @@ def _figures(section: Section, tables: Mapping[str, pd.DataFrame]) -> Iterator[t
         yield "lazy_training", curves(section, _LAZY, log=True)
     if section.has("linearization_gap"):
         yield "linearization", curves(section, _LINEAR, log=True)
-    score, name = section.score, section.score.replace("_", " ")
-    columns = {score: f"{name}, aggregate", f"local_{score}": f"{name}, local models"}
-    yield "curves", curves(section, columns, log=score == "test_loss")
+    metric = section.metric
+    columns = {
+        metric.column(): f"test {metric.title}, aggregate",
+        metric.column("local_test"): f"test {metric.title}, local models",
+    }
+    if section.has(metric.column()):
+        yield "curves", curves(section, columns, log=not metric.higher_is_better)
     if tables["costs"].size:
         yield "costs", costs(section)
-    yield "splits", _splits(section)
+    if runs := [run for run in section.started if run.class_counts is not None]:
+        yield "splits", _splits(runs)
 
 
-def _splits(section: Section) -> Figure:
+def _splits(runs: list[Run]) -> Figure:
+    """Each split's map for its first seed. Other seeds' follow while there is room."""
     maps: dict[tuple[str, bytes], tuple[Run, np.ndarray]] = {}
-    for run in sorted(section.started, key=lambda run: (run.settings["seed"], split_name(run))):
-        with np.load(run.path / "partition.npz") as archive:
-            counts = archive["class_counts"]
+    for run in sorted(runs, key=lambda run: (run.seed, split_name(run))):
+        counts = np.asarray(run.class_counts)
         maps.setdefault((split_name(run), counts.tobytes()), (run, counts))
-    shown = sorted(list(maps.values())[:_MOST_SPLITS], key=lambda pair: split_name(pair[0]))
-    figure, axes = panels(len(shown), 4 if len(shown) != 6 else 3)
+    room = min(max(len({name for name, _ in maps}), _FEW_MAPS), _MOST_MAPS)
+    shown = sorted(list(maps.values())[:room], key=lambda pair: split_name(pair[0]))
+    figure, axes = panels(len(shown), 4)
     for panel, (run, counts) in zip(axes, shown, strict=False):
         image = panel.imshow(counts, cmap="Greys", vmin=0, aspect="auto", interpolation="nearest")
         figure.colorbar(image, ax=panel, label="examples")
@@ -77,10 +85,10 @@ def _splits(section: Section) -> Figure:
                 literal(name if len(name) <= 16 else name[:15] + "…")
                 for name in getattr(run.config, key)
             ]
-            step = -(-len(names) // 12)
+            step = math.ceil(len(names) / 12)
             turn = 45 if key == "class_names" and max(map(len, names)) > 2 else 0
             axis.set_ticks(range(0, len(names), step), names[::step], rotation=turn, fontsize=8)
         panel.grid(False)
         groups = "class" if run.settings["task"] == "classification" else "target"
-        label(panel, groups, "client", f"{split_name(run)}, seed {run.settings['seed']}")
+        label(panel, groups, "client", f"{split_name(run)}, seed {run.seed}")
     return figure

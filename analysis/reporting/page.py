@@ -3,86 +3,217 @@
 import base64
 import dataclasses
 import importlib.resources
+import json
+import math
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import jinja2
 import pandas as pd
+from matplotlib.figure import Figure
 
-from analysis.reporting import findings, gallery, style
-from analysis.results import advice, comparisons, loading, sections
+from analysis.reporting import (
+    answer_figure,
+    answer_tables,
+    findings,
+    gallery,
+    outputs,
+    story,
+    style,
+    tables,
+)
+from analysis.reporting.tables import Table
+from analysis.results import advice, loading, question, sections
+from analysis.results.advice import Advice, Answer
+from analysis.results.loading import Run
 from analysis.results.sections import Section
-from tff_wide.storage import files
-from tff_wide.storage.tables import as_text
+from analysis.results.wording import Step
+from tff_wide import fields
+from tff_wide.errors import UserError
 
-_TABLES = {
-    "gaps": (comparisons.gap_table, "The non-IID gap, over the last 5% of rounds"),
-    "slopes": (comparisons.slope_table, "Exponents of the width"),
-    "centralized": (comparisons.centralized_table, "FedAvg against centralized training"),
-    "costs": (comparisons.cost_table, "Test score at equal cost, each with its best rate"),
-}
+_MOST_ANSWER_FIGURES = 8  # in a section
 
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """Where report.html is, its findings as sentences, and its gap tables as plain text."""
+    """A report that was written.
+
+    Attributes:
+        path: Where report.html is.
+        findings: Its findings as sentences, beginning with the answers.
+        gaps: Its gap tables as plain text.
+        answers: The content of answer.json.
+    """
 
     path: Path
     findings: list[str]
     gaps: str
+    answers: Sequence[Advice] = ()
+
+
+class Image(NamedTuple):
+    name: str
+    caption: str
+    png: str  # in base 64
+
+
+@dataclasses.dataclass(frozen=True)
+class AnswerPart:
+    """An answer on the page. The fields after `answer` are in the order of the page."""
+
+    answer: Answer
+    headline: list[str]
+    cautions: list[str]
+    steps: list[Step]
+    image: Image | None
+    remains: list[str]
+    remedies: pd.DataFrame
+    widths: pd.DataFrame
+    on_clients: str
+    clients: pd.DataFrame
+    costs: pd.DataFrame
+    search: pd.DataFrame
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """A section on the page."""
+
+    section: Section
+    answers: list[AnswerPart]
+    findings: list[str]
+    shortfall: list[str]
+    images: list[Image]
+    tables: dict[str, Table]
+    unfinished: list[Run]
+    settings: dict[str, str]
 
 
 def report(
-    output_dir: str | Path, *, max_gap: float | None = None, gap_of: str = "aggregate"
+    output_dir: str | Path,
+    *,
+    max_gap: float | None = None,
+    gap_of: str = "aggregate",
+    metric: str | None = None,
+    target: float | None = None,
 ) -> Report:
     """Writes report.html, figures (PNG, PDF) and tables (CSV) for the runs in or under a folder.
 
-    With `max_gap`, the findings begin with the answer of `recommend_width`.
+    Args:
+        output_dir: A run, a sweep, a study or a folder of them, finished or not.
+        max_gap: With it, the findings begin with the answers of `recommend_width`, which also go
+            to answer.json. A study is otherwise asked its own question.
+        gap_of: Whose gap `max_gap` bounds: aggregate, local or last_client.
+        metric: The score. Default: a study's own, or else accuracy, or the loss for regression.
+        target: A test score, such as 0.97. The report then says when each run reaches it.
     """
-    advice.check_question(max_gap, gap_of)
-    root = Path(output_dir)
-    runs = loading.load_runs(root)
-    with files.writing_to(root):
-        _write_csv(root / "results.csv", loading.tidy(runs))
-        parts = [_build(section, root, max_gap, gap_of) for section in sections.group(runs)]
-        template = (
-            importlib.resources.files(__package__).joinpath("report.html.j2").read_text("utf-8")
-        )
-        page = jinja2.Template(template, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-        files.write_bytes(
-            root / "report.html", page.render(title=root.resolve().name, parts=parts).encode()
-        )
-    return Report(
-        root / "report.html",
-        [sentence for part in parts for sentence in part["answers"] + part["findings"]],
-        "\n\n".join(part["gaps"] for part in parts if part["gaps"]),
+    question.check(max_gap, gap_of)
+    if target is not None and not (isinstance(target, int | float) and math.isfinite(target)):
+        raise UserError(f"--target must be a finite number, not {target!r}.")
+    root = fields.folder(output_dir)
+    runs, found = sections.load(root, metric)
+    contents = {"results.csv": tables.as_csv(loading.tidy(runs))} if runs else {}
+    parts = [
+        _part(section, advice.answers(section, max_gap, gap_of), target, contents)
+        for section in found
+    ]
+    answers = [item.answer.advice for part in parts for item in part.answers]
+    if answers:
+        content = {"answers": [answer.to_json() for answer in answers]}
+        contents["answer.json"] = (
+            json.dumps(content, indent=2, ensure_ascii=False) + "\n"
+        ).encode()
+    template = importlib.resources.files(__package__).joinpath("report.html.j2").read_text("utf-8")
+    page = jinja2.Template(template, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    contents[outputs.PAGE] = page.render(title=root.resolve().name, parts=parts).encode()
+    path = outputs.publish(root, contents)[outputs.PAGE]
+    sentences = [f"{a.setting}: {a.text}" if a.setting else a.text for a in answers]
+    sentences += [sentence for part in parts for sentence in _sentences(part)]
+    return Report(path, sentences, "\n\n".join(filter(None, map(_gap_text, parts))), answers)
+
+
+def _part(
+    section: Section, answers: list[Answer], target: float | None, contents: dict[str, bytes]
+) -> Part:
+    """A section's part of the page. Its files are added to `contents`."""
+    prefix = section.name.replace("/", "_") + "_" if section.name else ""
+
+    def image(name: str, caption: str, figure: Figure) -> Image:
+        rendered = style.render(figure)
+        contents.update({f"{prefix}{name}.{suffix}": data for suffix, data in rendered.items()})
+        return Image(name, caption, base64.b64encode(rendered["png"]).decode())
+
+    numbers = tables.numbers(section, target)
+    for name, table in (numbers | {"summary": section.summary}).items():
+        if table.size:
+            contents[f"{prefix}{name}.csv"] = tables.as_csv(table)
+    drawn = [answer for answer in answers if answer.assessment.finite][:_MOST_ANSWER_FIGURES]
+    pictures = {
+        answer: image(f"answer_{i}" if i > 1 else "answer", _CAPTION, answer_figure.draw(answer))
+        for i, answer in enumerate(drawn, 1)
+    }
+    images = [image(*item) for item in gallery.draw(section, numbers)]
+    sentences = list(findings.targets(section, numbers["targets"]))
+    return Part(
+        section,
+        [_answer_part(answer, pictures.get(answer)) for answer in answers],
+        sentences if section.study else sentences + findings.sentences(section, numbers),
+        [] if section.study else findings.unfinished(section),
+        [item for item in images if not (drawn and item.name == "gap")],  # the answer shows it
+        {name: tables.readable(name, t, section.metric) for name, t in numbers.items() if t.size},
+        [run for run in (*section.runs, *section.beside) if not run.finished],
+        _settings(section),
     )
 
 
-def _build(section: Section, root: Path, max_gap: float | None, gap_of: str) -> dict[str, Any]:
-    prefix = section.name.replace("/", "_") + "_" if section.name else ""
-    tables = {name: make(section) for name, (make, _) in _TABLES.items()}
-    readable = {name: findings.readable(section, name, t) for name, t in tables.items() if t.size}
-    for name, table in (tables | {"summary": section.summary}).items():
-        if table.size:
-            _write_csv(root / f"{prefix}{name}.csv", table)
-    images = [
-        (caption, base64.b64encode(style.save(figure, root / (prefix + name))).decode())
-        for name, caption, figure in gallery.draw(section, tables)
-    ]
-    answers = advice.advise(section, max_gap, gap_of) if max_gap else []
-    lead = f"{section.name}: " if section.name else ""
-    gaps = readable["gaps"].to_string(index=False) if "gaps" in readable else ""
-    return {
-        "name": section.name,
-        "answers": [f"{a.setting}: {a.text}" if a.setting else a.text for a in answers],
-        "findings": [lead + sentence for sentence in findings.sentences(section, tables)],
-        "gaps": f"{section.name}:\n{gaps}" if section.name and gaps else gaps,
-        "images": images,
-        "tables": [(_TABLES[name][1], table) for name, table in readable.items()],
-        "unfinished": [run for run in section.runs if run.state != "finished"],
-        "settings": _settings(section),
-    }
+_CAPTION = (
+    "Above: the score at each width, among the baselines. Below: the gap, with its interval. A "
+    "width meets the bound if its whole interval is in the shaded area."
+)
+
+
+def _answer_part(answer: Answer, image: Image | None) -> AnswerPart:
+    assessment = answer.assessment
+    return AnswerPart(
+        answer,
+        story.headline(answer),
+        story.cautions(assessment),
+        answer.steps,
+        image,
+        story.remains(answer),
+        answer_tables.remedies(answer),
+        answer_tables.widths(assessment),
+        story.clients(answer),
+        answer_tables.clients(answer),
+        answer_tables.costs(assessment),
+        answer_tables.search(assessment),
+    )
+
+
+def _sentences(part: Part) -> list[str]:
+    """What `Report.findings` has of a section, after the answers."""
+    found = []
+    for item in part.answers:
+        comparison = item.answer.assessment.comparison
+        own = [f"Caution: {caution}" for caution in item.cautions]
+        if comparison.inquiry:
+            own = [*item.headline[1:], *own, *item.remains, item.on_clients]
+            own += comparison.inquiry.notes
+        lead = f"{comparison.setting}: " if len(part.answers) > 1 else ""
+        found += [lead + sentence for sentence in own if sentence]
+    lead = f"{part.section.name}: " if part.section.name else ""
+    return found + [lead + sentence for sentence in part.findings + part.shortfall]
+
+
+def _gap_text(part: Part) -> str:
+    """A study's table of widths for each setting, or a sweep's table of gaps."""
+    if part.section.study:
+        named = [(item.answer.advice.setting, item.widths) for item in part.answers]
+    else:
+        named = [(part.section.name, part.tables["gaps"].cells)] if "gaps" in part.tables else []
+    texts = ((name, cells.to_string(index=False)) for name, cells in named if len(cells))
+    return "\n\n".join(f"{name}:\n{text}" if name else text for name, text in texts)
 
 
 def _settings(section: Section) -> dict[str, str]:
@@ -90,8 +221,3 @@ def _settings(section: Section) -> dict[str, str]:
     table = pd.DataFrame([run.settings for run in section.started or section.runs], dtype=object)
     values = {name: sorted({v for v in table[name] if v not in (None, "")}) for name in table}
     return {name: "; ".join(map(str, taken)) for name, taken in values.items() if taken}
-
-
-def _write_csv(path: Path, table: pd.DataFrame) -> None:
-    texts = {name: table[name].map(as_text) for name in table.select_dtypes(object)}
-    files.write_bytes(path, table.assign(**texts).to_csv(index=False).encode())

@@ -4,13 +4,14 @@ import io
 import math
 import textwrap
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import NullLocator
 
 from tff_wide.storage import files
 
@@ -29,13 +30,14 @@ _PALETTE = (
 )
 DASHES = ("-", "--", ":", "-.", (0, (5, 1, 1, 1, 1, 1)), (0, (1, 4)))
 MARKERS = ("o", "s", "^", "D", "v", "P")
-GREY, ORANGE = "#666666", "#EE7733"  # for what is not a width
+GREY, ORANGE = "#666666", "#EE7733"  # for what is not a finite width
 
 
-def width_colours(factors: Iterable[int]) -> dict[int, str]:
+def width_colours(factors: Iterable[float]) -> dict[float, str]:
     """A power of two has the same colour everywhere. Other widths take the colours left over."""
     factors = sorted(set(factors))
-    fixed = {2**i: colour for i, colour in enumerate(_PALETTE) if 2**i in factors}
+    fixed: dict[float, str] = {2**i: tint for i, tint in enumerate(_PALETTE) if 2**i in factors}
+    fixed[math.inf] = ORANGE
     spare = [colour for colour in _PALETTE if colour not in fixed.values()] or [GREY]
     others = [factor for factor in factors if factor not in fixed]
     return fixed | {factor: spare[i % len(spare)] for i, factor in enumerate(others)}
@@ -57,9 +59,30 @@ def literal(text: str) -> str:
     return text.replace("$", r"\$")
 
 
+def limit_name(kernel: str | None) -> str:
+    """The legend's entry for infinite width."""
+    return textwrap.fill(f"infinite width: {kernel}", 60)
+
+
 def label(panel: Axes, x: str, y: str, title: str = "") -> None:
     panel.set(xlabel=x, ylabel=y)
     panel.set_title(literal(textwrap.fill(title, 46)), fontsize=10)
+
+
+def width_axis(panel: Axes, widths: Collection[float]) -> dict[float, float]:
+    """Makes x a log axis of widths, with infinity apart behind a rule. Returns each one's place."""
+    finite = sorted({width for width in widths if math.isfinite(width)})
+    places = {width: width for width in finite}
+    narrowest, widest = (finite[0], finite[-1]) if finite else (1, 1)
+    step = max((widest / narrowest) ** 0.25, 1.5)
+    if math.inf in set(widths):
+        places[math.inf] = widest * step**1.5
+        panel.axvline(widest * step**0.75, color=GREY, linewidth=0.6)
+    panel.set_xscale("log")
+    panel.set_xticks(list(places.values()), [f"{w:.0f}".replace("inf", "∞") for w in places])
+    panel.xaxis.set_minor_locator(NullLocator())
+    panel.set_xlim(narrowest / step**0.5, max(places.values(), default=1) * step**0.5)
+    return places
 
 
 def legend(figure: Figure) -> None:
@@ -68,7 +91,12 @@ def legend(figure: Figure) -> None:
     for panel in figure.axes:
         handles, names = panel.get_legend_handles_labels()
         entries |= dict(zip(map(literal, names), handles, strict=True))
-    fits = int(figure.get_figwidth() / (0.8 + 0.075 * max(map(len, entries), default=0)))
+    if not entries:
+        return
+    fits = int(
+        figure.get_figwidth()
+        / (0.8 + 0.075 * max(len(line) for name in entries for line in name.splitlines()))
+    )
     figure.legend(
         entries.values(),
         entries,
@@ -79,16 +107,23 @@ def legend(figure: Figure) -> None:
     )
 
 
-def save(figure: Figure, stem: Path) -> bytes:
-    """Writes stem.png and stem.pdf, and returns the PNG."""
-    rendered = {"png": io.BytesIO(), "pdf": io.BytesIO()}
+def render(figure: Figure) -> dict[str, bytes]:
+    """A figure's files by suffix: png and pdf."""
+    png, pdf = io.BytesIO(), io.BytesIO()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # glyphs that the font lacks, and empty log axes
-        figure.savefig(rendered["png"], format="png", dpi=130)
-        figure.savefig(rendered["pdf"], format="pdf", metadata={"CreationDate": None})
-    for suffix, content in rendered.items():
-        files.write_bytes(stem.with_name(f"{stem.name}.{suffix}"), content.getvalue())
-    return rendered["png"].getvalue()
+        if engine := figure.get_layout_engine():  # saving would lay out and draw twice for each
+            engine.execute(figure)
+            figure.set_layout_engine(None)
+        figure.savefig(png, format="png", dpi=130)
+        figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
+    return {"png": png.getvalue(), "pdf": pdf.getvalue()}
+
+
+def save(figure: Figure, stem: Path) -> None:
+    """Writes stem.png and stem.pdf."""
+    for suffix, content in render(figure).items():
+        files.write_bytes(stem.with_name(f"{stem.name}.{suffix}"), content)
 
 
 def spectrum(eigenvalues: Mapping[str, np.ndarray]) -> Figure:

@@ -1,12 +1,13 @@
 """Figures of final results against the width, with their intervals."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullFormatter, NullLocator
+from matplotlib.ticker import NullFormatter
 
 from analysis.reporting.style import (
     DASHES,
@@ -15,46 +16,58 @@ from analysis.reporting.style import (
     ORANGE,
     label,
     legend,
+    limit_name,
     literal,
     panels,
+    width_axis,
     width_colours,
 )
 from analysis.results import comparisons, stats
 from analysis.results.sections import QUANTITIES, Section
 
+_TITLES = {
+    "aggregate": "aggregate",
+    "local": "local models, mean",
+    "last_client": "last client's model",
+}
+
 
 def gap(section: Section, table: pd.DataFrame) -> Figure:
-    figure, axes = panels(3)
-    titles = {
-        "aggregate": "aggregate",
-        "local": "local models, mean",
-        "last_client": "last client's model",
-    }
-    unit = "gap in accuracy, points" if section.score == "test_accuracy" else "rise in test loss, %"
-    colours = width_colours(section.width_factors)
+    """A panel for each kind of model, with the gaps of `comparisons.gap_table`."""
+    titles = {name: title for name, title in _TITLES.items() if name in set(table["measure"])}
+    figure, axes = panels(len(titles))
+    metric, colours = section.metric, width_colours(section.width_factors)
+    table = table.assign(width=[n or math.inf for n in table["width"]])
+    kernel = next((r.config.limit_kernel for r in section.started if r.config.limit_kernel), None)
     for panel, (measure, title) in zip(axes, titles.items(), strict=True):
-        for i, (key, rows) in enumerate(
-            table[table["measure"] == measure].groupby(["split", "variant"])
-        ):
-            gaps = [
-                stats.Interval(*(100 * np.array(comparisons.interval_of(row, "gap"))))
-                for _, row in rows.iterrows()
-            ]
-            tints = [colours[factor] for factor in rows["width_factor"]]
-            name = ", ".join(filter(None, key))
-            _points(panel, rows["width"], gaps, tints, MARKERS[i % 6], DASHES[i % 6], name)
+        places = width_axis(panel, list(table["width"]))
+        series = table[table["measure"] == measure].groupby(["split", "variant"])
+        for i, (key, rows) in enumerate(series):
+            for infinite, part in rows.groupby(np.isinf(rows["width"])):
+                gaps = 100 * part[["gap", "gap_low", "gap_high"]].to_numpy()
+                name = ", ".join(filter(None, (*key, limit_name(kernel) if infinite else "")))
+                _points(
+                    panel,
+                    [places[width] for width in part["width"]],
+                    [stats.Interval(*gap) for gap in gaps],
+                    [colours[factor] for factor in part["width_factor"]],
+                    MARKERS[i % 6],
+                    "none" if infinite else DASHES[i % 6],
+                    name,
+                )
         panel.axhline(0, color="black", linewidth=0.6)
-        _width_axis(panel, table["width"])
-        label(panel, "width n", unit, title)
+        label(panel, "width n", f"gap in {metric.title}, {metric.gap_unit}", title)
     legend(figure)
     return figure
 
 
 def scaling(section: Section, table: pd.DataFrame) -> Figure:
+    """A panel for each quantity of `comparisons.slope_table`, beside the paper's slope."""
     names = QUANTITIES | {"residual_decay": "residual's decay rate per round"}
     quantities = [quantity for quantity in names if quantity in set(table["quantity"])]
     figure, axes = panels(len(quantities), 4)
-    summary, colours = section.summary, width_colours(section.width_factors)
+    summary = section.summary.dropna(subset="width")
+    colours = width_colours(section.width_factors)
     tint = {row.width: colours[row.width_factor] for row in summary.itertuples()}
     series = sorted(set(zip(table["split"], table["variant"], strict=True)))
     for panel, quantity in zip(axes, quantities, strict=True):
@@ -79,17 +92,11 @@ def scaling(section: Section, table: pd.DataFrame) -> Figure:
         panel.set_yscale("log")
         if np.ptp(np.log10(panel.get_ylim())) > 1:
             panel.yaxis.set_minor_formatter(NullFormatter())
-        _width_axis(panel, summary["width"])
+        width_axis(panel, list(summary["width"]))
         label(panel, "width n", names[quantity])
         panel.set_title(literal("\n".join(notes)), fontsize=9)
     legend(figure)
     return figure
-
-
-def _width_axis(panel: Axes, widths: Sequence[int]) -> None:
-    panel.set_xscale("log")
-    panel.set_xticks(sorted(set(widths)), [str(n) for n in sorted(set(widths))])
-    panel.xaxis.set_minor_locator(NullLocator())
 
 
 def _points(

@@ -1,17 +1,46 @@
 """How wide is wide enough: the smallest width whose gap is under a bound."""
 
 import dataclasses
+import functools
 import math
 from pathlib import Path
 
-import pandas as pd
+from analysis.results import pairing, question, sections, wording
+from analysis.results.alternatives import Alternatives
+from analysis.results.assessment import Assessment, Caution, Width
+from analysis.results.commands import Commands
+from analysis.results.pairing import Comparison
+from analysis.results.question import Question
+from analysis.results.sections import Section
+from analysis.results.verdicts import Kind, Reason
+from tff_wide.fields import stored
+from tff_wide.storage.files import Json
 
-from analysis.results import comparisons, loading, sections, stats
-from tff_wide.errors import UserError
-from tff_wide.machine import format_bytes
 
-_FEWEST_WIDTHS = 3
-_FARTHEST = 32  # times the widest width tried; a power law is not to be trusted beyond
+@dataclasses.dataclass(frozen=True)
+class WidthResult:
+    """What one width reached. A number that does not exist is None.
+
+    Attributes:
+        width_factor: k, or `math.inf`.
+        rate: Its --learning_rate, or its --eta0 where it has that.
+        seeds: How many have a gap.
+        score, control_score: The mean test scores on the split and on its IID control.
+        gap, gap_low, gap_high: The mean gap as a fraction, and the interval that judged it.
+        diverged: How many seeds did.
+        kernel: At infinite width, which kernel was used.
+    """
+
+    width_factor: float
+    rate: float
+    seeds: int
+    score: float | None
+    control_score: float | None
+    gap: float | None
+    gap_low: float | None
+    gap_high: float | None
+    diverged: int
+    kernel: str | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,87 +52,107 @@ class Advice:
         kind: measured, extrapolated or unsupported.
         width_factor: The width to use, or None if the data support none.
         interval: The 95% interval of an extrapolated width factor.
-        text: The answer in a sentence or two.
+        text: The answer in a few sentences, with what to do next.
+        reason: Why it is unsupported.
+        cautions: What may weaken it.
+        widths: Each width's result.
     """
 
     setting: str
-    kind: str
+    kind: Kind
     width_factor: int | None
     interval: tuple[float, float] | None
     text: str
+    reason: Reason | None = None
+    cautions: tuple[Caution, ...] = ()
+    widths: tuple[WidthResult, ...] = ()
+
+    def to_json(self) -> Json:
+        content = dataclasses.asdict(self)
+        for width in content["widths"]:
+            width["width_factor"] = stored(width["width_factor"])
+        return content
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Answer:
+    """A setting's assessment, with what a report shows beside it."""
+
+    section: Section
+    assessment: Assessment
+
+    @property
+    def commands(self) -> Commands:
+        return Commands(self.section, self.assessment.comparison, self.assessment.question)
+
+    @functools.cached_property
+    def alternatives(self) -> Alternatives:
+        return Alternatives(self.section, self.assessment)
+
+    @functools.cached_property
+    def steps(self) -> list[wording.Step]:
+        return wording.next_steps(self.assessment, self.commands)
+
+    @functools.cached_property
+    def advice(self) -> Advice:
+        assessment = self.assessment
+        verdict, sentences = assessment.verdict, [wording.verdict_sentence(assessment)]
+        factor, interval = None, None
+        if verdict.kind is Kind.MEASURED and (width := assessment.subject):
+            factor = int(width.factor)
+            sentences.append(wording.cost_sentence(width))
+        elif crossing := verdict.crossing:
+            factor, interval = math.ceil(crossing.value), (crossing.low, crossing.high)
+        return Advice(
+            assessment.comparison.setting,
+            verdict.kind,
+            factor,
+            interval,
+            "\n".join([" ".join(sentences), *map(str, self.steps)]),
+            verdict.reason,
+            tuple(assessment.cautions),
+            tuple(map(_result, assessment.widths)),
+        )
+
+
+def _result(width: Width) -> WidthResult:
+    score, control, gap, low, high = (
+        number if math.isfinite(number) else None
+        for number in (width.score, width.control_score, *width.gap)
+    )
+    seeds, diverged = len(width.evidence.gaps), width.evidence.diverged
+    kernel = next((run.config.limit_kernel for run in width.runs), None)
+    return WidthResult(
+        width.factor, width.arm.rate, seeds, score, control, gap, low, high, diverged, kernel
+    )
 
 
 def recommend_width(
-    output_dir: str | Path, max_gap: float, *, gap_of: str = "aggregate"
+    output_dir: str | Path, max_gap: float, *, gap_of: str = "aggregate", metric: str | None = None
 ) -> list[Advice]:
-    """Advice from a stored sweep over widths and splits. `max_gap=0.01` is one point.
+    """Advice for each non-IID setting of a stored sweep or study. It writes nothing.
 
-    `gap_of` is aggregate, local (the clients' mean) or last_client.
+    Args:
+        output_dir: A folder with runs of several widths, on a split and on its IID control.
+        max_gap: The bound on the gap, as a fraction: 0.01 is one point.
+        gap_of: Whose gap: aggregate, local (the clients' mean) or last_client.
+        metric: The score. Default: a study's own, or else accuracy, or the loss for regression.
     """
-    check_question(max_gap, gap_of)
-    groups = sections.group(loading.load_runs(output_dir))
-    return [advice for section in groups for advice in advise(section, max_gap, gap_of)]
+    question.check(max_gap, gap_of)
+    _, found = sections.load(output_dir, metric)
+    return [answer.advice for section in found for answer in answers(section, max_gap, gap_of)]
 
 
-def check_question(max_gap: float | None, gap_of: str) -> None:
-    if max_gap is not None and not 0 < max_gap < math.inf:
-        raise UserError(f"--max_gap must be a finite number above 0, not {max_gap}.")
-    if gap_of not in comparisons.MEASURES:
-        raise UserError(
-            f"--gap_of must be one of {', '.join(comparisons.MEASURES)}, not {gap_of!r}."
-        )
+def answers(section: Section, max_gap: float | None, gap_of: str) -> list[Answer]:
+    """An answer for each of a section's non-IID settings.
 
-
-def advise(section: sections.Section, max_gap: float, gap_of: str) -> list[Advice]:
-    paired = comparisons.paired_gaps(section)
-    if paired.empty:
-        text = "The data support no width: a gap needs finished IID and non-IID runs of one seed."
-        return [Advice(section.name, "unsupported", None, None, text)]
-    points = "point" if max_gap == 0.01 else "points"
-    unit = points if section.score == "test_accuracy" else "percent of test loss"
-    goal = f"the {gap_of.replace('_', ' ')} gap under {100 * max_gap:g} {unit}"
-    return [
-        _advise(", ".join(filter(None, (section.name, *key))), runs, max_gap, goal)
-        for key, runs in paired[paired["measure"] == gap_of].groupby(["variant", "split"])
-    ]
-
-
-def _advise(setting: str, runs: pd.DataFrame, max_gap: float, goal: str) -> Advice:
-    for factor, seeds in runs.groupby("width_factor"):
-        if (gap := stats.mean_interval(seeds["gap"])).high < max_gap:
-            cost = seeds[["width", "parameters", *sections.COSTS]].mean()
-            text = (
-                f"Width factor {factor} (n = {cost['width']:.0f}) is the smallest tried that keeps "
-                f"{goal} with 95% confidence: {gap.text(scale=100)} over {len(seeds)} seeds. "
-                f"It has {cost['parameters']:,.0f} parameters, and a run costs "
-                f"{format_bytes(cost['bytes_communicated'])} of traffic, "
-                f"{cost['train_flops']:.2g} FLOPs and {cost['train_seconds']:.3g} s of training."
-            )
-            return Advice(setting, "measured", int(factor), None, text)
-
-    none_tried = f"No tried width keeps {goal} with 95% confidence."
-
-    def unsupported(reason: str) -> Advice:
-        text = f"{none_tried} The data do not support an extrapolation: {reason}."
-        return Advice(setting, "unsupported", None, None, text)
-
-    gaps = runs.pivot_table("gap", index="seed", columns="width_factor").dropna()
-    widest = gaps.columns.max()
-    if len(gaps) < 2 or gaps.shape[1] < _FEWEST_WIDTHS:
-        return unsupported(f"that takes {_FEWEST_WIDTHS} widths and 2 seeds that finished at each")
-    if gaps[widest].mean() < max_gap:
-        return unsupported(f"the mean at width factor {widest} is under it already, so add seeds")
-    width = stats.crossing(gaps.columns.to_numpy(), gaps.to_numpy(), max_gap)
-    if width is None:
-        return unsupported("the gap does not clearly fall as a power of the width")
-    if not widest < width.value <= _FARTHEST * widest:
-        return unsupported(
-            f"the fit points to width factor {width.value:.3g}, and is trusted only between "
-            f"{widest} and {_FARTHEST * widest}"
-        )
-    text = (
-        f"{none_tried} Extrapolated, not measured: a power law through the tried widths gets "
-        f"there at width factor {math.ceil(width.value)} (95% interval "
-        f"{width.low:.3g} to {width.high:.3g}). Run that width to check it."
-    )
-    return Advice(setting, "extrapolated", math.ceil(width.value), (width.low, width.high), text)
+    Without `max_gap`, a study is asked its own question, and a sweep none.
+    """
+    if max_gap is None:
+        if section.study is None:
+            return []
+        max_gap = section.study.max_gap
+        gap_of = section.study.gap_of if gap_of == question.AGGREGATE else gap_of
+    asked = Question(max_gap, section.metric, gap_of)
+    comparisons = pairing.comparisons(section) or [Comparison(section.name, [])]
+    return [Answer(section, Assessment(comparison, asked)) for comparison in comparisons]

@@ -1,24 +1,25 @@
-"""Groups stored runs into sweeps, and reduces each finished run to one row."""
+"""Groups stored runs into sweeps and studies, and reduces each finished run to one row."""
 
 import dataclasses
 import functools
-import itertools
+import logging
+import math
 from collections.abc import Collection
-from pathlib import PurePath
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
+from analysis.results import loading, variants
 from analysis.results.loading import Run
-from tff_wide.settings import in_final_stretch
+from analysis.results.question import MEASURES
+from analysis.results.study_record import RECORD, RUNS, SEARCH, Role, StudyRecord, read_record
+from tff_wide import metrics
+from tff_wide.errors import UserError
+from tff_wide.metrics import Metric
+from tff_wide.storage.status import State
 
-# The axes of every figure, and the settings that change no result.
-_NOT_VARIANTS = {"width_factor", "partition", "alpha", "seed"}
-_NOT_VARIANTS |= {"threads", "data_dir", "checkpoint_every"}
-_SCORES = ("train_loss", "test_loss", "test_accuracy")
-_LOCAL_SCORES = tuple(
-    f"{who}_test_{what}" for who in ("local", "last_client") for what in ("loss", "accuracy")
-)
+_LOG = logging.getLogger(__name__)
 COSTS = ("bytes_communicated", "train_flops", "train_seconds")
 
 # The quantities that Theorems 1 and 2 bound, and their companions.
@@ -39,10 +40,36 @@ QUANTITIES = {
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Section:
-    """The runs that share a folder. Runs are compared only within a variant and a split."""
+    """The runs that share a folder. Runs are compared only within a variant and a split.
+
+    Attributes:
+        name: The folder's path under the one that was loaded.
+        stored: Its runs, copies included. Of a study, only the widths at their chosen rates.
+        metric_name: The value of --metric.
+        study: The record of the study, if it is one.
+        beside: A study's baselines and remedies.
+    """
 
     name: str
-    runs: list[Run]
+    path: Path
+    stored: list[Run]
+    metric_name: str | None = None
+    study: StudyRecord | None = None
+    beside: list[Run] = dataclasses.field(default_factory=list)
+
+    @functools.cached_property
+    def _variants(self) -> variants.Variants:
+        return variants.Variants(self.stored)
+
+    @functools.cached_property
+    def runs(self) -> list[Run]:
+        """Each run once, however many folders hold it."""
+        kept: dict[object, Run] = {}
+        order = {State.DIVERGED: 0, State.FINISHED: 1}
+        for run in sorted(self.stored, key=lambda run: order.get(run.state, 2)):
+            if (first := kept.setdefault(self._variants.identity(run), run)) is not run:
+                _LOG.warning("%s is the same run as %s, and counts once.", run.name, first.name)
+        return sorted(kept.values(), key=lambda run: run.name)
 
     @functools.cached_property
     def started(self) -> list[Run]:
@@ -50,21 +77,13 @@ class Section:
 
     @functools.cached_property
     def finished(self) -> list[Run]:
-        return [run for run in self.started if run.state == "finished"]
-
-    @functools.cached_property
-    def _varying(self) -> list[str]:
-        table = pd.DataFrame([run.settings for run in self.started], dtype=object)
-        varying = [k for k in table if k not in _NOT_VARIANTS and len(set(table[k])) > 1]
-        if "dataset" not in varying and len({run.config.data_hash for run in self.started}) > 1:
-            varying.append("data_hash")
-        return varying
+        return [run for run in self.started if run.finished]
 
     def variant(self, run: Run, ignoring: Collection[str] = ()) -> str:
         """What sets a run apart in this section, besides its width, split and seed."""
-        values = run.settings | {"data_hash": run.config.data_hash[:8]}
-        names = [k for k in self._varying if k not in ignoring and values[k] is not None]
-        return ", ".join(f"{name}={values[name]}" for name in names)
+        if self.study:  # there the rate follows from the width
+            ignoring = (*ignoring, *variants.RATES, *variants.SPACINGS)
+        return self._variants.name(run, ignoring)
 
     def has(self, column: str) -> bool:
         return any(
@@ -72,14 +91,27 @@ class Section:
         )
 
     @property
-    def width_factors(self) -> set[int]:
-        return {run.settings["width_factor"] for run in self.started}
+    def width_factors(self) -> set[float]:
+        return {run.width_factor for run in self.started}
 
-    @property
-    def score(self) -> str:
-        """The column by which runs are judged."""
-        classes = all(run.settings["task"] == "classification" for run in self.started)
-        return "test_accuracy" if classes else "test_loss"
+    @functools.cached_property
+    def metric(self) -> Metric:
+        """The score by which runs are judged."""
+        tasks = {run.settings["task"] for run in self.started}
+        if self.study:
+            tasks = {self.study.task}
+        task = "regression" if "regression" in tasks else "classification"
+        name = self.metric_name or (self.study.metric if self.study else None)
+        if not tasks and name in metrics.METRICS:  # nothing has begun, so the task is open
+            return metrics.METRICS[name]
+        metric = metrics.choose(name, task)
+        lacking = [run for run in self.finished if math.isnan(run.score(metric.column()))]
+        if name and lacking:
+            raise UserError(
+                f"--metric={name} is not among the scores of {lacking[0].path}. Older runs lack "
+                "it, and a test set of one class has no AUC. Choose another, or train anew."
+            )
+        return metric
 
     @functools.cached_property
     def summary(self) -> pd.DataFrame:
@@ -87,45 +119,70 @@ class Section:
         return pd.DataFrame([self._summarize(run) for run in self.finished])
 
     def _summarize(self, run: Run) -> dict[str, object]:
-        metrics = run.metrics
-        final = final_rows(metrics, run.settings["rounds"])
+        scores = ["train_loss"]
+        scores += [m.column(part) for part in MEASURES.values() for m in metrics.OF_LOCAL_MODELS]
+        scores += [name for name in run.metrics if name.startswith(("test_", "validation_"))]
         return {
             "run": run.name,
             "variant": self.variant(run),
-            "split": split_name(run),
-            **{
-                key: (run.settings | vars(run.config))[key]
-                for key in ("algorithm", "width_factor", "width", "parameters", "seed")
-            },
-            **final.reindex(columns=_SCORES + _LOCAL_SCORES).mean(),
-            **metrics[list(COSTS)].iloc[-1],
-            **metrics.filter(items=list(QUANTITIES)).max(),
+            "split": variants.split_name(run),
+            "algorithm": run.settings["algorithm"],
+            "width_factor": run.width_factor,
+            "width": run.config.width,
+            "parameters": run.config.parameters,
+            "seed": run.seed,
+            **{column: run.score(column) for column in scores},
+            **{column: run.cost(column) for column in COSTS},
+            **{name: run.metrics[name].max() for name in QUANTITIES if name in run.metrics},
             "residual_decay": _residual_decay(run),
         }
 
 
-def final_rows(metrics: pd.DataFrame, rounds: int) -> pd.DataFrame:
-    return metrics[[in_final_stretch(round_, rounds) for round_ in metrics["round"]]]
-
-
-def split_name(run: Run) -> str:
-    partition = run.settings["partition"]
-    if partition.startswith("dirichlet"):
-        return f"{partition} α={run.settings['alpha']:g}"
-    return "IID" if partition == "iid" else partition
-
-
 def _residual_decay(run: Run) -> float:
     """−log q of Eq. 23: the rate per round of a fit ‖g‖ ∝ qᵗ, where ‖g‖² ∝ the MSE."""
-    rows = run.metrics[run.metrics["train_loss"] > 0]
-    if run.settings["loss"] != "mse" or len(rows) < 2:
-        return np.nan
-    return -np.polyfit(rows["round"], np.log(rows["train_loss"]) / 2, 1)[0]
+    if run.settings["loss"] != "mse":
+        return math.nan
+    losses = run.curve("train_loss")
+    losses = losses[losses > 0]
+    return -np.polyfit(losses.index, np.log(losses) / 2, 1)[0] if len(losses) > 1 else math.nan
 
 
-def group(runs: list[Run]) -> list[Section]:
-    def folder(run: Run) -> str:
-        return "/".join(PurePath(run.name).parts[:-1])
+def load(folder: str | Path, metric: str | None = None) -> tuple[list[Run], list[Section]]:
+    """All the runs in or under a folder, and its sections, with the studies first."""
+    root = Path(folder).expanduser()
+    runs, studies = loading.load_runs(root), []
+    for path in sorted(root.rglob(RECORD)):
+        if record := read_record(path.parent):
+            studies.append(_study(root, path.parent, record, runs, metric))
+        elif (path.parent / RUNS).is_dir() or (path.parent / SEARCH).is_dir():
+            raise UserError(f"{path} is damaged. Run the same study again to restore it.")
+    if not studies:
+        loading.require_runs(runs, root)
+    taken = {study.path / name for study in studies for name in (SEARCH, RUNS)}
+    return runs, studies + group([run for run in runs if run.path.parent not in taken], metric)
 
-    grouped = itertools.groupby(sorted(runs, key=folder), folder)
-    return [Section(name, list(members)) for name, members in grouped]
+
+def _study(
+    root: Path, path: Path, record: StudyRecord, runs: list[Run], metric: str | None
+) -> Section:
+    roles = {
+        path / RUNS / cell: entry.role
+        for inquiry in record.inquiries
+        for entry in inquiry.entries
+        for cell in entry.cells
+    }
+    widths = [run for run in runs if roles.get(run.path) is Role.WIDTH]
+    beside = [run for run in runs if roles.get(run.path, Role.WIDTH) is not Role.WIDTH]
+    name = "" if path == root else path.relative_to(root).as_posix()
+    return Section(name, path, widths, metric, record, beside)
+
+
+def group(runs: list[Run], metric: str | None = None) -> list[Section]:
+    """A section for each folder that holds runs."""
+    folders: dict[str, list[Run]] = {}
+    for run in runs:
+        folders.setdefault(run.name.rpartition("/")[0], []).append(run)
+    return [
+        Section(name, members[0].path.parent, members, metric)
+        for name, members in sorted(folders.items())
+    ]

@@ -9,7 +9,7 @@ import pytest
 
 import analysis
 from analysis import Settings
-from analysis.results import comparisons, loading, sections
+from analysis.results import comparisons, sections
 from tff_wide.storage import files
 from tff_wide.storage.config import RunConfig
 from tff_wide.storage.run_folder import CLIENT_METRICS, METRICS, RunFolder
@@ -58,7 +58,7 @@ def write_sweep(root, gap, widths=(1, 2, 4), noise=0.001, **values):
 
 
 def section(root):
-    (only,) = sections.group(loading.load_runs(root))
+    (only,) = sections.load(root)[1]
     return only
 
 

@@ -1,0 +1,146 @@
+"""An answer as a colleague reads it: three sentences, the cautions, and what remains."""
+
+import math
+
+from analysis.reporting import findings
+from analysis.results import verdicts, wording
+from analysis.results.advice import Answer
+from analysis.results.alternatives import lead
+from analysis.results.assessment import Assessment, Caution, mean_cost, mean_score
+from analysis.results.stats import Interval
+from analysis.results.study_record import Role
+from analysis.results.wording import counted, factors, gap_text, listed
+
+
+def headline(answer: Answer) -> list[str]:
+    """The verdict, what width does to the gap, and the score among the baselines."""
+    assessment = answer.assessment
+    found = wording.verdict_sentence(assessment), _effect(assessment), _baselines(answer)
+    return [sentence for sentence in found if sentence]
+
+
+def _effect(assessment: Assessment) -> str:
+    widths = [width for width in assessment.finite if width.evidence.sound]
+    if len(widths) < 2:
+        return ""
+    narrow, wide, question = widths[0], widths[-1], assessment.question
+    fall, form = verdicts.rise(wide.evidence, narrow.evidence), wording.gap_form(question)
+    ends = f"{100 * narrow.gap.value:{form}} to {question.amount(wide.gap.value, form)}"
+    if fall.low > 0:
+        effect = f"so width removes {gap_text(fall, question)}"
+    elif fall.high < 0:
+        effect = "so width adds to it"
+    else:
+        effect = "a change that is within the noise"
+    scores = f"{question.metric.text(narrow.score)} to {question.metric.text(wide.score)}"
+    return (
+        f"From width factor {narrow.factor} to {wide.factor}, {question.metric.title} goes from "
+        f"{scores} and the gap from {ends.replace('-', '−')}, {effect}."
+    )
+
+
+def _baselines(answer: Answer) -> str:
+    assessment, others = answer.assessment, answer.alternatives
+    alone, metric = others.baseline(Role.ALONE), assessment.question.metric
+    nearest = alone or others.baseline(Role.POOLED)
+    width = nearest.base if nearest else assessment.focus
+    if width is None:
+        return ""
+    scores = {
+        "with all the data pooled": others.score(Role.POOLED),
+        "for a client that trains alone": others.score(Role.ALONE),
+        "for a constant guess": assessment.constant,
+    }
+    known = [f"{metric.text(score)} {who}" for who, score in scores.items() if math.isfinite(score)]
+    own = metric.text(mean_score(width.runs, metric.column()))
+    text = f"On the whole test set, federating at {factors([width])} scores {own}"
+    return f"{text}, against {listed(known)}." if known else f"{text}."
+
+
+def cautions(assessment: Assessment) -> list[str]:
+    """A sentence for each thing that may weaken the answer."""
+    question, found = assessment.question, []
+    for caution, widths in assessment.cautions.items():
+        if caution is Caution.DATA_WARNING:
+            found += [f"The data may mislead: {warning}" for warning in assessment.warnings]
+            continue
+        first = widths[0].runs[0]
+        finest = assessment.judgement.resolution(widths[0].evidence)
+        found.append(
+            _CAUTIONS[caution].format(
+                widths=factors(widths),
+                rounds=first.settings["rounds"],
+                rows=counted(first.config.test_examples or 0, "test row"),
+                finest=question.amount(finest, wording.gap_form(question)),
+            )
+        )
+    if diverged := [width for width in assessment.widths if width.evidence.diverged]:
+        found.append(f"Training diverged for some seeds at {factors(diverged)}.")
+    return found
+
+
+_CAUTIONS = {
+    Caution.STILL_IMPROVING: "At {widths} the score was still improving after {rounds} rounds, so "
+    "the gap may only be a delay.",
+    Caution.OVERFITTING: "At {widths} the test score was better earlier in training, which is a "
+    "sign of overfitting.",
+    Caution.RATE_NOT_SEARCHED: "The learning rate was not searched at {widths}, and another rate "
+    "can change the answer.",
+    Caution.RATE_AT_EDGE: "At {widths} the chosen learning rate is the lowest or highest tried, so "
+    "a better one may lie beyond.",
+    Caution.SMALL_TEST_SET: "The test set is small for this bound: its {rows} alone leave the gap "
+    "uncertain by about {finest}.",
+}
+
+
+def remains(answer: Answer) -> list[str]:
+    """The gap that is left at the chosen width, what would remove it, and the limit's gap."""
+    assessment, question = answer.assessment, answer.assessment.question
+    remedies = answer.alternatives.of(Role.REMEDY)
+    width = remedies[0].base if remedies else assessment.focus
+    if width is None:
+        return []
+    text = f"At {factors([width])} the gap is {gap_text(width.gap, question)}"
+    clear = width.gap.low > 0 or width.gap.high < 0
+    found = [f"{text}." if clear else f"{text}, which cannot be told from zero."]
+    gains = {
+        item.title: (lead(item.runs, width.runs, question.metric, question.column), item.runs)
+        for item in remedies
+        if item.runs and not item.arm.diverged
+    }
+    helpful = {title: item for title, item in gains.items() if item[0].low > 0}
+    for title, (gain, runs) in helpful.items():
+        traffic, compute = (
+            mean_cost(runs, column) / mean_cost(width.runs, column)
+            for column in ("bytes_communicated", "train_flops")
+        )
+        found.append(
+            f"{title} gains {gap_text(gain, question)}, for {traffic:.2g}× the traffic and "
+            f"{compute:.2g}× the compute."
+        )
+    if others := [title for title in gains if title not in helpful]:
+        found.append(f"No clear gain was seen from: {'; '.join(others)}.")
+    return found + limits(assessment)
+
+
+def limits(assessment: Assessment) -> list[str]:
+    return [
+        f"At infinite width ({width.runs[0].config.limit_kernel}) the gap is "
+        f"{gap_text(width.gap, assessment.question)}. {findings.LIMIT_NOTE}"
+        for width in assessment.limits
+    ]
+
+
+def clients(answer: Answer) -> str:
+    """Whether federating beats staying alone, on each client's own test rows."""
+    table = answer.alternatives.by_client
+    if "gain" not in table:
+        return ""
+    gains: list[Interval] = list(table["gain"])
+    better, worse = sum(gain.low > 0 for gain in gains), sum(gain.high < 0 for gain in gains)
+    text = (
+        f"On a client's own test rows, federating is clearly better than training alone for "
+        f"{better} of {counted(len(gains), 'client')}, and clearly worse for {worse}"
+    )
+    rest = len(gains) - better - worse
+    return f"{text}; for the other {rest} the data cannot tell." if rest else f"{text}."
