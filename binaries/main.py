@@ -6,7 +6,8 @@ import sys
 from binaries.common import cli
 
 COMMANDS = {
-    "demo": "the whole story in small, on the embedded digits",
+    "study": "from your data and model to an answer: how much of the gap does width remove?",
+    "demo": "a study of the embedded digits, and the paper's story in small",
     "train": "one run",
     "sweep": "a grid of runs times seeds",
     "report": "figures, tables and report.html from stored runs",
