@@ -1,9 +1,8 @@
 """From settings to a checked `Network`: the one way in for training and for analysis."""
 
-import dataclasses
 import logging
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,8 +20,7 @@ _LOG = logging.getLogger(__name__)
 Arrays = Sequence[np.ndarray]
 
 
-@dataclasses.dataclass(frozen=True)
-class Assembled:
+class Assembled(NamedTuple):
     """A network at θ⁰. The hashes are those of `RunConfig`, and None for a built-in model.
 
     `warnings` are what a reader of the results must know about the model. They have been logged.
@@ -32,9 +30,6 @@ class Assembled:
     model_hash: str | None = None
     family_hash: str | None = None
     warnings: tuple[str, ...] = ()
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter((self.network, self.model_hash, self.family_hash))
 
 
 def assemble(
@@ -130,8 +125,8 @@ def _takes_logits(settings: TrainingSettings) -> bool:
 
 
 def _new_network(settings: TrainingSettings, data: FederatedData, model: tf.keras.Model) -> Network:
-    # On a GPU, cuDNN has such methods of its own.
-    fast = backend.device().startswith("CPU") and convolutions.suit(model, data.x_train)
+    on_cpu = backend.device().startswith("CPU")  # cuDNN has such methods of its own
+    fast = on_cpu and convolutions.suit(model, data.x_train, settings.batch_size)
     return Network(model, data.input_shape, logits=_takes_logits(settings), fast_convolutions=fast)
 
 

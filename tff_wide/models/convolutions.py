@@ -19,9 +19,10 @@ from tff_wide.models.transforms import Transforms
 
 Convolution = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 
-_FEWEST_CHANNEL_PAIRS = {"fourier": 256, "winograd": 4096}
+_FEWEST_CHANNEL_PAIRS = {"fourier": 256, "winograd": 128**2}
 _LARGEST_SHARE = 0.7  # of the plain multiply-adds, at which the extra memory traffic is paid for
 _FEW_ZEROS = 0.01
+_SMALLEST_BATCH = 8
 _BATCH = 64  # the examples that are taken to share one transform of the kernel
 
 
@@ -35,11 +36,14 @@ def faster(layers: Sequence[tf.keras.layers.Layer]) -> dict[tf.keras.layers.Laye
     return {layer: _stand_in(layer) for layer in layers if _is_wide(layer)}
 
 
-def suit(model: tf.keras.Model, x: np.ndarray) -> bool:
-    """Whether the faster forms would change only the last digits of training on inputs `x`.
+def suit(model: tf.keras.Model, x: np.ndarray, batch_size: int) -> bool:
+    """Whether the faster forms suit training on inputs `x`, with 0 for a full batch.
 
-    A blank patch and zero biases put a ReLU exactly on its kink, where rounding picks the slope.
+    A tiny batch does not repay the kernel's transform. And a blank patch with zero biases puts a
+    ReLU exactly on its kink, where rounding would pick the slope.
     """
+    if 0 < batch_size < _SMALLEST_BATCH:
+        return False
     layers = [c for c in all_layers(model) if isinstance(c, tf.keras.layers.Conv2D) and c.built]
     biased = all(layer.use_bias and layer.bias.numpy().all() for layer in layers)
     return biased or bool(np.mean(x[:: max(1, len(x) // _BATCH)] == 0) < _FEW_ZEROS)

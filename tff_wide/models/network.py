@@ -1,17 +1,14 @@
-"""A Keras model as a pure function of its weights.
+"""A Keras model as a pure function of its weights."""
 
-Keras 2.14 has no stateless call, so tensors stand in for each layer's variables during a call.
-"""
-
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tff_wide.backend import tf
-from tff_wide.models import convolutions, heads, noise, tracing
+from tff_wide.models import convolutions, heads, noise, stateless, tracing
 from tff_wide.models.anatomy import all_layers, hidden_width
 from tff_wide.models.building import count_outputs
 from tff_wide.models.heads import Head
@@ -75,17 +72,9 @@ class Network:
         self.parameters = count_parameters(model)
         self.spec = tf.nest.map_structure(lambda v: tf.TensorSpec(v.shape, v.dtype), self.variables)
         self.input_spec = tf.TensorSpec([None, *input_shape], self.dtype)
-        # Frozen weights, and tensors such as a Normalization's mean, enter a graph as constants.
-        changing = {id(variable) for variable in tf.nest.flatten(self.variables)}
-        held = [a for layer in self.layers for a in vars(layer).values()]
-        constants = [
-            *model.weights,
-            *(a for a in held if isinstance(a, tf.__internal__.EagerTensor)),
-        ]
-        self._frozen = {id(c): c.numpy() for c in constants if id(c) not in changing}
-        self._weight_lists = {layer: _weight_lists(layer) for layer in self.layers}
-        self._convolutions = convolutions.faster(self.layers) if fast_convolutions else {}
-        self.fast_convolutions = bool(self._convolutions)
+        faster = convolutions.faster(self.layers) if fast_convolutions else {}
+        self.fast_convolutions = bool(faster)
+        self._stand_ins = stateless.StandIns(model, tf.nest.flatten(self.variables), faster)
         self.head = self._find_head() if logits else None
 
     @functools.cached_property
@@ -169,7 +158,7 @@ class Network:
 
     def to_keras(self, weights: Weights) -> list[np.ndarray]:
         """The arrays in the order of the model's `get_weights()`."""
-        values = self._by_variable(weights)
+        values = self._stand_ins.by_variable(tf.nest.flatten(weights))
         return [np.asarray(values[id(variable)]) for variable in self.model.weights]
 
     def from_keras(self, arrays: Sequence[np.ndarray]) -> Weights:
@@ -188,26 +177,15 @@ class Network:
         """f(x, θ) in training mode, and the new statistics. `seed` is two int64s, for dropout."""
         if self.head is Head.ACTIVATION and tf.executing_eagerly():
             return _in_graph(self.train, weights, tf.cast(x, self.dtype), seed)
-        statistics = list(weights.statistics)
-
-        def assign(old: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
-            index = next(i for i, tensor in enumerate(weights.statistics) if tensor is old)
-            statistics[index] = new
-            return new
-
-        def average(old: tf.Tensor, batch: tf.Tensor, momentum: float, _: Any) -> tf.Tensor:
-            return assign(old, old + (batch - old) * tf.cast(1 - _float64(momentum), old.dtype))
-
-        with self._holding(weights, seed), contextlib.ExitStack() as stack:
-            for layer in self._batch_norms:
-                stack.enter_context(
-                    swapped(layer, _assign_new_value=assign, _assign_moving_average=average)
-                )
+        with (
+            self._holding(weights, seed),
+            stateless.new_statistics(self._batch_norms, weights.statistics) as statistics,
+        ):
             outputs = self._call(x, training=True)
         return self._finish(outputs), tuple(statistics)
 
     def _call(self, x: tf.Tensor, training: bool) -> tf.Tensor:
-        """A lone output comes out of its dict or list, and one number for each example is a column."""
+        """A lone output leaves its dict or list, and a number for each example is a column."""
         outputs = tf.nest.flatten(self.model(x, training=training))
         if len(outputs) > 1:
             return outputs
@@ -229,54 +207,11 @@ class Network:
         x = np.random.default_rng(0).integers(2, size=(4, *self.input_shape))
         return heads.find_head(function, weights.trainable, tf.constant(x, self.dtype))
 
-    def _by_variable(self, weights: Weights) -> dict[int, Any]:
-        pairs = zip(tf.nest.flatten(self.variables), tf.nest.flatten(weights), strict=True)
-        return self._frozen | {id(variable): value for variable, value in pairs}
-
-    @contextlib.contextmanager
-    def _holding(self, weights: Weights, seed: Any = (0, 0)) -> Iterator[None]:
+    def _holding(self, weights: Weights, seed: Any = (0, 0)) -> AbstractContextManager[None]:
         """In inference the seed is fixed: RandomCrop, for one, traces its draw even there."""
-        values, generator = self._by_variable(weights), noise.StatelessNoise(seed)
-
-        def replace(item: Any) -> Any:
-            return tf.convert_to_tensor(values[id(item)]) if id(item) in values else item
-
-        with contextlib.ExitStack() as stack:
-            for layer in self.layers:
-                held = {}
-                for name, value in vars(layer).items():
-                    if id(value) in values:
-                        held[name] = replace(value)
-                    elif name in self._weight_lists[layer]:
-                        held[name] = [replace(item) for item in value]
-                if noise.has_generator(layer):
-                    held["_random_generator"] = generator
-                if isinstance(layer, tf.keras.layers.LayerNormalization):
-                    # Fused, it has a channel for each example. oneDNN's kernel keeps that count
-                    # between calls, so clients with unequal batches would corrupt its memory.
-                    held["_fused"] = False
-                if layer in self._convolutions:
-                    held["convolution_op"] = self._convolutions[layer]
-                stack.enter_context(swapped(layer, **held))
-            yield
+        return self._stand_ins.holding(tf.nest.flatten(weights), seed)
 
 
 def _in_graph(function: Callable[..., Any], *arguments: Any) -> Any:
     """Only a graph shows what went into the last activation."""
     return tf.function(function, autograph=False).get_concrete_function(*arguments)(*arguments)
-
-
-def _weight_lists(layer: tf.keras.layers.Layer) -> list[str]:
-    """The attributes in which a custom layer keeps a list of variables."""
-    return [
-        name
-        for name, value in vars(layer).items()
-        if isinstance(value, list)
-        and not name.endswith("trainable_weights")  # Keras's own
-        and any(isinstance(item, tf.Variable) for item in value)
-    ]
-
-
-def _float64(value: Any) -> tf.Tensor:
-    """`tf.cast` alone would round a Python float through float32."""
-    return tf.cast(tf.convert_to_tensor(value, dtype_hint=tf.float64), tf.float64)

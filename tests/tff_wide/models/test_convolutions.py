@@ -58,13 +58,14 @@ def test_only_wide_models_take_the_faster_path(model, k, fast):
     assert ("BatchMatMulV2" in network.traced_operations()) == fast
 
 
-def test_blank_patches_without_biases_keep_the_plain_path():
+def test_tiny_batches_and_blank_patches_without_biases_keep_the_plain_path():
     model, data = (
         before_head(lambda k: [layers.Conv2D(32, 5, activation="relu")]),
         random_data((8, 8, 32)),
     )
     blank = dataclasses.replace(data, x_train=data.x_train * (np.arange(8) > 4)[:, None])
     assert network_of(model, data).fast_convolutions
+    assert not network_of(model, data, batch_size=4).fast_convolutions
     assert not network_of(model, blank).fast_convolutions
     assert network_of(model, blank, init="fan_in").fast_convolutions
 
