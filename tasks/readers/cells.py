@@ -57,6 +57,7 @@ class Table:
     separator: str = ","
     columns: dict[str, Cells] = dataclasses.field(default_factory=dict)
     frame: pd.DataFrame | None = None  # the user's own, whose labels have types
+    declared: list[str] = dataclasses.field(default_factory=list)  # as categories, by flag or dtype
     problems: list[str] = dataclasses.field(default_factory=list)
     flaws: dict[str, str] = dataclasses.field(default_factory=dict)  # of a column, if it is used
 

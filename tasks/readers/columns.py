@@ -98,7 +98,7 @@ def read_like(
     return read_inputs(table, dataclasses.replace(schema, decimal=decimal))
 
 
-def check_categories(table: Table, x: np.ndarray, schema: Schema, declared: Sequence[str]) -> None:
+def check_categories(table: Table, x: np.ndarray, schema: Schema) -> None:
     """Notes the columns with too many categories to encode, or with text that seldom repeats."""
     total = 0
     for position, levels in schema.levels.items():
@@ -111,7 +111,7 @@ def check_categories(table: Table, x: np.ndarray, schema: Schema, declared: Sequ
         seldom_repeats = (
             len(levels) > max(_FEW_CATEGORIES, present / 2) or len(levels) == present > 7
         )
-        if seldom_repeats and name not in declared:
+        if seldom_repeats and name not in table.declared:
             table.problems.append(
                 f"{has}, in {present:,} cells: names or free text, not categories. Leave it out "
                 "with --ignore_columns"

@@ -37,6 +37,9 @@ def from_frame(frame: pd.DataFrame, where: str, wanted: Sequence[str]) -> Table:
     frame = frame.set_axis([tidy(str(name)) for name in frame.columns], axis=1)
     table = Table(where, np.arange(len(frame)), frame=frame)
     table.add_columns(list(frame.columns), [_cells(column) for _, column in frame.items()])
+    for name, column in frame.select_dtypes("category").items():
+        if column.cat.categories.dtype.kind in "iuf" and not column.cat.ordered:
+            table.declared.append(name)
     for name, column in frame.select_dtypes(object).items():
         if column.dropna().head().map(pd.api.types.is_list_like).any():
             table.flaws[name] = (

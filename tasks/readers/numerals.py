@@ -43,6 +43,8 @@ def is_number(text: str) -> bool:
 
 def number(text: str, decimal: str) -> float:
     """A text as a number under the mark `point` or `comma`, or NaN."""
+    if decimal == "point" and text.removeprefix("-").replace(".", "", 1).isdecimal():
+        return float(text)
     mark = _MARKS[decimal]
     groupers = _GROUPERS + ".,".replace(mark, "")
     text = text.replace("\u2212", "-")

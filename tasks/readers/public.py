@@ -132,9 +132,22 @@ def _decode(builder: Any, name: str) -> dict[str, np.ndarray]:
     arrays: dict[str, np.ndarray] = {}
     for part, candidates in (("train", ["train"]), ("test", ["test", "validation"])):
         for split in (split for split in candidates if split in splits):
-            examples = builder.as_dataset(split=split, as_supervised=True, shuffle_files=False)
-            x, y = map(np.concatenate, zip(*examples.batch(4096).as_numpy_iterator(), strict=True))
+            x, y = _examples(builder, split, name)
             if y.min() >= 0:  # TFDS marks withheld labels with -1
                 arrays |= {f"x_{part}": x, f"y_{part}": y}
                 break
     return arrays
+
+
+def _examples(builder: Any, split: str, name: str) -> tuple[np.ndarray, np.ndarray]:
+    from tff_wide.backend import tf
+
+    try:
+        examples = builder.as_dataset(split=split, as_supervised=True, shuffle_files=False)
+        images, labels = zip(*examples.batch(4096).as_numpy_iterator(), strict=True)
+    except tf.errors.OpError as error:  # other programs share TFDS's files, so they are left alone
+        raise UserError(
+            f"--dataset={name}: TFDS's own files are damaged. Delete {builder.data_dir} and run "
+            "again."
+        ) from error
+    return np.concatenate(images), np.concatenate(labels)

@@ -36,7 +36,7 @@ def read_tables(train: TableLike, test: TableLike | None, settings: TaskSettings
     table = open_table(train, wanted, settings.encoding, settings.column_names)
     label, client, schema = _plan(table, settings)
     x, schema = columns.read_inputs(table, schema)
-    columns.check_categories(table, x, schema, table.find(*settings.categorical_columns))
+    columns.check_categories(table, x, schema)
     y = roles.read_labels(table, label, schema.decimal or "point", settings.task) if label else x
     ids, warnings = roles.read_clients(table, client) if client else (None, [])
     source = Source(x, y, client_train=ids, schema=schema, warnings=tuple(warnings))
@@ -77,12 +77,12 @@ def _plan(table: Table, settings: TaskSettings) -> tuple[Column | None, str | No
         table.problems.append(f"give --label_column, one of: {listed(list(table.columns))}")
     if label and label == client:
         raise UserError(f"--label_column and --client_column both name {label!r}.")
-    declared = _named(table, "categorical_columns", settings.categorical_columns)
+    table.declared += _named(table, "categorical_columns", settings.categorical_columns)
     markers = _markers(table, settings.missing_values)
     inputs = []
     for name, cells in table.columns.items():
         if name not in (label, client, *ignored):
-            numeric = name not in declared and columns.holds_numbers(cells, markers[name])
+            numeric = name not in table.declared and columns.holds_numbers(cells, markers[name])
             inputs.append(Column(name, None if numeric else (), markers[name]))
     if not inputs:
         table.problems.append("no input column is left")

@@ -142,6 +142,12 @@ def test_a_tfds_set_is_decoded_and_then_read_from_its_cache(tmp_path, monkeypatc
     for length in (0, len(whole) // 2):
         cache.write_bytes(whole[:length])
         assert public.load_tfds("tiny_images", str(tmp_path)).digest() == source.digest()
+    cache.unlink()
+    (records,) = tmp_path.glob("tiny_images/*/*train.tfrecord*")
+    records.write_bytes(records.read_bytes()[:-20])
+    with pytest.raises(UserError, match=r"TFDS's own files are damaged\. Delete .*tiny_images"):
+        public.load_tfds("tiny_images", str(tmp_path))
+    cache.write_bytes(whole)
     monkeypatch.setattr(public, "_prepared_builder", None)
     assert public.load_tfds("tiny_images", str(tmp_path)).digest() == source.digest()
 

@@ -85,6 +85,9 @@ def test_a_frames_index_is_no_input_but_may_hold_the_clients():
 def test_pandas_own_types_read_like_plain_ones():
     typed = patients().convert_dtypes().astype({"ward": "category", "label": "category"})
     assert source_of(typed).digest() == source_of(patients()).digest()
+    coded = noise(c=[1, 2, 3, 4] * 25)
+    by_flag = source_of(coded, categorical_columns="c")
+    assert source_of(coded.astype({"c": "category"})).digest() == by_flag.digest()
 
 
 @pytest.mark.parametrize(
