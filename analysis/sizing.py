@@ -1,5 +1,6 @@
 """Estimates a run's size and time, and refuses what cannot fit before it is allocated."""
 
+import functools
 from typing import NamedTuple
 
 from analysis.settings import Settings
@@ -7,12 +8,14 @@ from tasks.task import Task
 from tff_wide import backend, limit, machine
 from tff_wide.data import cohort, step_counts
 from tff_wide.models import building, costs
+from tff_wide.settings import FAMILIES, ModelSettings
 
 # A laptop's rates for each thread. They only have to give the order of magnitude.
 _FLOPS_PER_SECOND = 8e10
 _PARAMETERS_PER_SECOND = 8e8
 _STEPS_PER_SECOND = 6e3
 _SET_UP_SECONDS = 2
+_SHAPING = ("model", "width_factor", "activation", "normalization", "blocks", "dtype")
 
 
 class Estimate(NamedTuple):
@@ -32,8 +35,7 @@ def estimate(task: Task[Settings]) -> Estimate:
         size = costs.ModelSize(rank * data.outputs, data.outputs, 2 * rank * data.outputs)
         memory, flops = limit.memory(settings, data), 4 * len(data.x_train) * rank**2
     else:
-        sketch = building.sketch_model(settings, data.input_shape, data.outputs)
-        size = costs.model_size(sketch, data.input_shape)
+        size = _model_size(settings, data.input_shape, data.outputs)
         memory, flops = costs.training_memory(size, settings, data), 0
     steps = settings.rounds * int(step_counts(data, settings)[clients].sum())
     evaluated = len(data.x_train) + (len(clients) + 1) * len(data.x_test)
@@ -42,6 +44,21 @@ def estimate(task: Task[Settings]) -> Estimate:
     seconds = flops / _FLOPS_PER_SECOND + steps * size.parameters / _PARAMETERS_PER_SECOND
     seconds = seconds / (settings.threads or machine.cores()) + steps / _STEPS_PER_SECOND
     return Estimate(size.parameters, memory, seconds + _SET_UP_SECONDS)
+
+
+def _model_size(settings: Settings, input_shape: tuple[int, ...], outputs: int) -> costs.ModelSize:
+    """A built-in model is sketched once for all the cells of a worker. A user's may be edited."""
+    if settings.model not in FAMILIES:
+        return _sketched_size.__wrapped__(settings, input_shape, outputs)
+    shaping = {name: getattr(settings, name) for name in _SHAPING}
+    return _sketched_size(ModelSettings(**shaping), input_shape, outputs)
+
+
+@functools.cache
+def _sketched_size(
+    settings: ModelSettings, input_shape: tuple[int, ...], outputs: int
+) -> costs.ModelSize:
+    return costs.model_size(building.sketch_model(settings, input_shape, outputs), input_shape)
 
 
 def require_run_fits(task: Task[Settings]) -> None:

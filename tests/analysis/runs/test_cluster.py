@@ -7,6 +7,7 @@ import signal
 import sys
 
 import filelock
+import numpy as np
 import portpicker
 import psutil
 import pytest
@@ -18,6 +19,7 @@ from analysis.runs.dispatch import open_pool
 from analysis.runs.sweeps import run_cells
 from analysis.runs.workers import Job, Lost, Request
 from tests.helpers import all_gone, command, started, wait_until
+from tests.user_models import plain
 from tff_wide import machine
 from tff_wide.storage.run_folder import RunFolder
 from tff_wide.storage.status import State, Status
@@ -58,7 +60,8 @@ def said(caplog, text):
 
 def test_a_long_cell_outlasts_a_lost_worker_and_its_own_lock(dask, endless, tmp_path, caplog):
     (servers, threads), long = dask, RunFolder(tmp_path / "long")
-    cells = {"short": endless.replace(rounds=2), "long": endless.replace(seed=1)}
+    in_memory = {"dataset": dict(np.load(endless.dataset)), "model": lambda *given: plain(*given)}
+    cells = {"short": endless.replace(rounds=2, **in_memory), "long": endless.replace(seed=1)}
     with open_pool(1, servers.address) as pool:
         sweep = threads.submit(run_cells, cells, tmp_path, pool)
         wait_until(lambda: said(caplog, "has no worker"))
@@ -78,7 +81,7 @@ def test_a_long_cell_outlasts_a_lost_worker_and_its_own_lock(dask, endless, tmp_
             sweep.result(60)
     assert all_gone([process])
     assert (tmp_path / "short/log.txt").read_text() == log and log.count("Training") == 1
-    assert not list(tmp_path.rglob("error.txt"))
+    assert RunFolder(tmp_path / "short").is_whole() and not list(tmp_path.rglob("error.txt"))
 
 
 def test_a_dead_scheduler_leaves_the_cells_pending(dask, endless, tmp_path, caplog):

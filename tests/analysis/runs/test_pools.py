@@ -8,6 +8,7 @@ import threading
 import time
 
 import numpy as np
+import pandas as pd
 import psutil
 import pytest
 
@@ -47,9 +48,7 @@ def test_a_worker_lives_across_calls_and_keeps_its_data(pool, tmp_path):
     assert first == second and first[1] == 3 and first[0] != os.getpid() and len(fetched) == 1
 
 
-def test_a_function_beside_the_script_is_found_and_shadows_nothing(
-    pool, blobs, tmp_path, monkeypatch
-):
+def test_a_function_beside_the_script_is_found_and_shadows_nothing(pool, tmp_path, monkeypatch):
     (tmp_path / "beside_the_script.py").write_text(
         "from tff_wide.backend import tf\n"
         "def build(k, shape, outputs):\n"
@@ -58,7 +57,8 @@ def test_a_function_beside_the_script_is_found_and_shadows_nothing(
     monkeypatch.syspath_prepend(tmp_path)
     from beside_the_script import build
 
-    settings = Settings(dataset=blobs, rounds=1, threads=1)
+    table = pd.DataFrame({"x": np.arange(40.0), "kind": ["low"] * 20 + ["high"] * 20})
+    settings = Settings(dataset=table, label_column="kind", clients=2, rounds=1, threads=1)
     cells = {
         "module": settings.replace(model=build),
         "closure": settings.replace(model=lambda k, shape, outputs: build(2 * k, shape, outputs)),
