@@ -1,7 +1,7 @@
 """FLamby's Fed-Heart-Disease, as a data function and a model function.
 
-It reads the four `processed.*.data` files of UCI's Heart Disease (Janosi, Steinbrunn, Pfisterer
-and Detrano; CC BY 4.0), joined under a header as `heart_disease.csv` in the current folder.
+It reads `heart_disease.csv` in the current folder: the 920 patients of UCI's Heart Disease (Janosi,
+Steinbrunn, Pfisterer and Detrano; CC BY 4.0) in one table, with the column names below.
 """
 
 import numpy as np
@@ -16,12 +16,12 @@ _CATEGORIES = ["sex", "chest_pain_type", "fasting_blood_sugar", "resting_ecg", "
 
 
 def by_hospital() -> dict[str, np.ndarray]:
-    """FLamby's federated data, where each hospital standardizes its rows by its own statistics."""
+    """Each hospital standardizes its training rows by their own statistics."""
     return _arrays(own_statistics=True)
 
 
-def raw() -> dict[str, np.ndarray]:
-    """The same rows unscaled, as FLamby's pooled training standardizes them together."""
+def pooled() -> dict[str, np.ndarray]:
+    """All training rows are standardized together."""
     return _arrays(own_statistics=False)
 
 
@@ -36,13 +36,20 @@ def _arrays(own_statistics: bool) -> dict[str, np.ndarray]:
     is_test = pd.Series(False, table.index)
     for rows in x.groupby(hospital).groups.values():
         strata = ill[rows] if ill[rows].value_counts().min() > 2 else None
-        train, test = train_test_split(rows, train_size=0.66, random_state=43, stratify=strata)
+        _, test = train_test_split(rows, train_size=0.66, random_state=43, stratify=strata)
         is_test[test] = True
-        if own_statistics:
-            x.loc[rows] = (x.loc[rows] - x.loc[train].mean()) / x.loc[train].std().replace(0, 1)
+    # FLamby's pooled test set has the pooled statistics, whatever a model was trained on.
+    x = _standardized(x, x[~is_test])
+    if own_statistics:
+        for rows in x[~is_test].groupby(hospital).groups.values():
+            x.loc[rows] = _standardized(x.loc[rows], x.loc[rows])
     columns = {"x": x.to_numpy(), "y": ill.to_numpy(int), "client": hospital.to_numpy(str)}
     return {
         f"{name}_{part}": values[rows]
         for name, values in columns.items()
         for part, rows in (("train", ~is_test), ("test", is_test))
     }
+
+
+def _standardized(x: pd.DataFrame, by: pd.DataFrame) -> pd.DataFrame:
+    return (x - by.mean()) / by.std().where(by.nunique() > 1, 1)
