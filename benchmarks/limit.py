@@ -25,7 +25,7 @@ def centred(network: Network) -> Network:
     frozen = tf.keras.models.clone_model(network.model)
     frozen.set_weights(network.model.get_weights())
     frozen.trainable, frozen._name = False, "initial"
-    with building._precision(network.dtype):
+    with building.precision(network.dtype):
         x = tf.keras.Input(network.input_shape)
         model = tf.keras.Model(x, tf.keras.layers.Subtract()([network.model(x), frozen(x)]))
     return Network(model, network.input_shape, width=network.width)

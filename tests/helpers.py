@@ -189,3 +189,13 @@ def all_gone(processes):
             return process.status() != psutil.STATUS_ZOMBIE
 
     return wait_until(lambda: not any(map(alive, processes)), 30)
+
+
+def traced_operations(network):
+    """The types of the operations in a training step's forward pass."""
+    from tff_wide.backend import tf
+    from tff_wide.models.network import SEED_SPEC
+
+    train = tf.function(network.train, autograph=False)
+    graph = train.get_concrete_function(network.spec, network.input_spec, SEED_SPEC).graph
+    return {operation.type for operation in graph.get_operations()}

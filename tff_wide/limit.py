@@ -13,7 +13,7 @@ from tff_wide.settings import TrainingSettings
 
 def linear_network(features: int, outputs: int, dtype: str) -> Network:
     """Φ(x)W with W⁰ = 0. It has no hidden layer, so its n is 1 and its rate η₀."""
-    with building._precision(dtype):
+    with building.precision(dtype):
         layer = tf.keras.layers.Dense(outputs, use_bias=False, kernel_initializer="zeros")
         return Network(tf.keras.Sequential([tf.keras.Input([features]), layer]), [features])
 

@@ -58,7 +58,7 @@ def construct(
 ) -> tf.keras.Model:
     """The same model with the weights of its own initializers, whatever `--init` says."""
     try:
-        with _precision(settings.dtype):
+        with precision(settings.dtype):
             if settings.model in FAMILIES:
                 return families.build_family(settings, input_shape, outputs)
             with _seeded(settings.seed), noise.float32_draws():
@@ -136,7 +136,8 @@ def _is_keras_3(model: object) -> bool:
 
 
 @contextlib.contextmanager
-def _precision(dtype: str) -> Iterator[None]:
+def precision(dtype: str) -> Iterator[None]:
+    """Keras layers and models that are made in this scope compute in `dtype`."""
     before = tf.keras.backend.floatx()
     tf.keras.backend.set_floatx(dtype)
     try:

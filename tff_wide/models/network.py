@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tff_wide.backend import tf
-from tff_wide.models import convolutions, heads, noise, stateless, tracing
+from tff_wide.models import convolutions, heads, noise, stateless
 from tff_wide.models.anatomy import all_layers, hidden_width
 from tff_wide.models.building import count_outputs
 from tff_wide.models.heads import Head
@@ -91,25 +91,6 @@ class Network:
     def modal_layers(self) -> list[tf.keras.layers.Layer]:
         """The layers that act differently in training: BatchNorm, dropout, noise, augmentation."""
         return self._batch_norms + list(filter(noise.is_noisy, self.layers))
-
-    def traced_operations(self) -> set[str]:
-        """The types of the operations in a training step's forward pass, inner graphs included."""
-        return set(self._makers)
-
-    @property
-    def looping_layer(self) -> tf.keras.layers.Layer | None:
-        """A layer that runs a loop, as a recurrent one does, if there is one."""
-        return next((layer for kind, layer in self._makers.items() if kind in tracing.LOOPS), None)
-
-    @functools.cached_property
-    def _makers(self) -> dict[str, tf.keras.layers.Layer]:
-        """For each type of operation in training, the first layer that runs it."""
-        traced = tracing.trace(self.train, self.layers, self.spec, self.input_spec, SEED_SPEC)
-        makers: dict[str, tf.keras.layers.Layer] = {}
-        for operation in traced.function.graph.get_operations():
-            for kind in tracing.operation_types(operation):
-                makers.setdefault(kind, traced.makers.get(operation, self.model))
-        return makers
 
     def initial_weights(self) -> Weights:
         """The weights that the Keras model holds."""

@@ -9,8 +9,7 @@ from tff_wide.models.taps import observed
 # isort: split
 from tensorflow.python.framework import op_def_registry
 
-LOOPS = frozenset({"While", "StatelessWhile"})
-CALLS = LOOPS | {"If", "StatelessIf", "Case", "StatelessCase"}
+CALLS = frozenset({"While", "StatelessWhile", "If", "StatelessIf", "Case", "StatelessCase"})
 CALLS |= {"PartitionedCall", "StatefulPartitionedCall"}
 
 

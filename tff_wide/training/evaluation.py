@@ -106,11 +106,11 @@ class Evaluator:
                 distance = values.distance(weights.trainable, aggregate.trainable)
                 return tf.concat([scores, [tf.cast(distance, tf.float64)]], axis=0)
 
+            # oneDNN's BatchNorm kernel keeps its statistics between calls, so models take turns.
+            side_by_side = 1 if start.statistics else parallelism()
+            positions = tf.range(results.count())
             return tf.map_fn(
-                row,
-                tf.range(results.count()),
-                fn_output_signature=tf.float64,
-                parallel_iterations=parallelism(),
+                row, positions, fn_output_signature=tf.float64, parallel_iterations=side_by_side
             )
 
         weights = self._specs.state.weights

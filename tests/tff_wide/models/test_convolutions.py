@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from analysis.theory.linearization import Linearization
 from analysis.theory.ntk import EmpiricalNTK
-from tests.helpers import flat, random_data, trained
+from tests.helpers import flat, random_data, traced_operations, trained
 from tests.tff_wide.models.common import before_head, layers, network_of, settings_for
 from tff_wide.backend import tf
 from tff_wide.models import building, convolutions
@@ -55,7 +55,7 @@ def test_only_wide_models_take_the_faster_path(model, k, fast):
     )
     network = Network(sketch, (32, 32, 3))
     assert network.fast_convolutions == fast
-    assert ("BatchMatMulV2" in network.traced_operations()) == fast
+    assert ("BatchMatMulV2" in traced_operations(network)) == fast
 
 
 def test_tiny_batches_and_blank_patches_without_biases_keep_the_plain_path():
@@ -85,7 +85,7 @@ def pair(monkeypatch):
     settings, data = settings_for(function, local_steps=2), random_data((9, 8, 2))
     model = building.build_model(settings, data.input_shape, 3)
     networks = [Network(model, data.input_shape, fast_convolutions=f) for f in (False, True)]
-    assert ["BatchMatMulV2" in n.traced_operations() for n in networks] == [False, True]
+    assert ["BatchMatMulV2" in traced_operations(n) for n in networks] == [False, True]
     return settings, data, networks
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests import user_models
-from tests.helpers import flat, random_data, trained
+from tests.helpers import flat, random_data, traced_operations, trained
 from tests.tff_wide.models.common import SEED, before_head, layers, network_of, settings_for
 from tff_wide.backend import tf
 from tff_wide.errors import UserError
@@ -138,17 +138,9 @@ def test_layer_normalization_avoids_the_kernel_that_is_not_thread_safe():
     model = before_head(lambda k: [layers.LayerNormalization()])
     data = dataclasses.replace(IMAGES, y_train=IMAGES.y_train.astype("float32"))
     network, x = network_of(model, data, dtype="float32"), data.x_test.astype("float32")
-    assert not any("FusedBatchNorm" in kind for kind in network.traced_operations())
+    assert not any("FusedBatchNorm" in kind for kind in traced_operations(network))
     outputs = network.predict(network.initial_weights(), x)
     np.testing.assert_allclose(outputs, network.model(x), atol=1e-5)
-
-
-def test_loops_are_found_with_their_layer():
-    model = before_head(lambda k: [layers.SimpleRNN(2, name="loop")])
-    network = network_of(model, random_data((3, 2)))
-    assert network.looping_layer.name == "loop"
-    assert {"Tanh", "MatMul"} <= network.traced_operations()  # Tanh is in the loop's body
-    assert network_of("fnn").looping_layer is None
 
 
 def test_a_keras_3_model_is_told_how_to_use_tf_keras(monkeypatch):
