@@ -86,6 +86,7 @@ class Checks:
         }
         for name, cell in new.items():
             state = state_of(cell, RunFolder(root / name))
+            state = State.DAMAGED if state in SKIPPED else state  # its settings are lost
             checked[name] = Checked(state, sources[_pointers(cell)])
         key = "has a task", *kinds
         if len(new) == len(cells) and key not in self._pool.known:

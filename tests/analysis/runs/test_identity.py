@@ -157,3 +157,24 @@ def test_an_extension_that_fails_is_not_called_finished(sweep):
     shutil.copy(ROOT / CELL / "checkpoint.npz", ROOT / CELL / ".extension")
     assert sweep(BASE.replace(rounds=4)) == {CELL: "crashed"}
     assert sweep(BASE) == {CELL: "finished"} and results_of(ROOT / CELL) == expected
+
+
+def test_a_diverged_cell_whose_settings_are_lost_is_run_again(sweep):
+    unstable, root = BASE.replace(loss="mse", learning_rate=1e9), Path("unstable")
+    assert sweep(unstable, root=root) == {CELL: "diverged"}
+    (root / CELL / "config.json").write_text("{")
+    assert sweep(unstable, root=root) == {CELL: "diverged"}
+    assert RunFolder(root / CELL).config().settings["learning_rate"] == 1e9
+
+
+def test_a_cell_of_the_first_release_keeps_its_data_and_its_model(sweep):
+    released = Path(__file__).parents[2] / "fixtures" / "format_1"
+    shutil.copytree(released / "clinic", "old/clinic")
+    for name in ("clinic.csv", "clinic_model.py"):
+        shutil.copy(released / name, name)
+    case = json.loads((released / "cases.json").read_text("utf-8"))["clinic"]["settings"]
+    before = stamps(Path("old/clinic"))
+    states = sweep(Settings(**case), {"width_factor": [1, 2]}, Path("old"))
+    assert states == {"clinic": "finished", "width_factor=2,seed=0": "finished"}
+    assert len({RunFolder(Path("old", name)).config().data_hash for name in states}) == 1
+    assert stamps(Path("old/clinic")) == before
