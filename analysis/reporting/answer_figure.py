@@ -11,7 +11,7 @@ from analysis.results.assessment import Assessment
 from analysis.results.study_record import Role
 
 _SPLIT, _CONTROL, _MET = "#332288", "#44AA99", "#117733"
-_FARTHEST = 2.5  # a baseline more than this many spans of the scores away is named, not drawn
+_FARTHEST = 4  # a baseline more than this many spans of the scores away is named, not drawn
 
 
 def draw(answer: Answer) -> Figure:
@@ -53,7 +53,7 @@ def _baselines(panel: Axes, answer: Answer) -> None:
     """Level lines. One that would flatten the widths' curves is only named in the legend."""
     metric = answer.assessment.question.metric
     low, high = panel.get_ylim()
-    reach = _FARTHEST * max(high - low, 0.04 * abs(high))
+    reach = _FARTHEST * max(high - low, 0.06 * abs(high))
     for name, score, line in (
         ("pooled", answer.alternatives.score(Role.POOLED), "--"),
         ("each client alone", answer.alternatives.score(Role.ALONE), "-."),

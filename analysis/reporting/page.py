@@ -63,6 +63,7 @@ class AnswerPart:
     """An answer on the page. The fields after `answer` are in the order of the page."""
 
     answer: Answer
+    subject: str
     headline: list[str]
     cautions: list[str]
     steps: list[Step]
@@ -177,6 +178,7 @@ def _answer_part(answer: Answer, image: Image | None) -> AnswerPart:
     assessment = answer.assessment
     return AnswerPart(
         answer,
+        story.subject(answer),
         story.headline(answer),
         story.cautions(assessment),
         answer.steps,

@@ -1,6 +1,8 @@
 """An answer as a colleague reads it: three sentences, the cautions, and what remains."""
 
 import math
+import re
+from pathlib import PurePath
 
 from analysis.reporting import findings
 from analysis.results import verdicts, wording
@@ -10,6 +12,25 @@ from analysis.results.assessment import Assessment, Caution, mean_cost, mean_sco
 from analysis.results.stats import Interval
 from analysis.results.study_record import Role
 from analysis.results.wording import counted, factors, gap_text, listed
+
+_NAMES = {
+    "mnist5k": "5,000 MNIST digits",
+    "fnn": "fully connected network",
+    "cnn": "convolutional network",
+    "resnet": "residual network",
+}
+
+
+def subject(answer: Answer) -> str:
+    """What the answer is about: the data, the model and the clients."""
+    comparison = answer.assessment.comparison
+    run = next((run for arm in comparison.arms for run in arm.splits), None)
+    if run is None:
+        return comparison.setting
+    data, model = (PurePath(run.settings[name]).name for name in ("dataset", "model"))
+    setting = re.sub("natural$", "the data's own clients", comparison.setting)
+    clients = f" · {counted(run.settings['clients'], 'client')}" if run.settings["clients"] else ""
+    return f"{_NAMES.get(data, data)} · {_NAMES.get(model, model)}{clients} · {setting}"
 
 
 def headline(answer: Answer) -> list[str]:
@@ -62,7 +83,9 @@ def cautions(assessment: Assessment) -> list[str]:
     question, found = assessment.question, []
     for caution, widths in assessment.cautions.items():
         if caution is Caution.DATA_WARNING:
-            found += [f"The data may mislead: {warning}" for warning in assessment.warnings]
+            first_warning, *others = assessment.warnings
+            more = f" The report lists {counted(len(others), 'more warning')}." if others else ""
+            found.append(f"The data may mislead. {first_warning}{more}")
             continue
         first = widths[0].runs[0]
         finest = assessment.judgement.resolution(widths[0].evidence)
@@ -138,6 +161,10 @@ def clients(answer: Answer) -> str:
         return ""
     gains: list[Interval] = list(table["gain"])
     better, worse = sum(gain.low > 0 for gain in gains), sum(gain.high < 0 for gain in gains)
+    if not (better or worse):
+        return (
+            "On each client's own test rows, the data cannot tell federating from training alone."
+        )
     text = (
         f"On a client's own test rows, federating is clearly better than training alone for "
         f"{better} of {counted(len(gains), 'client')}, and clearly worse for {worse}"

@@ -138,7 +138,7 @@ def next_steps(assessment: Assessment, commands: Commands) -> list[Step]:
         steps = _after_a_study(assessment)
         if not inquiry.complete:
             more = commands.study(minutes=max(2 * record.minutes, 1))
-            steps.insert(0, Step("Give the study more minutes, and it goes on from here", more))
+            steps.append(Step("Give the study more minutes, and it goes on from here", more))
     else:
         steps = _after_a_sweep(assessment, commands)
     if verdict.reason is Reason.TOO_NOISY and (bound := smallest_bound(assessment)):

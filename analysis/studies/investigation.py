@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from analysis.results.assessment import Width
 from analysis.results.question import Question
 from analysis.results.study_record import SEARCH, Inquiry, Role
-from analysis.results.verdicts import FIRST_SEEDS, Kind
+from analysis.results.verdicts import FIRST_SEEDS, Kind, Reason
 from analysis.results.wording import listed
 from analysis.studies import moves, overview, recipes
 from analysis.studies.bench import Bench
@@ -97,6 +97,8 @@ class Investigation:
         self._late_widths(share=0.5)
         self._baselines()
         self._late_widths(share=0.9)
+        if self.bench.assess().verdict.reason is Reason.TOO_NOISY:
+            self._move(0.9 * self._lab.left)
         self._limit(share=0.4)
         kept = self._lab.left / 2  # for the remedies
         while self._move(self._lab.left - kept):

@@ -57,7 +57,8 @@ class Lab:
         """Refuses cells whose settings, data or model conflict with the stored runs."""
         folder = self.root / sweep
         asked = {name: _at_least_stored(cell, folder / name) for name, cell in cells.items()}
-        checks.Checks(self._pool, self.deadline).of(asked, folder, checks.stored_runs(folder))
+        with _quietly():
+            checks.Checks(self._pool, self.deadline).of(asked, folder, checks.stored_runs(folder))
 
     def run(self, sweep: str, cells: Mapping[str, Settings], share: float = 1) -> dict[str, Run]:
         """Trains cells in their order, and returns those that ended, by name.
@@ -158,10 +159,13 @@ def _at_least_stored(cell: Settings, path: Path) -> Settings:
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """A search expects some rates to diverge, so a sweep's warning for each cell is dropped."""
-    logger = logging.getLogger(sweeps.__name__)
-    disabled, logger.disabled = logger.disabled, True
+    """Drops a sweep's notes: the study has described the data, and expects some rates to fail."""
+    loggers = [logging.getLogger(name) for name in (sweeps.__name__, load_task.__module__)]
+    before = [logger.disabled for logger in loggers]
+    for logger in loggers:
+        logger.disabled = True
     try:
         yield
     finally:
-        logger.disabled = disabled
+        for logger, disabled in zip(loggers, before, strict=True):
+            logger.disabled = disabled

@@ -59,7 +59,9 @@ class Given:
     """The user's settings, grid and seeds. A setting that is not at its default counts as given."""
 
     def __init__(self, settings: Settings, grid: Grid, seeds: int | None) -> None:
-        self._axes = grids._axes(settings, grid, fields.count("seeds", seeds or 1))
+        self._axes = grids._axes(
+            settings, grid, 1 if seeds is None else fields.count("seeds", seeds)
+        )
         if seeds is None and "seed" not in grid:
             del self._axes["seed"]
         self._settings, self._seeds = settings, seeds
@@ -126,7 +128,7 @@ def _completed(cell: Settings, source: Source, fixed: frozenset[str]) -> Setting
     own_clients = source.client_train is not None and cell.clients in (None, source.default_clients)
     if own_clients and not fixed & {"partition", "alpha"}:
         changes["partition"] = "natural"
-    if cell.test_seed is None:
+    if cell.test_seed is None and (source.x_test is None or cell.test_per_class):
         changes["test_seed"] = cell.seed
     if "validation_fraction" not in fixed:
         rows = _VALIDATION_ROWS if cell.train_per_class else len(source.x_train)
