@@ -7,6 +7,7 @@ from typing import Any
 
 from tasks.settings import READER_SETTINGS, Origin, TaskSettings
 from tasks.source import DEFAULT_CLIENTS
+from tff_wide import machine
 from tff_wide.errors import UserError
 from tff_wide.fields import Stored, setting, stored
 from tff_wide.settings import FAMILIES
@@ -85,6 +86,8 @@ class Settings(TaskSettings):
         skipped = {*_FREE_ON_RESUME, *READER_SETTINGS, *self.ignored()}
         if self.model not in FAMILIES and theirs["model"] not in FAMILIES:
             skipped.add("model")
+        if theirs["runtime"] == "native" and not machine.has_tff():  # it goes on with graph
+            skipped.add("runtime")
         if _test_seed(ours) == _test_seed(theirs):
             skipped.add("test_seed")
         return {

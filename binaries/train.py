@@ -8,28 +8,24 @@ import analysis
 from binaries.common import cli, printing
 from tff_wide.storage.run_folder import RunFolder
 
+_PRINTED = ("train_loss", "test_", "validation_", "local_test_", "model_divergence")
+
 
 @cli.binary("train", cli.dry_run_flag, cli.settings_flags)
 def main(values: flags.FlagValues) -> None:
     """Trains one run into --output_dir. The same command resumes it; more --rounds extend it."""
-    settings, folder = analysis.Settings(**cli.given_settings(values)), cli.output_dir(values)
+    settings, folder = cli.run_settings(values), cli.output_dir(values)
     if values.dry_run:
-        from analysis.runs.sweeps import plan_runs
+        from analysis.runs.plans import plan_runs
 
         printing.plan(plan_runs({str(folder): settings}, Path()), workers=1)
         return
     analysis.train(settings, folder, progress=True)
     row = RunFolder(folder).rows()[-1]
     print(f"Finished round {row['round']:.0f} after {row['train_seconds']:.1f} s of training.")
-    for name in (
-        "train_loss",
-        "test_loss",
-        "test_accuracy",
-        "local_test_accuracy",
-        "model_divergence",
-    ):
-        if row[name] is not None:
-            print(f"  {name:22}{row[name]:.4g}")
+    for name, value in row.items():
+        if value is not None and name.startswith(_PRINTED):
+            print(f"  {name:30}{value:.4g}")
     print(f"Run folder: {folder}")
 
 

@@ -1,9 +1,10 @@
-import importlib.util
 import os
 
 import hypothesis
 import numpy as np
 import pytest
+
+from tff_wide import machine
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 hypothesis.settings.register_profile(
@@ -13,7 +14,7 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("tff") and not importlib.util.find_spec("tensorflow_federated"):
+    if item.get_closest_marker("tff") and not machine.has_tff():
         pytest.skip("needs TensorFlow Federated")
 
 

@@ -14,6 +14,7 @@ from tff_wide.storage.run_folder import RunFolder
 
 REFERENCE = os.environ.get("REFERENCE_PYTHON")
 SHARED = {"partition": "dirichlet", "alpha": 0.5, "dtype": "float64", "batch_size": 4}
+GRAPH = {"runtime": "graph"}
 CASES = {
     "compiled": {"algorithm": "scaffold", "clients_per_round": 2, "local_epochs": 1},
     "own": {"model": "tests.user_models:noisy", "algorithm": "fedadam"},
@@ -51,7 +52,8 @@ def test_each_stack_goes_on_with_the_others_runs_to_the_same_weights(blobs, fold
     for name, case in CASES.items():
         whole, ours, theirs = (folders / name / kind for kind in ("whole", "ours", "theirs"))
         assert "goes on with --runtime=graph" not in caplog.text
-        analysis.train(Settings(dataset=blobs, rounds=6, **SHARED | case), theirs)
+        analysis.train(Settings(dataset=blobs, rounds=4, **SHARED | case), theirs)
+        analysis.train(Settings(dataset=blobs, rounds=6, **SHARED | case | GRAPH), theirs)
         for mixed in (ours, theirs):
             np.testing.assert_allclose(final(mixed), final(whole), rtol=0, atol=1e-11)
         assert "tensorflow-federated" in RunFolder(theirs).config().versions

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import importlib.util
 import math
 import os
 import platform
@@ -38,6 +39,11 @@ class Gpu(NamedTuple):
 
     name: str
     memory: float
+
+
+def has_tff() -> bool:
+    """Whether TensorFlow Federated itself is installed, and not only its language."""
+    return importlib.util.find_spec("tensorflow_federated") is not None
 
 
 def cores() -> int:

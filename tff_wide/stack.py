@@ -5,14 +5,14 @@ The reference stack is TensorFlow Federated 0.87 with TensorFlow 2.14. The porta
 `tf-keras`. That language knows no TensorFlow, so the two missing functions are supplied here.
 """
 
-import importlib.util
 import os
 from collections.abc import Callable
 from typing import Any
 
+from tff_wide import machine
 from tff_wide.errors import UserError
 
-HAS_TFF = importlib.util.find_spec("tensorflow_federated") is not None
+HAS_TFF = machine.has_tff()
 if not HAS_TFF:
     os.environ["TF_USE_LEGACY_KERAS"] = "1"
 

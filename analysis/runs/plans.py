@@ -86,6 +86,7 @@ def _size(cell: Settings, source: Source, stored: RunConfig | None) -> dict[str,
     """The estimate as far as it can be made, and the first refusal that the run would meet."""
     from analysis import sizing
     from analysis.runs import limits, probes
+    from tff_wide.backend import stack
     from tff_wide.models import assembly, costs
 
     estimate, refusal = sizing.Estimate(0, 0, 0.0), ""
@@ -95,6 +96,8 @@ def _size(cell: Settings, source: Source, stored: RunConfig | None) -> dict[str,
         kernels = probes.probe_memory(task)
         estimate = estimate._replace(memory=estimate.memory + kernels)
         sizing.require_run_fits(task)
+        if cell.runtime == "native" and not stored:
+            stack.require_tff("--runtime=native")
         if kernels:
             remedy = "Probe a fixed subset with --probe_examples."
             machine.require_memory(costs.PROCESS_BYTES + kernels, "Work on the kernels", remedy)

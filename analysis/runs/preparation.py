@@ -9,11 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
+from analysis import sizing
 from analysis.experiment import Experiment
 from analysis.runs import limits, probes
 from analysis.settings import Settings
 from tasks.task import Task
-from tff_wide import backend, limit, machine
+from tff_wide import backend, limit
 from tff_wide.errors import DamagedError, UserError
 from tff_wide.models.assembly import Assembled
 from tff_wide.storage import files, run_folder
@@ -126,9 +127,7 @@ def _infinite(
     task: Task[Settings], config: RunConfig, folder: RunFolder, stored: RunConfig | None
 ) -> PreparedRun:
     settings = task.settings
-    machine.require_memory(
-        limit.memory(settings, task.data), "Training at --width_factor=inf", "Lower --kernel_rank."
-    )
+    sizing.require_run_fits(task)
     wide = limits.Limit(task)
 
     def begin(progress: bool) -> tuple[Trainer, Arrays]:

@@ -7,12 +7,16 @@ from analysis.runs.grid import Grid
 
 
 class Part(NamedTuple):
-    """One sweep of an experiment. `predict` adds the kernel's curves to its FedAvg runs."""
+    """One sweep of an experiment.
+
+    `predict` adds the kernel's curves to its FedAvg runs, and `limit` adds infinite width.
+    """
 
     settings: Mapping[str, Any]
     grid: Grid
     seeds: int = 1
     predict: bool = False
+    limit: bool = False
 
 
 def _widths(*factors: int, against: str = "") -> dict[str, Any]:
@@ -77,9 +81,15 @@ PRESETS: dict[str, dict[str, dict[str, Part]]] = {
         },
     },
     "scaled_learning_rate": {
-        "quick": {"fnn": Part(_FIG2_FNN | {"rounds": 300}, _widths(1, 32, against="dirichlet"), 2)},
+        "quick": {
+            "fnn": Part(
+                _FIG2_FNN | {"rounds": 300}, _widths(1, 32, against="dirichlet"), 2, limit=True
+            )
+        },
         "paper": {
-            "fnn": Part(_FIG2_FNN | _MNIST | _LONG, _widths(1, 32, against="dirichlet"), 3),
+            "fnn": Part(
+                _FIG2_FNN | _MNIST | _LONG, _widths(1, 32, against="dirichlet"), 3, limit=True
+            ),
             "cnn": Part(
                 _FIG2_CNN
                 | _CIFAR

@@ -1,6 +1,7 @@
 """Joins presets and a user's changes into sweeps."""
 
 import logging
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -65,7 +66,26 @@ def preset_sweeps(
             values | dict(changes), root / name if in_subfolders else root, axes | dict(grid), count
         )
         sweeps.append(sweep._replace(predict=part.predict))
+        if part.limit and not {"width_factor", "learning_rate", "model"} & _given(changes, grid):
+            sweeps += _at_the_limit(sweep)
     return sweeps
+
+
+def _given(changes: Mapping[str, Any], grid: Grid) -> set[str]:
+    """The settings that the user has changed. --model=fnn only picks a part."""
+    return {name for name, value in changes.items() if (name, value) != ("model", "fnn")} | {*grid}
+
+
+def _at_the_limit(sweep: Sweep) -> list[Sweep]:
+    """The same sweep at infinite width, if its settings have that limit once clipping is off."""
+    grid = {**sweep.grid, "width_factor": [math.inf], "clip_norm": [None]}
+    try:
+        cells = grids.expand(sweep.settings, grid, sweep.seeds)
+    except UserError as error:
+        _LOG.info("Infinite width is left out. %s", error)
+        return []
+    _LOG.info("Infinite width is trained without clipping, which has no such limit.")
+    return [] if any(cell.probes for cell in cells.values()) else [sweep._replace(grid=grid)]
 
 
 def theory_settings(changes: Mapping[str, Any]) -> Settings:

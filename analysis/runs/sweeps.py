@@ -12,15 +12,12 @@ from analysis.runs import checks, jobs
 from analysis.runs.dispatch import Pool, open_pool
 from analysis.runs.grid import Grid
 from analysis.runs.placement import cells_in
-from analysis.runs.plans import plan_runs
 from analysis.runs.workers import Lost
 from analysis.settings import Settings
 from tff_wide import fields
 from tff_wide.storage import files, manifest
 from tff_wide.storage.run_folder import RunFolder
 from tff_wide.storage.status import State, Status
-
-__all__ = ["plan_runs", "run_cells", "sweep"]
 
 _LOG = logging.getLogger(__name__)
 

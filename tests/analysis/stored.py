@@ -15,7 +15,17 @@ CLIENTS = ("north", "=<b>south")
 SPLIT = {"partition": "dirichlet"}
 
 
-def write_run(path, settings, score, *, validation=None, state=State.FINISHED, rows=20_000, outputs=False, **facts):
+def write_run(
+    path,
+    settings,
+    score,
+    *,
+    validation=None,
+    state=State.FINISHED,
+    rows=20_000,
+    outputs=False,
+    **facts,
+):
     """A run of two classes. `score` and `validation` are numbers, or functions of the round.
 
     It has only the files of format 1, unless `outputs` asks for the final model's too.
@@ -32,7 +42,9 @@ def write_run(path, settings, score, *, validation=None, state=State.FINISHED, r
     config |= {"class_names": ["a", "b"], "client_names": CLIENTS, "default_clients": 10}
     config |= {} if finite else {"limit_kernel": "an estimate from width factor 8"}
     config |= {"test_hash": "0", "constant_scores": {"accuracy": 0.5}} if outputs else {}
-    decided = settings.replace(task="classification", loss="cross_entropy", clients=settings.clients or 10)
+    decided = settings.replace(
+        task="classification", loss="cross_entropy", clients=settings.clients or 10
+    )
     folder.write_config(RunConfig(settings=decided.resolved(), **config | facts))
     table = []
     for round_ in filter(settings.evaluates, range(settings.rounds + 1)):
@@ -43,7 +55,9 @@ def write_run(path, settings, score, *, validation=None, state=State.FINISHED, r
         if validation is not None:
             held = at(validation, round_)
             row |= {"validation_accuracy": held, "validation_loss": 1 - held}
-        table.append(row | {"bytes_communicated": cost, "train_flops": cost, "train_seconds": round_ / 1e3})
+        table.append(
+            row | {"bytes_communicated": cost, "train_flops": cost, "train_seconds": round_ / 1e3}
+        )
     tables.write_rows(path / "metrics.csv", table)
     (path / "client_metrics.csv").write_bytes(b"")
     files.write_arrays(path / "partition.npz", class_counts=np.array([[3, 1], [1, 3]]))
@@ -59,9 +73,13 @@ def _write_outputs(path, score, rows):
     """The model is right on the first rows, and the clients take turns."""
     targets, client = np.eye(2)[np.arange(rows) // 2 % 2], np.arange(rows) % 2
     outputs = np.where((np.arange(rows) < round(score * rows))[:, None], targets, 1 - targets)
-    files.write_arrays(path / "test_outputs.npz", outputs=outputs, targets=targets, client_test=client)
+    files.write_arrays(
+        path / "test_outputs.npz", outputs=outputs, targets=targets, client_test=client
+    )
     files.write_json(path / "encoding.json", {})
-    scores = [metrics.ACCURACY.score(outputs[client == i], targets[client == i], "") for i in (0, 1)]
+    scores = [
+        metrics.ACCURACY.score(outputs[client == i], targets[client == i], "") for i in (0, 1)
+    ]
     counts = {"train_examples": 2 * rows, "test_examples": rows // 2}
     tables.write_rows(
         path / "client_scores.csv",
@@ -76,11 +94,16 @@ def add_run(root, score, values, **options):
     return path
 
 
-def add_sweep(root, gaps, *, score=0.9, seeds=3, noise=0.0002, values=None, control=None, **options):
+def add_sweep(
+    root, gaps, *, score=0.9, seeds=3, noise=0.0002, values=None, control=None, **options
+):
     """Pairs of runs with `gaps[k]` at each width factor k. `score` is the control's."""
     for k, gap in gaps.items():
         for seed in range(seeds):
-            shared, loss = {"width_factor": k, "seed": seed, **(values or {})}, gap + noise * (seed - 1)
+            shared, loss = (
+                {"width_factor": k, "seed": seed, **(values or {})},
+                gap + noise * (seed - 1),
+            )
 
             def split(round_, loss=loss):
                 return (score(round_) if callable(score) else score) - loss

@@ -130,6 +130,23 @@ def test_presets_are_valid_and_yield_to_flags(name, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({"model": "fnn"}, {(1, 60), (32, 60), (math.inf, None)}),
+        ({"model": "fnn", "algorithm": "fedadam"}, {(1, 60), (32, 60)}),
+        ({"model": "fnn", "width_factor": "2"}, {(2, 60)}),
+        ({"model": "cnn"}, {(1, 60), (32, 60)}),
+    ],
+    ids=str,
+)
+def test_fig_2_adds_infinite_width_to_its_fnn_without_clipping(changes, expected, tmp_path):
+    sweeps = preset_sweeps("scaled_learning_rate", "paper", tmp_path, changes, {}, None)
+    cells = [cell for s in sweeps for cell in expand(s.settings, s.grid, s.seeds).values()]
+    assert {(cell.width_factor, cell.clip_norm) for cell in cells} == expected
+    assert len({sweep.folder for sweep in sweeps}) == 1
+
+
+@pytest.mark.parametrize(
     ("name", "value", "expected"),
     [
         ("rounds", np.int32(3), 3),

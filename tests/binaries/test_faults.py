@@ -85,6 +85,7 @@ def test_the_graph_runtime_opens_no_port_and_starts_no_process(blobs, tmp_path):
 
 
 @pytest.mark.parametrize(("sent", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+@pytest.mark.tff
 def test_the_native_worker_dies_with_its_run(blobs, tmp_path, sent, status):
     with training(blobs, tmp_path, "--runtime=native") as (run, process):
         (worker,) = process.children()
@@ -94,6 +95,7 @@ def test_the_native_worker_dies_with_its_run(blobs, tmp_path, sent, status):
         assert "Traceback" not in run.stderr.read()
 
 
+@pytest.mark.tff
 def test_a_dead_native_worker_gives_an_error(blobs, tmp_path):
     with training(blobs, tmp_path, "--runtime=native") as (run, process):
         process.children()[0].kill()
@@ -102,6 +104,7 @@ def test_a_dead_native_worker_gives_an_error(blobs, tmp_path):
     assert "worker died" in errors and "Traceback" not in errors
 
 
+@pytest.mark.tff
 def test_the_native_worker_ends_after_an_exception():
     from tff_wide.runtimes import native
 
