@@ -47,11 +47,11 @@ def widths(assessment: Assessment) -> pd.DataFrame:
     return pd.DataFrame(
         {
             "width factor": _name(width.factor),
-            "rate": _rate(width),
-            "seeds": _seeds(len(width.runs), width.evidence.diverged),
+            f"gap, {metric.gap_unit}": _interval(width.gap, question),
             metric.title: shown(width.score, metric.text),
             "IID control": shown(width.control_score, metric.text),
-            f"gap, {metric.gap_unit}": _interval(width.gap, question),
+            "rate": _rate(width),
+            "seeds": _seeds(len(width.runs), width.evidence.diverged),
         }
         for width in assessment.widths
     )

@@ -18,6 +18,7 @@ _LOG = logging.getLogger(__name__)
 
 # What the first release wrote, which kept no ledger.
 _TITLE = "· tff-wide</title>"
+_RESOLUTION = b"pHYs" + (5118).to_bytes(4)  # 130 dots an inch, in dots a metre
 _HEADERS = {
     "results.csv": b"run,state,model,width_factor,",
     "summary.csv": b"run,variant,split,algorithm,",
@@ -86,21 +87,24 @@ def _earlier_files(root: Path, names: Collection[str]) -> dict[str, str]:
 
 
 def _recognized(root: Path, names: Collection[str]) -> list[str]:
-    """The files of a report that has no ledger: its page, its tables, and the figures in it."""
+    """The files of a report that has no ledger: its page, tables and figures."""
     page = _read(root / PAGE).decode(errors="replace")
     page = page if _TITLE in page else ""
     headings = (html.unescape(text) for text in re.findall("<h2>(.*?)</h2>", page))
     prefixes = {"", *(re.sub(r"[/\\]", "_", heading) + "_" for heading in headings)}
     prefixes |= {name.removesuffix("summary.csv") for name in names if name.endswith("summary.csv")}
     found = [PAGE] if page else []
+    for prefix, (name, header) in itertools.product(prefixes, _HEADERS.items()):
+        if _read(root / (prefix + name)).startswith(header):
+            found.append(prefix + name)
     for prefix in prefixes:
-        for name, header in _HEADERS.items():
-            if _read(root / (prefix + name)).startswith(header):
-                found.append(prefix + name)
         for stem in (prefix + figure for figure in _FIGURES):
             png, pdf = _read(root / f"{stem}.png"), _read(root / f"{stem}.pdf")
-            if png and base64.b64encode(png).decode() in page:
+            # A report that crashed, or an older one, left figures that are not in the page.
+            undated = bool(found) and b"Matplotlib" in pdf and b"/CreationDate" not in pdf
+            in_page = bool(png) and base64.b64encode(png).decode() in page
+            if in_page or (undated and _RESOLUTION in png[:200]):
                 found.append(f"{stem}.png")
-                if b"Matplotlib" in pdf and b"/CreationDate" not in pdf:
-                    found.append(f"{stem}.pdf")
+            if undated:
+                found.append(f"{stem}.pdf")
     return found

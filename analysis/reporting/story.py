@@ -67,9 +67,11 @@ def _baselines(answer: Answer) -> str:
     width = nearest.base if nearest else assessment.focus
     if width is None:
         return ""
+    own_rows, _ = others.on_own_rows()
+    aside = f" ({metric.text(own_rows)} on its own test rows)" if math.isfinite(own_rows) else ""
     scores = {
         "with all the data pooled": others.score(Role.POOLED),
-        "for a client that trains alone": others.score(Role.ALONE),
+        f"for a client that trains alone{aside}": others.score(Role.ALONE),
         "for a constant guess": assessment.constant,
     }
     known = [f"{metric.text(score)} {who}" for who, score in scores.items() if math.isfinite(score)]
@@ -156,18 +158,21 @@ def limits(assessment: Assessment) -> list[str]:
 
 def clients(answer: Answer) -> str:
     """Whether federating beats staying alone, on each client's own test rows."""
-    table = answer.alternatives.by_client
-    if "gain" not in table:
+    (alone, federated), metric = (
+        answer.alternatives.on_own_rows(),
+        answer.assessment.question.metric,
+    )
+    if math.isnan(alone + federated):
         return ""
-    gains: list[Interval] = list(table["gain"])
+    text = (
+        f"On their own test rows, the clients score {metric.text(alone)} alone and "
+        f"{metric.text(federated)} federated."
+    )
+    gains: list[Interval] = list(answer.alternatives.by_client.get("gain", []))
     better, worse = sum(gain.low > 0 for gain in gains), sum(gain.high < 0 for gain in gains)
     if not (better or worse):
-        return (
-            "On each client's own test rows, the data cannot tell federating from training alone."
-        )
-    text = (
-        f"On a client's own test rows, federating is clearly better than training alone for "
-        f"{better} of {counted(len(gains), 'client')}, and clearly worse for {worse}"
+        return f"{text} For no single client is the difference clear." if gains else text
+    return (
+        f"{text} Federating is clearly better for {better} of {counted(len(gains), 'client')}, "
+        f"and clearly worse for {worse}."
     )
-    rest = len(gains) - better - worse
-    return f"{text}; for the other {rest} the data cannot tell." if rest else f"{text}."

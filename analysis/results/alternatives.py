@@ -19,6 +19,8 @@ from analysis.results.study_record import Role
 from analysis.results.variants import split_name
 from tff_wide.metrics import Metric
 
+_MOST_CLIENTS = 30  # that each get an interval
+
 
 class Alternative(NamedTuple):
     """A way of training, and the width whose federated runs it is compared with."""
@@ -71,6 +73,13 @@ class Alternatives:
         """A baseline's mean test score, or NaN if it was not trained."""
         found = self.baseline(role)
         return mean_score(found.runs if found else [], self.assessment.question.metric.column())
+
+    def on_own_rows(self) -> tuple[float, float]:
+        """The clients' mean score on their own test rows, by rows: alone, and federated."""
+        alone, metric = self.baseline(Role.ALONE), self.assessment.question.metric
+        pairs = by_seed(alone.runs, alone.base.runs) if alone else []
+        own, shared = ([clients.own_rows_score(pair[i], metric) for pair in pairs] for i in (0, 1))
+        return (float(np.mean(own)), float(np.mean(shared))) if pairs else (math.nan, math.nan)
 
     @functools.cached_property
     def _all(self) -> list[tuple[Role, Alternative]]:
@@ -131,7 +140,7 @@ class Alternatives:
             scores = clients.mean_client_scores([run for _, run in pairs], metric)
             if not scores.empty:
                 table[role.value] = scores["score"]
-                if role is Role.ALONE:
+                if role is Role.ALONE and len(table) <= _MOST_CLIENTS:
                     table["gain"] = pd.Series(_gains(pairs, metric), dtype=object)
         return table.assign(seeds=len(federated), width_factor=width.factor)
 

@@ -35,6 +35,12 @@ def client_scores(run: Run, metric: Metric) -> pd.DataFrame:
     return pd.DataFrame(table)
 
 
+def own_rows_score(run: Run, metric: Metric) -> float:
+    """The mean of `client_scores`, weighted by test rows, over the clients that have a score."""
+    table = client_scores(run, metric).dropna()
+    return np.average(table["score"], weights=table["test_examples"]) if len(table) else math.nan
+
+
 def mean_client_scores(runs: Sequence[Run], metric: Metric) -> pd.DataFrame:
     """`client_scores`, averaged over runs. It is empty if any lacks them."""
     tables = [client_scores(run, metric) for run in runs]

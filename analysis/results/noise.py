@@ -5,8 +5,8 @@ Seeds that share a test set share this noise, so no number of them removes it.
 
 import functools
 import math
-import weakref
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +14,9 @@ import numpy as np
 from analysis.results.loading import Run
 from analysis.results.stats import BLOCKS
 from tff_wide import metrics
+from tff_wide.errors import DamagedError
 from tff_wide.metrics import Metric
+from tff_wide.storage import files
 from tff_wide.storage.run_folder import TEST_OUTPUTS
 
 # Rows on which the models differ, added to those seen. With none seen in N rows, the interval is
@@ -32,10 +34,6 @@ class Jackknife(NamedTuple):
 
     scores: np.ndarray
     step: float
-
-
-_KNOWN: weakref.WeakKeyDictionary[Run, dict[tuple[str, int | None], Jackknife | None]]
-_KNOWN = weakref.WeakKeyDictionary()
 
 
 def jackknife(outputs: np.ndarray, targets: np.ndarray, metric: Metric, loss: str) -> Jackknife:
@@ -68,16 +66,22 @@ def of_run(run: Run, metric: Metric, client: int | None = None) -> Jackknife | N
 
     It is None where the run has no stored outputs, or too few rows for the score.
     """
-    known = _KNOWN.setdefault(run, {})
-    if (metric.name, client) not in known:
-        arrays, found = run.arrays(TEST_OUTPUTS), None
-        if arrays:
-            rows = slice(None) if client is None else arrays["client_test"] == client
-            outputs, targets = arrays["outputs"][rows], arrays["targets"][rows]
-            if len(targets) > 1:
-                found = jackknife(outputs, targets, metric, run.settings["loss"])
-        known[metric.name, client] = found if found and np.isfinite(found.scores).all() else None
-    return known[metric.name, client]
+    try:
+        file = (run.path / TEST_OUTPUTS).resolve()
+        return _of_file(file, file.stat().st_mtime_ns, metric, run.settings["loss"], client)
+    except (FileNotFoundError, DamagedError):
+        return None
+
+
+@functools.lru_cache(4096)
+def _of_file(
+    file: Path, changed: int, metric: Metric, loss: str, client: int | None
+) -> Jackknife | None:
+    arrays = files.read_arrays(file)
+    rows = slice(None) if client is None else arrays["client_test"] == client
+    outputs, targets = arrays["outputs"][rows], arrays["targets"][rows]
+    found = jackknife(outputs, targets, metric, loss) if len(targets) > 1 else None
+    return found if found and np.isfinite(found.scores).all() else None
 
 
 def shared_variance(replicates: np.ndarray) -> float:
@@ -120,16 +124,16 @@ def measured_variance(
 def assumed_variance(control: float, score: float, rows: int | None, metric: Metric) -> float:
     """The test set's variance in a gap, where only the two mean scores are known.
 
-    It takes the two models' errors on a row to have a correlation of ¾ (of ⅞ for a loss), and the
-    models to differ on at least the rows that the gap implies.
+    It takes the two models' mean errors on a row to have a correlation of ⅞, and to differ on at
+    least the rows that the gap implies. docs/study.md compares that with stored outputs.
     """
     if not rows:
         return 0.0
     gap = abs(metric.gap(control, score))
     if metric.higher_is_better:
-        of_a_row = max(gap, (_binomial(control) + _binomial(score)) / 4)
+        of_a_row = max(gap, (_binomial(control) + _binomial(score)) / 8)
     else:
-        of_a_row = 0.5 + 4 * gap
+        of_a_row = 0.5 + 12 * gap
     return of_a_row / rows + _UNSEEN_ROWS / rows**2
 
 

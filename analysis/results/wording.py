@@ -51,7 +51,7 @@ def gap_text(gap: Interval, question: Question) -> str:
 
 
 def gap_form(question: Question) -> str:
-    return ".1f" if question.max_gap >= 0.01 else ".2f"
+    return "z.1f" if question.max_gap >= 0.01 else "z.2f"
 
 
 def goal(question: Question) -> str:
@@ -99,8 +99,8 @@ def verdict_sentence(assessment: Assessment) -> str:
     finest = question.amount(assessment.judgement.resolution(width.evidence), gap_form(question))
     limit = f", and {counted(rows, 'test row')} resolve no gap finer than about {finest}"
     return (
-        f"The data cannot tell whether any width keeps {goal(question)}: at {at} it is {gap}"
-        f"{limit if rows else ''}."
+        f"The data cannot tell whether any width keeps {goal(question)}: at {at} it is {gap} over "
+        f"{len(width.runs)} seeds{limit if rows else ''}."
     )
 
 

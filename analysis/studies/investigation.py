@@ -95,7 +95,8 @@ class Investigation:
 
     def _steps(self) -> None:
         self._late_widths(share=0.5)
-        self._baselines()
+        self._baselines(most_seeds=1)
+        self._baselines(share=0.1)
         self._late_widths(share=0.9)
         if self.bench.assess().verdict.reason is Reason.TOO_NOISY:
             self._move(0.9 * self._lab.left)
@@ -104,6 +105,7 @@ class Investigation:
         while self._move(self._lab.left - kept):
             pass
         self._remedies()
+        self._baselines()
         self._late_widths(share=math.inf)
         self._limit(share=0.8)
         while self._move(math.inf):
@@ -143,24 +145,26 @@ class Investigation:
                 doing = f"Adding width factor {recipe.width_factor}."
                 self._run({recipe: FIRST_SEEDS}, share * self._lab.left, doing)
 
-    def _baselines(self, most_seeds: int = FIRST_SEEDS) -> None:
+    def _baselines(self, most_seeds: int = FIRST_SEEDS, share: float = math.inf) -> None:
         if focus := self.bench.assess().focus:
             found = recipes.baselines(self._request, focus.factor, self._task.data.clients)
-            self._beside(focus, found, most_seeds, "baselines")
+            self._beside(focus, found, most_seeds, share, "baselines")
 
     def _remedies(self, most_seeds: int = FIRST_SEEDS) -> None:
         focus = self.bench.assess().focus
         if focus and (focus.evidence.learned or focus.evidence.control_learned):
             found = recipes.remedies(self._request, focus.factor)
-            self._beside(focus, found, most_seeds, "remedies")
+            self._beside(focus, found, most_seeds, math.inf, "remedies")
 
-    def _beside(self, focus: Width, found: list[Recipe], most_seeds: int, name: str) -> None:
+    def _beside(
+        self, focus: Width, found: list[Recipe], most_seeds: int, share: float, name: str
+    ) -> None:
         """Runs recipes at the chosen width: side by side, or one by one where time is short."""
         seeds = min(max(len(focus.runs), FIRST_SEEDS), most_seeds)
         doing = f"Training the {name} at width factor {focus.factor}."
-        if not self._run(dict.fromkeys(found, seeds), self._lab.left / 2, doing):
+        if not self._run(dict.fromkeys(found, seeds), min(share, 0.5) * self._lab.left, doing):
             for recipe in found:
-                self._run({recipe: seeds}, doing=doing)
+                self._run({recipe: seeds}, share * self._lab.left, doing)
 
     def _limit(self, share: float) -> None:
         """Infinite width, whose search begins at the largest η₀ that is stable under MSE."""

@@ -13,7 +13,7 @@ from tff_wide.algorithms import ALGORITHMS, OPTION_NAMES
 from tff_wide.errors import UserError
 
 Cells = dict[str, Settings]
-_OTHER_ALGORITHMS: dict[str, dict[str, object]] = {"fedprox": {"prox_mu": 0.1}, "scaffold": {}}
+_OTHER_ALGORITHMS: dict[str, dict[str, object]] = {"scaffold": {}, "fedprox": {"prox_mu": 0.1}}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -92,19 +92,19 @@ def baselines(request: Request, factor: float, clients: int) -> list[Recipe]:
 
 
 def remedies(request: Request, factor: float) -> list[Recipe]:
-    """Fewer local steps, FedProx and SCAFFOLD, as far as the user left those settings open."""
+    """SCAFFOLD, FedProx and fewer local steps, as far as the user left those settings open."""
     settings, found = request.settings, []
-    if not request.fixed & {"local_steps", "local_epochs"}:
-        same_length = request.fixed & {"rounds", "learning_rate_decay"}
-        stretch = 1 if same_length else settings.local_steps
-        title = "One local step" + ("" if same_length else f", {stretch} times the rounds")
-        found.append(Recipe(request, Role.REMEDY, title, factor, {"local_steps": 1}, stretch))
     if "algorithm" not in request.fixed:
         for name, options in _OTHER_ALGORITHMS.items():
             changes, title = {"algorithm": name, **options}, ALGORITHMS[name].title
             with contextlib.suppress(UserError):  # it does not suit the user's optimizer
                 settings.replace(**changes)
                 found.append(Recipe(request, Role.REMEDY, title, factor, changes))
+    if not request.fixed & {"local_steps", "local_epochs"}:
+        same_length = request.fixed & {"rounds", "learning_rate_decay"}
+        stretch = 1 if same_length else settings.local_steps
+        title = "One local step" + ("" if same_length else f", {stretch} times the rounds")
+        found.append(Recipe(request, Role.REMEDY, title, factor, {"local_steps": 1}, stretch))
     return found
 
 

@@ -51,8 +51,10 @@ def test_the_files_of_the_first_releases_report_are_known_by_their_content(tmp_p
         "cnn_gaps.csv": b"variant,split,measure,width_factor,width",
         "cnn_gap.png": b"drawn",
         "cnn_gap.pdf": b"%PDF Matplotlib",
+        **{f"splits.{suffix}": data for suffix, data in style.render(style.panels(1)[0]).items()},
     }
     users = {"curves.png": b"photo", "my_gaps.csv": released["cnn_gaps.csv"], "costs.csv": b"rent"}
+    users["curves.pdf"] = b"%PDF Matplotlib /CreationDate"
     for name, content in (released | users).items():
         (tmp_path / name).write_bytes(content)
     outputs.publish(tmp_path, {"report.html": b"new", "results.csv": b"new"})
@@ -81,8 +83,9 @@ def test_the_answer_is_stored_shown_and_removed_when_stale(tmp_path, undrawn):
     assert result.findings[0].endswith(answer["text"])
     page = result.path.read_text("utf-8")
     for text in (
-        "93.00% with all the data pooled, 60.00% for a client that trains alone and 50.00%",
-        "clearly better than training alone for 2 of 2 clients",
+        "93.00% with all the data pooled, 60.00% for a client that trains alone (60.00% on",
+        "50.00% for a constant guess",
+        "clearly better for 2 of 2 clients",
         "=&lt;b&gt;south",
         "an estimate from width factor 8",
         "not a floor",
