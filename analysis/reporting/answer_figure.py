@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -84,6 +85,9 @@ def _gaps(panel: Axes, assessment: Assessment, places: dict[float, float]) -> No
     panel.axhline(0, color="black", linewidth=0.6)
     panel.axhline(bound, color=_MET, linewidth=1.2, label=f"bound on the gap: {question.bound}")
     panel.margins(y=0.08)
-    bottom, top = panel.get_ylim()
+    # An interval of two seeds can be so long that it would hide the others.
+    shortest = min((w.gap.high - w.gap.value for w in finite if w.evidence.sound), default=0)
+    reach = 5 * max(bound, 100 * shortest) + max(map(abs, gaps))
+    bottom, top = np.clip(panel.get_ylim(), -reach, reach)
     panel.axhspan(bottom, bound, color=_MET, alpha=0.07, linewidth=0)
     panel.set(ylim=(bottom, top), ylabel=f"gap, {question.metric.gap_unit}")

@@ -9,7 +9,7 @@ from analysis.results import comparisons, noise, pairing, stats, verdicts
 from analysis.results.comparisons import interval_of
 from analysis.results.question import MEASURES, measures_of
 from analysis.results.sections import QUANTITIES, Section
-from analysis.results.wording import counted
+from tasks.wording import counted
 from tff_wide.machine import format_bytes
 
 _WHO = {"aggregate": "the aggregate", "local": "the local models"}

@@ -27,8 +27,8 @@ from analysis.reporting.tables import Table
 from analysis.results import advice, loading, question, sections
 from analysis.results.advice import Advice, Answer
 from analysis.results.loading import Run
+from analysis.results.next_steps import Step
 from analysis.results.sections import Section
-from analysis.results.wording import Step
 from tff_wide import fields
 from tff_wide.errors import UserError
 

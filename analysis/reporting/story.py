@@ -11,7 +11,8 @@ from analysis.results.alternatives import lead
 from analysis.results.assessment import Assessment, Caution, mean_cost, mean_score
 from analysis.results.stats import Interval
 from analysis.results.study_record import Role
-from analysis.results.wording import counted, factors, gap_text, listed
+from analysis.results.wording import factors, gap_text, listed
+from tasks.wording import counted
 
 _NAMES = {
     "mnist5k": "5,000 MNIST digits",

@@ -9,6 +9,7 @@ from analysis.results import pairing, question, sections, wording
 from analysis.results.alternatives import Alternatives
 from analysis.results.assessment import Assessment, Caution, Width
 from analysis.results.commands import Commands
+from analysis.results.next_steps import Step, next_steps
 from analysis.results.pairing import Comparison
 from analysis.results.question import Question
 from analysis.results.sections import Section
@@ -90,8 +91,8 @@ class Answer:
         return Alternatives(self.section, self.assessment)
 
     @functools.cached_property
-    def steps(self) -> list[wording.Step]:
-        return wording.next_steps(self.assessment, self.commands)
+    def steps(self) -> list[Step]:
+        return next_steps(self.assessment, self.commands)
 
     @functools.cached_property
     def advice(self) -> Advice:

@@ -9,16 +9,17 @@ from collections.abc import Callable, Mapping
 from analysis.results.assessment import Width
 from analysis.results.question import Question
 from analysis.results.study_record import SEARCH, Inquiry, Role
-from analysis.results.verdicts import FIRST_SEEDS, Kind, Reason
+from analysis.results.verdicts import FIRST_SEEDS, Reason
 from analysis.results.wording import listed
-from analysis.studies import moves, overview, recipes
+from analysis.settings import Settings
+from analysis.studies import moves, notes, overview, recipes
 from analysis.studies.bench import Bench
 from analysis.studies.lab import Lab, OutOfTime
 from analysis.studies.recipes import Recipe
 from analysis.studies.request import Request
 from analysis.studies.tuning import Tuner, first_rate
 from analysis.theory import limit
-from tasks.task import load_task
+from tasks.task import Task, load_task
 from tff_wide.errors import UserError
 
 _LOG = logging.getLogger(__name__)
@@ -94,26 +95,30 @@ class Investigation:
         return cut_short
 
     def _steps(self) -> None:
+        """Each step is first done as far as it is cheap, so that a short study has some of all."""
+        lab = self._lab
         self._late_widths(share=0.5)
         self._baselines(most_seeds=1)
         self._baselines(share=0.1)
         self._late_widths(share=0.9)
         if self.bench.assess().verdict.reason is Reason.TOO_NOISY:
-            self._move(0.9 * self._lab.left)
+            self._add_seeds(0.9 * lab.left)
         self._limit(share=0.4)
-        kept = self._lab.left / 2  # for the remedies
-        while self._move(self._lab.left - kept):
+        kept = lab.left / 2  # for the remedies
+        while self._add_width(lab.left - kept) or self._add_seeds(lab.left - kept):
             pass
         self._remedies()
         self._baselines()
         self._late_widths(share=math.inf)
         self._limit(share=0.8)
-        while self._move(math.inf):
-            if self.bench.assess().verdict.kind is Kind.MEASURED:
-                self._baselines()
-        self._limit(share=math.inf)
-        self._baselines(_MOST_SEEDS_BESIDE)
-        self._remedies(_MOST_SEEDS_BESIDE)
+        while self._add_width(lab.left) or self._add_seeds(math.inf):
+            pass
+        while True:
+            self._baselines(_MOST_SEEDS_BESIDE)
+            self._limit(share=math.inf)
+            self._remedies(_MOST_SEEDS_BESIDE)
+            if not (self._add_width(math.inf) or self._add_seeds(math.inf)):
+                return
 
     def _width(self, factor: float) -> Recipe:
         return recipes.width(self._request, factor)
@@ -172,7 +177,9 @@ class Investigation:
         if math.inf not in self._request.widths or self._no_limit:
             return
         if not self.bench.entry(recipe):
-            seconds = self.bench.seconds({recipe: FIRST_SEEDS}, start) + self._feature_seconds()
+            seconds = self.bench.seconds({recipe: FIRST_SEEDS}, start) + _feature_seconds(
+                self._task
+            )
             if seconds > share * self._lab.left:
                 return
             _LOG.info("Training the infinitely wide network.")
@@ -184,52 +191,46 @@ class Investigation:
                 return
         self.bench.run({recipe: FIRST_SEEDS}, start)
 
-    def _feature_seconds(self) -> float:
-        """Roughly the time for the kernel's features, of which each seed has its own."""
-        data = self._task.data
-        rows, rank = len(data.x_train) + len(data.x_test), self._request.settings.kernel_rank
-        rank = min(rank, len(data.x_train))
-        return (
-            FIRST_SEEDS * 2 * rows * rank * (rank + data.x_train[0].size) / _KERNEL_FLOPS_PER_SECOND
-        )
-
-    def _move(self, within: float) -> bool:
-        """Adds a width or seeds where they can change the answer. Returns whether it did."""
-        judgement, bench = self.bench.assess().judgement, self.bench
+    def _add_width(self, within: float) -> bool:
+        """Adds a width if one can change the answer. Returns whether it did."""
+        judgement = self.bench.assess().judgement
         added = [w for w in judgement.finite if w.width_factor not in self._request.widths]
         free = "width_factor" not in self._request.fixed and len(added) < moves.MOST_NEW_WIDTHS
-        if free and (factor := moves.new_width(judgement)):
-            recipe, doing = self._width(factor), f"Adding width factor {factor}."
-            known = bench.entry(recipe) or (recipe.title, factor) in bench.failures
-            if not known and self._run({recipe: FIRST_SEEDS}, within, doing):
-                return True
-        asked = {
-            self._width(k): count for k, count in reversed(moves.more_seeds(judgement).items())
-        }
-        seeds = {recipe: count for recipe, count in asked.items() if count > bench.seeds_of(recipe)}
+        if not (free and (factor := moves.new_width(judgement))):
+            return False
+        recipe = self._width(factor)
+        known = self.bench.entry(recipe) or (recipe.title, factor) in self.bench.failures
+        return not known and self._run(
+            {recipe: FIRST_SEEDS}, within, f"Adding width factor {factor}."
+        )
+
+    def _add_seeds(self, within: float) -> bool:
+        """Adds seeds where they can change the answer. Returns whether it did."""
+        wanted = moves.more_seeds(self.bench.assess().judgement)
+        asked = {self._width(factor): count for factor, count in reversed(wanted.items())}
+        seeds = {r: count for r, count in asked.items() if count > self.bench.seeds_of(r)}
         counts = [f"{count} at width factor {r.width_factor}" for r, count in seeds.items()]
         return self._run(seeds, within, f"Adding seeds, to {listed(counts)}.")
 
     def _notes(self, finished: bool, cut_short: bool) -> list[str]:
-        notes = recipes.untried_remedies(self._request)
+        found = notes.untried_remedies(self._request)
         if self._no_limit:
-            notes.append(f"Infinite width was skipped: {self._no_limit}.")
+            found.append(f"Infinite width was skipped: {self._no_limit}.")
         for (title, factor), reason in (self._bench.failures if self._bench else {}).items():
-            notes.append(f"Training ({title}) failed at width factor {factor}: {reason}")
+            found.append(f"Training ({title}) failed at width factor {factor}: {reason}")
         if cut_short:
-            notes.append("There was no time to train until the curves were flat.")
+            found.append(notes.CUT_SHORT)
         if not finished:
-            missing = listed(self._missing())
-            notes.append(f"The time ran out before {missing}. The same command goes on from here.")
-        return notes
+            has_limit = math.inf in self._request.widths and not self._no_limit
+            found.append(notes.unfinished(self._request, self.inquiry, has_limit=has_limit))
+        return found
 
-    def _missing(self) -> list[str]:
-        entries = self.inquiry.entries
-        have = {entry.width_factor for entry in entries if entry.role is Role.WIDTH}
-        skipped = {math.inf} if self._no_limit else set()
-        widths = [k for k in self._request.widths if k not in have | skipped]
-        missing = ["infinite width" if math.isinf(k) else f"width factor {k}" for k in widths]
-        roles = {entry.role for entry in entries}
-        missing += [] if Role.POOLED in roles else ["the baselines"]
-        missing += [] if Role.REMEDY in roles else ["the remedies"]
-        return missing or ["all useful seeds and widths were added"]
+
+def _feature_seconds(task: Task[Settings]) -> float:
+    """Roughly the time for the limit kernel's features, of which each seed has its own."""
+    data = task.data
+    rows, rank = (
+        len(data.x_train) + len(data.x_test),
+        min(task.settings.kernel_rank, len(data.x_train)),
+    )
+    return FIRST_SEEDS * 2 * rows * rank * (rank + data.x_train[0].size) / _KERNEL_FLOPS_PER_SECOND

@@ -106,16 +106,3 @@ def remedies(request: Request, factor: float) -> list[Recipe]:
         title = "One local step" + ("" if same_length else f", {stretch} times the rounds")
         found.append(Recipe(request, Role.REMEDY, title, factor, {"local_steps": 1}, stretch))
     return found
-
-
-def untried_remedies(request: Request) -> list[str]:
-    """A sentence for the remedies that a flag rules out."""
-    return [
-        f"{what} not tried, since --{name} was given. --grid={name}=... compares several values."
-        for name, what in (
-            ("local_steps", "Fewer local steps were"),
-            ("local_epochs", "Fewer local steps were"),
-            ("algorithm", "Other algorithms were"),
-        )
-        if name in request.fixed
-    ]

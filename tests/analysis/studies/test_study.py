@@ -133,7 +133,7 @@ def test_when_every_rate_diverges_the_answer_says_so(conduct, trainer):
 def test_a_study_that_is_cut_short_goes_on_and_repeats_no_run(conduct, trainer):
     for trainer.allowed in (0, 9, 36):
         inquiry, advice = conduct(NARROW)
-        assert not inquiry.complete and "The time ran out" in inquiry.notes[-1]
+        assert not inquiry.complete and "The study ended before" in inquiry.notes[-1]
         assert "more minutes" in advice.text
     trainer.allowed = math.inf
     inquiry, advice = conduct(NARROW)
