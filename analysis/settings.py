@@ -3,7 +3,6 @@
 import dataclasses
 import os
 from collections.abc import Collection, Mapping
-from typing import Any
 
 from tasks.settings import READER_SETTINGS, Origin, TaskSettings
 from tasks.source import DEFAULT_CLIENTS
@@ -39,9 +38,9 @@ class Settings(TaskSettings):
                 f"--probe_client={self.probe_client}, but the clients are 0 to {self.clients - 1}."
             )
 
-    def replace(self, **changes: Any) -> "Settings":
-        """A copy with some settings changed."""
-        return dataclasses.replace(self, **changes)
+    def replace(self, **changes: object) -> "Settings":
+        """A copy with some settings changed. Each value may also be its command-line text."""
+        return dataclasses.replace(self, **changes)  # type: ignore[arg-type]
 
     def resolved(self) -> dict[str, Stored]:
         """The settings as config.json holds them, with the defaults that depend on others."""

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -24,7 +23,7 @@ from tff_wide.storage.run_folder import INITIAL_WEIGHTS, RunFolder
 _LOG = logging.getLogger(__name__)
 
 
-def kernel(settings: Settings, output_dir: str | Path) -> dict[str, Any]:
+def kernel(settings: Settings, output_dir: str | Path) -> files.Json:
     """Writes kernel.npz, the spectra and kernel.json, and returns the last.
 
     The result has `max_input_norm` (Assumption 3) and, under `kernels`, each kernel's
@@ -70,7 +69,7 @@ def kernel(settings: Settings, output_dir: str | Path) -> dict[str, Any]:
 
 def _describe(
     matrix: np.ndarray, eigenvalues: np.ndarray, client_of: np.ndarray, clients: int
-) -> dict[str, Any]:
+) -> files.Json:
     def stable_eta0(examples: int, largest: float) -> float | None:
         """A step scales an eigendirection by 1 − η₀λ/|D|."""
         return float(2 * examples / largest) if largest > 0 else None

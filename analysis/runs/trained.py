@@ -152,8 +152,7 @@ def _encoding(folder: RunFolder, config: RunConfig) -> tuple[Encoding, tuple[int
     if config.example_shape and config.outputs:
         encoding = Encoding.from_json(files.read_json(folder.path / run_folder.ENCODING))
         return encoding, tuple(config.example_shape), config.outputs
-    values: dict = dict(config.settings)
-    settings = Settings(**values)
+    settings = Settings().replace(**config.settings)
     task = load_task(settings, read_source(settings, config.data_hash))
     require_unchanged(folder, config, settings, data_hash=task.data_hash)
     return task.encoding, task.data.input_shape, task.data.outputs

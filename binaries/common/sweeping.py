@@ -15,6 +15,7 @@ from analysis.settings import Settings
 from binaries.common import cli, printing
 from tff_wide import machine
 from tff_wide.errors import UserError
+from tff_wide.storage.status import State
 
 
 def sweep_flags(values: flags.FlagValues) -> None:
@@ -93,7 +94,7 @@ def run(sweeps: Sequence[reproduction.Sweep], root: Path, values: flags.FlagValu
             scheduler=values.scheduler,
             progress=True,
         )
-        failed += sum(state != "finished" for state in states.values())
+        failed += sum(state != State.FINISHED for state in states.values())
         if sweep.predict:
             reproduction.add_predictions(sweep, states)
     printing.report(analysis.report(root))

@@ -102,8 +102,8 @@ def test_training_and_kernels_are_the_same_on_both_paths(pair):
     np.testing.assert_allclose(fast, plain, rtol=0, atol=1e-11)
 
 
+@pytest.mark.tff
 def test_the_native_runtime_takes_the_faster_path_too(pair):
-    pytest.importorskip("tensorflow_federated")
     settings, data, (plain, fast) = pair
     expected = trained(settings, data, plain).state.weights
     result = trained(dataclasses.replace(settings, runtime="native"), data, fast).state.weights
