@@ -29,7 +29,7 @@ def subject(answer: Answer) -> str:
     if run is None:
         return comparison.setting
     data, model = (PurePath(run.settings[name]).name for name in ("dataset", "model"))
-    setting = re.sub("natural$", "the data's own clients", comparison.setting)
+    setting = re.sub("natural$", "split as in the data", comparison.setting)
     clients = f" · {counted(run.settings['clients'], 'client')}" if run.settings["clients"] else ""
     return f"{_NAMES.get(data, data)} · {_NAMES.get(model, model)}{clients} · {setting}"
 

@@ -16,6 +16,7 @@ from tff_wide.storage.status import State
 
 LADDER = [float(f"{digit}e{power}") for power in range(-9, 7) for digit in (1, 3)]
 _MOST_RATES = 14
+_TIED_ROWS = 3
 
 
 class Tried(NamedTuple):
@@ -23,12 +24,14 @@ class Tried(NamedTuple):
 
     Attributes:
         score, loss: Over the last fifth of the rounds.
+        tie: A score that is behind by less than this is as good.
         rising: Whether the score was still improving.
         learned: Whether it beats a constant guess at all.
     """
 
     score: float
     loss: float
+    tie: float
     rising: bool
     learned: bool
 
@@ -51,14 +54,21 @@ class Search:
 
     @property
     def best(self) -> float | None:
-        """The rate with the best score, then the lowest loss, then the nearest to the start."""
-        sign = -1 if self.question.metric.higher_is_better else 1
-        ranks = {
-            rate: (sign * found.score, found.loss, abs(math.log(rate / self.start)))
-            for rate, found in self.tried.items()
-            if found
-        }
-        return min(ranks, key=ranks.__getitem__) if ranks else None
+        """Of the rates that tie for the best score, the one with the lowest loss.
+
+        On few validation rows a score alone would often pick a rate that overfits.
+        """
+        found = {rate: tried for rate, tried in self.tried.items() if tried}
+        if not found:
+            return None
+        metric, scores = self.question.metric, [tried.score for tried in found.values()]
+        top = max(scores) if metric.higher_is_better else min(scores)
+        tied = [
+            r
+            for r, t in found.items()
+            if t.score == top or (top and metric.gap(top, t.score) < t.tie)
+        ]
+        return min(tied, key=lambda rate: (found[rate].loss, abs(math.log(rate / self.start))))
 
     @property
     def flat(self) -> bool:
@@ -146,9 +156,11 @@ def _score(runs: Sequence[Run], rounds: int, question: Question) -> Tried | None
     if scores.empty:  # such as the AUC of rows of one class
         return None
     score, loss = (float(c[5 * c.index > 4 * c.index[-1]].mean()) for c in (scores, losses))
-    lead = metric.gap(score, guessing.constant_score(runs[0], metric))
+    constant = guessing.constant_score(runs[0], metric)
+    learned = score > constant if metric.higher_is_better else score < constant
     config = runs[0].config
     held_out = runs[0].settings["validation_fraction"]
     rows = round((config.train_examples or 0) * held_out / (1 - held_out))
+    tie = _TIED_ROWS / max(rows, 1) / math.sqrt(len(runs))
     rising = trends.still_improving(scores, question, rows)
-    return Tried(score, loss, rising, lead > 0) if math.isfinite(score + loss) else None
+    return Tried(score, loss, tie, rising, learned) if math.isfinite(score + loss) else None

@@ -7,14 +7,16 @@ import numpy as np
 import pandas as pd
 
 import analysis
+from analysis.studies import study
+from analysis.studies.request import Given
 from tests.helpers import run_binary, snapshot
 
 
 def test_a_study_answers_and_its_report_gives_the_same_answer(tmp_path):
     rng = np.random.default_rng(0)
-    site = np.arange(3000) % 3
-    ill = rng.uniform(size=3000) < np.array([0.1, 0.5, 0.9])[site]
-    table = {"a": rng.normal(4 * ill), "b": rng.normal(size=3000), "label": ill, "client": site}
+    site = np.arange(3600) % 3
+    ill = rng.uniform(size=3600) < np.array([0.1, 0.5, 0.9])[site]
+    table = {"a": rng.normal(4 * ill), "b": rng.normal(size=3600), "label": ill, "client": site}
     pd.DataFrame(table).replace({"client": {0: "<north>"}}).to_csv(
         tmp_path / "my data.csv", index=False
     )
@@ -39,5 +41,6 @@ def test_a_study_answers_and_its_report_gives_the_same_answer(tmp_path):
 
 
 def test_a_dry_run_writes_nothing(blobs, tmp_path):
-    result = run_binary("study", f"--dataset={blobs}", "--dry_run", cwd=tmp_path)
-    assert "6 of 6 to run" in result.stdout and not snapshot(tmp_path)
+    cells = study.plan(Given(analysis.Settings(dataset=blobs), {}, None), tmp_path, workers=1)
+    assert list(cells["state"]) == ["pending"] * 6 and cells["parameters"].nunique() == 3
+    assert not snapshot(tmp_path)

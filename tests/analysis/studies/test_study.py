@@ -8,11 +8,13 @@ import pytest
 
 import analysis
 from analysis import Settings, UserError
+from analysis.results.question import Question
 from analysis.results.study_record import Role, read_record
 from analysis.runs import sweeps
-from analysis.studies import lab, overview, study
+from analysis.studies import lab, overview, rates, study
 from analysis.studies.request import Given
 from tests.analysis.stored import write_run
+from tff_wide.metrics import ACCURACY
 from tff_wide.storage.run_folder import RunFolder
 from tff_wide.storage.status import State
 
@@ -123,6 +125,17 @@ def test_a_rate_at_which_one_seed_diverges_is_lowered(conduct, trainer):
     trainer.diverges = lambda cell: cell.seed == 2 and cell.learning_rate >= 0.1
     _, advice = conduct(NARROW)
     assert [(width.rate, width.diverged) for width in advice.widths] == [(0.01, 0), (0.03, 0)]
+
+
+def test_a_tie_on_few_validation_rows_goes_to_the_lower_loss():
+    def best(tie):
+        tried = {
+            0.03: rates.Tried(0.575, 1.0, tie, False, True),
+            0.1: rates.Tried(0.59, 1.4, tie, False, True),
+        }
+        return rates.Search(None, Question(0.01, ACCURACY), 0.1, tried).best
+
+    assert (best(3 / 150), best(3 / 2000)) == (0.03, 0.1)
 
 
 def test_when_every_rate_diverges_the_answer_says_so(conduct, trainer):
