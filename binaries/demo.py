@@ -4,6 +4,7 @@ import logging
 
 from absl import flags
 
+import analysis
 from analysis.runs import reproduction
 from analysis.runs.presets import PRESETS
 from binaries.common import answering, cli, sweeping
@@ -46,13 +47,17 @@ def _study(values: flags.FlagValues) -> None:
     from analysis.studies import study
 
     machine.leave_gpus_to_workers()
+    folder = cli.output_dir(values) / "study"
     try:
         given, options = answering.study_arguments(values)
-        study.conduct(given, cli.output_dir(values) / "study", options)
+        study.conduct(given, folder, options)
     except UserError as error:
         if any(values[name].present for name in ("max_gap", "gap_of", "metric", "minutes")):
             raise
         logging.getLogger("analysis").info("The study is left out. %s", error)
+        return
+    answering.show(analysis.report(folder))
+    print("\nNext, the paper's experiments in small.", flush=True)
 
 
 if __name__ == "__main__":

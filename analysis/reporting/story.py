@@ -126,6 +126,8 @@ def remains(answer: Answer) -> list[str]:
     width = remedies[0].base if remedies else assessment.focus
     if width is None:
         return []
+    if not (width.evidence.learned or width.evidence.control_learned):
+        return [f"At {factors([width])} the model has not learned, so its gap means nothing."]
     text = f"At {factors([width])} the gap is {gap_text(width.gap, question)}"
     clear = width.gap.low > 0 or width.gap.high < 0
     found = [f"{text}." if clear else f"{text}, which cannot be told from zero."]

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from analysis.results.assessment import Assessment
+from analysis.results.assessment import Assessment, Caution
 from analysis.results.commands import Commands
 from analysis.results.verdicts import FIRST_SEEDS, Kind, Reason
 
@@ -76,6 +76,8 @@ def _after_a_study(assessment: Assessment) -> list[Step]:
         return [Step("Lower the rate, set --clip_norm, or scale the inputs and targets")]
     if (rows := _needs_rows(assessment)) or not inquiry.complete:
         return rows
+    if Caution.STILL_IMPROVING in assessment.cautions:
+        return [Step("Train longer with more --rounds, as the scores were still improving")]
     if verdict.crossing:
         wider = math.ceil(verdict.crossing.value)
         return [Step(f"Check it by adding {wider} to --grid=width_factor=...")]

@@ -125,7 +125,7 @@ class Tuner:
         noisy = validation is not None and len(validation) < _FEW_VALIDATION_ROWS
         lengths = [self._fixed] if self._fixed else [_USUAL, _SHORT, _PILOT]
         options = [Searcher(self.lab, rounds, 1, self._spacing) for rounds in lengths]
-        thorough = dataclasses.replace(options[0], seeds=3)
+        thorough = dataclasses.replace(options[0], seeds=min(len(self.request.first_seeds(3)), 3))
         if noisy and self._fits(chosen, thorough, share=0.25):
             return thorough
         return next((option for option in options if self._fits(chosen, option)), options[-1])
