@@ -7,6 +7,7 @@ import logging
 import os
 import platform
 import warnings
+from collections.abc import Iterator
 
 from tff_wide import machine
 
@@ -22,8 +23,22 @@ os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
 os.environ.setdefault("CUDA_CACHE_MAXSIZE", str(2**32))
 warnings.filterwarnings("ignore", "pkg_resources is deprecated")
 
-from tff_wide import stack  # noqa: E402
-from tff_wide.stack import tf, tff  # noqa: E402
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """While it loads, current TensorFlow writes notes to the terminal at any log level."""
+    with open(os.devnull, "wb") as nowhere, os.fdopen(os.dup(2), "wb") as terminal:
+        if os.environ["TF_CPP_MIN_LOG_LEVEL"] == "3":
+            os.dup2(nowhere.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(terminal.fileno(), 2)
+
+
+with _quietly():
+    from tff_wide import stack
+    from tff_wide.stack import tf, tff
 
 __all__ = ["configure", "device", "parallelism", "stack", "tf", "tff", "versions"]
 _LOG = logging.getLogger(__name__)

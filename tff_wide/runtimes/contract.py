@@ -14,7 +14,19 @@ from tff_wide.models.network import Network, Weights
 from tff_wide.runtimes.lowering import ClientStore
 from tff_wide.settings import TrainingSettings
 
+_ALIGNMENT = 64  # bytes, as TensorFlow's kernels need
+
 Memory = list[np.ndarray]  # for each tensor that clients keep: [all clients, ...]
+
+
+def as_tensor(array: np.ndarray) -> tf.Tensor:
+    """`tf.constant`, which for a moment holds two copies of the array, with only one."""
+    raw = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT
+    aligned = raw[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    aligned[...] = array
+    # The identity moves it to the GPU, if there is one.
+    return tf.identity(tf.experimental.dlpack.from_dlpack(aligned.__dlpack__()))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -29,7 +41,7 @@ class Problem:
     @functools.cached_property
     def resident(self) -> tuple[tf.Tensor, tf.Tensor]:
         """The training inputs and targets as tensors."""
-        return tf.constant(self.data.x_train), tf.constant(self.data.y_train)
+        return as_tensor(self.data.x_train), as_tensor(self.data.y_train)
 
     @property
     def rows(self) -> int:
