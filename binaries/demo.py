@@ -1,6 +1,6 @@
 """A study of the embedded digits, and the paper's story in small."""
 
-import logging
+from pathlib import Path
 
 from absl import flags
 
@@ -9,7 +9,6 @@ from analysis.runs import reproduction
 from analysis.runs.presets import PRESETS
 from binaries.common import answering, cli, sweeping
 from tff_wide import machine
-from tff_wide.errors import UserError
 
 
 def _preset_flag(values: flags.FlagValues) -> None:
@@ -27,7 +26,8 @@ def _preset_flag(values: flags.FlagValues) -> None:
 def main(values: flags.FlagValues) -> None:
     """Studies the embedded digits, then runs the paper's Fig. 1 and its theory in small.
 
-    A flag applies to all three; defaults shown are train's.
+    A setting, --grid or --seeds replaces the preset's value, and leaves the study out unless
+    --minutes is given too. Defaults shown are train's.
     """
     root, changes = cli.output_dir(values), cli.given_settings(values)
     if not (values.workers or values.scheduler):
@@ -35,27 +35,21 @@ def main(values: flags.FlagValues) -> None:
     sweeps = reproduction.preset_sweeps(
         "demo", values.preset, root, changes, sweeping.grid(values), values.seeds
     )
-    if values.dry_run:
-        print(f"First comes a study of {values.minutes:g} minutes, and then these sweeps.")
-    else:
-        _study(values)
+    asked = any(values[name].present for name in ("max_gap", "gap_of", "metric", "minutes"))
+    if asked or not (changes or values.grid or values.seeds):
+        _study(values, root / "study")
     sweeping.run(sweeps, root, values)
 
 
-def _study(values: flags.FlagValues) -> None:
-    """The sweeps take some flags that a study does not, such as --partition=iid."""
+def _study(values: flags.FlagValues, folder: Path) -> None:
+    if values.dry_run:
+        print(f"First comes a study of {values.minutes:g} minutes, and then these sweeps.")
+        return
     from analysis.studies import study
 
     machine.leave_gpus_to_workers()
-    folder = cli.output_dir(values) / "study"
-    try:
-        given, options = answering.study_arguments(values)
-        study.conduct(given, folder, options)
-    except UserError as error:
-        if any(values[name].present for name in ("max_gap", "gap_of", "metric", "minutes")):
-            raise
-        logging.getLogger("analysis").info("The study is left out. %s", error)
-        return
+    given, options = answering.study_arguments(values)
+    study.conduct(given, folder, options)
     answering.show(analysis.report(folder))
     print("\nNext, the paper's experiments in small.", flush=True)
 
