@@ -13,7 +13,7 @@ from analysis.results import stats
 from analysis.results.stats import Interval
 
 FIRST_SEEDS = 3  # a study looks at its results at this many seeds, and at each doubling
-_FALSE_MEASURED = 0.05
+_FALSE_MEASURED = 0.04  # under the promised 5%, as a study also chooses which widths to add
 _FEWEST_WIDTHS = 3
 _FARTHEST = 32  # times the widest width tried; a power law is not to be trusted beyond
 
@@ -96,7 +96,7 @@ class Judgement:
 
     @property
     def _tail(self) -> float:
-        """Any width could give a false `measured`, so they share its 5% (Bonferroni)."""
+        """Any width could give a false `measured`, so they share its chance (Bonferroni)."""
         return min(stats.TAIL, _FALSE_MEASURED / max(len(self.finite), 1))
 
     def resolution(self, width: Evidence) -> float:
