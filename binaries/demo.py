@@ -7,7 +7,7 @@ from absl import flags
 import analysis
 from analysis.runs import reproduction
 from analysis.runs.presets import PRESETS
-from binaries.common import answering, cli, sweeping
+from binaries.common import answering, cli, printing, sweeping
 from tff_wide import machine
 
 
@@ -50,7 +50,7 @@ def _study(values: flags.FlagValues, folder: Path) -> None:
     machine.leave_gpus_to_workers()
     given, options = answering.study_arguments(values)
     study.conduct(given, folder, options)
-    answering.show(analysis.report(folder))
+    printing.report(analysis.report(folder))
     print("\nNext, the paper's experiments in small.", flush=True)
 
 

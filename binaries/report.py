@@ -3,7 +3,7 @@
 from absl import flags
 
 import analysis
-from binaries.common import answering, cli
+from binaries.common import answering, cli, printing
 
 
 def _target_flag(values: flags.FlagValues) -> None:
@@ -15,7 +15,7 @@ def _target_flag(values: flags.FlagValues) -> None:
 def main(values: flags.FlagValues) -> None:
     """Rebuilds figures, tables and report.html from the runs in --output_dir, finished or not."""
     options = {name: values[name].value for name in ("max_gap", "gap_of", "metric", "target")}
-    answering.show(analysis.report(cli.output_dir(values), **options))
+    printing.report(analysis.report(cli.output_dir(values), **options))
 
 
 if __name__ == "__main__":

@@ -37,7 +37,7 @@ def main(values: flags.FlagValues) -> None:
         print("That is one seed at one rate. The study repeats it as far as --minutes allows.")
         return
     study.conduct(given, values.output_dir, options)
-    answering.show(analysis.report(root))
+    printing.report(analysis.report(root))
 
 
 if __name__ == "__main__":

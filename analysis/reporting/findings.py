@@ -129,8 +129,10 @@ def _limits(section: Section) -> Iterator[str]:
                 f"With {_about(split, variant)}, the gap at infinite width is {gap} "
                 f"{metric.gap_unit} of {metric.title}."
             )
+    clipped = any(run.settings["clip_norm"] for run in section.finished)
+    unclipped = ", without the finite widths' clipping" if clipped else ""
     for kernel in sorted({run.config.limit_kernel or "" for run in section.finished} - {""}):
-        yield f"Infinite width uses {kernel}. {LIMIT_NOTE}"
+        yield f"Infinite width uses {kernel}{unclipped}. {LIMIT_NOTE}"
 
 
 def slope_verdict(slope: stats.Interval) -> str:

@@ -42,8 +42,7 @@ class Variants:
         self._varying = [name for name in NAMES if name not in _AXES and self._varies(name)]
 
     def _varies(self, name: str) -> bool:
-        values = {values.get(name) for values in self._values.values()}
-        return len(values - {None} if name in KERNEL else values) > 1
+        return len({values[name] for values in self._values.values() if name in values}) > 1
 
     def name(self, run: Run, ignoring: Collection[str] = ()) -> str:
         """The run's values of what differs, as in "algorithm=fedprox, prox_mu=0.01"."""
@@ -59,7 +58,8 @@ class Variants:
 
 
 def _used(run: Run) -> dict[str, object]:
-    idle = () if math.isinf(run.width_factor) else KERNEL
+    """Clipping has no limit, so infinite width stands beside finite runs that were clipped too."""
+    idle = ("clip_norm",) if math.isinf(run.width_factor) else KERNEL
     return {k: hashable(value) for k, value in effective(run.config).items() if k not in idle}
 
 

@@ -23,7 +23,7 @@ Grid = Mapping[str, Sequence[Any]]
 
 def expand(settings: Settings, grid: Grid, seeds: int) -> dict[str, Settings]:
     """The cells by name. A value that a cell cannot use, like α under iid, makes no new cell."""
-    axes = _axes(settings, grid, fields.count("seeds", seeds))
+    axes = checked_axes(settings, grid, fields.count("seeds", seeds))
     made = []
     for values in itertools.product(*axes.values()):
         changes = dict(zip(axes, values, strict=True))
@@ -66,7 +66,7 @@ def shortened(name: str) -> str:
     return f"{name[:_LONGEST_NAME]}-{hashlib.sha256(name.encode()).hexdigest()[:12]}"
 
 
-def _axes(settings: Settings, grid: Grid, seeds: int) -> dict[str, list[Any]]:
+def checked_axes(settings: Settings, grid: Grid, seeds: int) -> dict[str, list[Any]]:
     """The grid's values and the seeds, converted and checked."""
     if not isinstance(grid, Mapping):
         raise UserError(f"--grid must map settings to lists of values, not be {grid!r}.")

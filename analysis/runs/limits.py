@@ -16,7 +16,7 @@ import tqdm
 
 from analysis.settings import Settings
 from analysis.theory import analytic, limit
-from tasks.task import Task, load_task
+from tasks.task import Task
 from tff_wide.data import FederatedData
 from tff_wide.errors import DamagedError, UserError
 from tff_wide.settings import ModelSettings
@@ -174,12 +174,3 @@ def cache_for(run: Path) -> Path | None:
     begun = [folder for folder in above if (folder / CACHE).is_dir()]
     sweeps = [folder for folder in above if (folder / MANIFEST).exists()]
     return next((folder / CACHE for folder in begun + sweeps), None)
-
-
-def largest_eigenvalue(settings: Settings, cache_dir: Path) -> float:
-    """λ_max of the kernel over the number of training rows: MSE descent needs η₀ < 2/λ.
-
-    The features are kept for the runs in `cache_dir` and in its folders.
-    """
-    data, _ = Limit(load_task(settings)).features(Path(cache_dir) / CACHE)
-    return limit.largest_eigenvalue(data.x_train)

@@ -59,7 +59,7 @@ class Given:
     """The user's settings, grid and seeds. A setting that is not at its default counts as given."""
 
     def __init__(self, settings: Settings, grid: Grid, seeds: int | None) -> None:
-        self._axes = grids._axes(
+        self._axes = grids.checked_axes(
             settings, grid, 1 if seeds is None else fields.count("seeds", seeds)
         )
         if seeds is None and "seed" not in grid:

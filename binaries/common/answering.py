@@ -1,18 +1,15 @@
 """What `study`, `demo` and `report` share: the flags of a question, and printing its answer."""
 
-import dataclasses
-import textwrap
 import time
 from typing import TYPE_CHECKING
 
 import psutil
 from absl import flags
 
-from binaries.common import cli, printing, sweeping
+from binaries.common import cli, sweeping
 from tff_wide.metrics import METRICS
 
 if TYPE_CHECKING:
-    from analysis.reporting.page import Report
     from analysis.studies.request import Given
     from analysis.studies.study import Options
 
@@ -52,17 +49,3 @@ def study_arguments(values: flags.FlagValues) -> tuple["Given", "Options"]:
     began = time.monotonic() - (time.time() - psutil.Process().create_time())
     options = Options(*asked, values.workers, values.scheduler, progress=True, began=began)
     return Given(sweep.settings, {**sweep.grid, **grid}, values.seeds), options
-
-
-def show(result: "Report") -> None:
-    """Prints a report with its answers first. A command stays on one line, to be pasted."""
-    if not result.answers:
-        printing.report(result)
-        return
-    answers, rest = result.findings[: len(result.answers)], result.findings[len(result.answers) :]
-    for line in (line for answer in answers for line in ("", *answer.splitlines())):
-        text, start, command = line.partition(" tff-wide ")
-        print(textwrap.fill(text, 100, break_on_hyphens=False))
-        if command:
-            print(f"   {start}{command}")
-    printing.report(dataclasses.replace(result, findings=rest))

@@ -49,10 +49,17 @@ def _plan(cells: "pd.DataFrame", workers: int) -> list[str]:
 
 
 def report(result: "Report") -> None:
+    """Prints a report with its answers first. A command stays on one line, to be pasted."""
+    count = len(result.answers)
+    for line in (line for text in result.findings[:count] for line in ("", *text.splitlines())):
+        text, start, command = line.partition(" tff-wide ")
+        print(textwrap.fill(text, 100, break_on_hyphens=False))
+        if command:
+            print(f"   {start}{command}")
     if result.gaps:
         print(f"\n{result.gaps}")
     print()
-    for sentence in result.findings:
+    for sentence in result.findings[count:]:
         print(_item(sentence))
     print(f"\nReport: {result.path}\nFigures (PNG, PDF) and tables (CSV) are beside it.")
 

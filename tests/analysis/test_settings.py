@@ -161,7 +161,6 @@ def test_fig_2_adds_infinite_width_to_its_fnn_without_clipping(changes, expected
         ("dataset", Path("d.csv"), "d.csv"),
         ("width_factor", np.float32("inf"), math.inf),
     ],
-    ids=str,
 )
 def test_values_from_python_are_converted(name, value, expected):
     converted = getattr(Settings(eta0=1, **{name: value}), name)

@@ -103,7 +103,7 @@ def test_predict(tmp_path):
             ["digits_gap.png", "theory_fedavg_vs_centralized.pdf"],
         ),
         ("width_vs_heterogeneity", ["--seeds=1", "--width_factor=1"], ["gaps.csv", "curves.png"]),
-        ("scaled_learning_rate", ["--seeds=1", "--width_factor=2"], ["gaps.csv", "curves.pdf"]),
+        ("scaled_learning_rate", ["--seeds=1", "--train_per_class=30"], ["gaps.csv", "curves.pdf"]),
         ("lazy_training", ["--width_factor=2"], ["lazy_training.png"]),
         ("linearization", ["--width_factor=2"], ["linearization.png"]),
         ("fedavg_vs_centralized", ["--width_factor=2", "--local_steps=2"], ["centralized.csv"]),
@@ -120,6 +120,8 @@ def test_presets_end_with_their_figures_and_a_report(name, flags, outputs, tmp_p
     assert "warning" not in result.stderr.lower()
     assert set(pd.read_csv(tmp_path / "results.csv")["state"]) == {"finished"}
     assert all((tmp_path / output).stat().st_size for output in [*outputs, "report.html"])
+    if name == "scaled_learning_rate":
+        assert "without the finite widths' clipping" in " ".join(result.stdout.split())
     if name == "fedavg_vs_centralized":
         row = pd.read_csv(tmp_path / "centralized.csv").iloc[0]
         assert 0 < row["parameter_distance"] < row["parameter_drift"]

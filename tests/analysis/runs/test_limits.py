@@ -10,6 +10,7 @@ from analysis import Settings, UserError
 from analysis.runs import limits
 from analysis.theory import limit
 from analysis.theory.dynamics import LinearDynamics
+from tasks.task import load_task
 from tests.helpers import planned_batches, results_of, trained
 from tff_wide.models.network import Network
 from tff_wide.storage.run_folder import RunFolder
@@ -137,7 +138,8 @@ def test_the_runs_of_a_study_share_their_features(settings, tmp_path, caplog):
     experiment = finite(settings)
     kernel = experiment.initial_kernel("limit", experiment.data.x_train)
     largest = np.linalg.eigvalsh(kernel)[-1] / 45
-    assert limits.largest_eigenvalue(settings, tmp_path) == pytest.approx(largest, rel=1e-4)
+    data, _ = limits.Limit(load_task(settings)).features(tmp_path / limits.CACHE)
+    assert limit.largest_eigenvalue(data.x_train) == pytest.approx(largest, rel=1e-4)
     analysis.train(settings, tmp_path / "a")
     analysis.train(settings.replace(seed=1, shuffle_clients=True, eta0=1), tmp_path / "rates/b")
     assert caplog.text.count("Computing the features") == 1
