@@ -33,7 +33,7 @@ def measure(name: str) -> None:
     from tff_wide.training.measurements import Meter
     from tff_wide.training.trainer import Trainer
 
-    backend.configure(None, 10)
+    backend.configure(None, 1)
     settings, examples, clients = _CASES[name]
     data = noise((28, 28, 1), examples, clients)
     trainer, memory = Trainer(network_for(settings, data), data, settings), []
@@ -42,11 +42,11 @@ def measure(name: str) -> None:
     with trainer.running() as advance:
         advance()
         tracing, started = time.perf_counter() - started, time.perf_counter()
-        for done in range(1, settings.rounds + 1):
-            advance()
-            if done % (settings.rounds // 10) == 0:
-                meter.rows()
-                memory.append(psutil.Process().memory_info().rss // 10**6)
+        for tenth in range(1, 11):
+            while (left := tenth * settings.rounds // 10 + 1 - trainer.round) > 0:
+                advance(left)
+            meter.rows()
+            memory.append(psutil.Process().memory_info().rss // 10**6)
     table_row(
         name,
         1000 * (time.perf_counter() - started) / settings.rounds,
