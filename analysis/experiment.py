@@ -24,7 +24,7 @@ from tff_wide.federated.process import ProcessData, build_process
 from tff_wide.federated.values import each
 from tff_wide.models import assembly
 from tff_wide.models.network import Weights
-from tff_wide.runtimes.compiled import is_plain
+from tff_wide.runtimes import traces
 from tff_wide.runtimes.contract import own_data
 from tff_wide.settings import FAMILIES
 from tff_wide.storage import files
@@ -101,8 +101,10 @@ class Experiment:
         if s.model in FAMILIES:
             options = s.model, s.width_factor, s.activation, s.normalization, s.blocks
             return repr((*options, network.fast_convolutions))
-        frozen = len(network.model.weights) > len(network.variables.trainable)
-        return self.assembled.model_hash if is_plain(network) and not frozen else None
+        frozen = len(network.model.weights) > len(tf.nest.flatten(network.variables))
+        if frozen or not traces.is_made_of(network, traces.KNOWN_LAYERS):
+            return None
+        return repr((self.assembled.model_hash, network.fast_convolutions))
 
     def hashes(self) -> dict[str, str | None]:
         """What the settings only point to: the data, and a user's model."""

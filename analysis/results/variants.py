@@ -10,6 +10,8 @@ RATES = ("learning_rate", "eta0")
 SPACINGS = ("eval_every", "final_eval_every")
 KERNEL = ("kernel_width_factor", "kernel_rank")
 SPLITS = ("partition", "alpha", "classes_per_client", "shuffle_clients")
+# Infinite width has neither, and still stands beside finite runs that have them.
+_NOT_AT_THE_LIMIT = ("clip_norm", "weight_decay")
 _AXES = ("width_factor", "seed", *SPLITS)
 
 
@@ -42,7 +44,10 @@ class Variants:
         self._varying = [name for name in NAMES if name not in _AXES and self._varies(name)]
 
     def _varies(self, name: str) -> bool:
-        return len({values[name] for values in self._values.values() if name in values}) > 1
+        runs = self._values
+        if name in _NOT_AT_THE_LIMIT:
+            runs = {run: values for run, values in runs.items() if math.isfinite(run.width_factor)}
+        return len({values[name] for values in runs.values() if name in values}) > 1
 
     def name(self, run: Run, ignoring: Collection[str] = ()) -> str:
         """The run's values of what differs, as in "algorithm=fedprox, prox_mu=0.01"."""
@@ -58,8 +63,7 @@ class Variants:
 
 
 def _used(run: Run) -> dict[str, object]:
-    """Clipping has no limit, so infinite width stands beside finite runs that were clipped too."""
-    idle = ("clip_norm",) if math.isinf(run.width_factor) else KERNEL
+    idle = () if math.isinf(run.width_factor) else KERNEL
     return {k: hashable(value) for k, value in effective(run.config).items() if k not in idle}
 
 

@@ -78,7 +78,7 @@ def _given(changes: Mapping[str, Any], grid: Grid) -> set[str]:
 
 def _at_the_limit(sweep: Sweep) -> list[Sweep]:
     """The same sweep at infinite width, if its settings have that limit once clipping is off."""
-    grid = {**sweep.grid, "width_factor": [math.inf], "clip_norm": [None]}
+    grid = {**sweep.grid, "width_factor": [math.inf], "clip_norm": [None], "weight_decay": [0]}
     try:
         cells = grids.expand(sweep.settings, grid, sweep.seeds)
     except UserError as error:

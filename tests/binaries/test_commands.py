@@ -10,7 +10,7 @@ import pytest
 from binaries.main import COMMANDS
 from tests.helpers import run_binary
 
-TINY = ["--rounds=4", "--eval_every=2", "--threads=1"]
+TINY = ["--rounds=4", "--eval_every=2", "--threads=1", "--workers=1"]
 
 
 @pytest.mark.parametrize("name", COMMANDS)
@@ -58,7 +58,7 @@ def test_train_learns_the_digits_quietly(tmp_path):
     (tmp_path / "flags.txt").write_text("--rounds=30\n--partition=dirichlet\n")
     result = run_binary("train", "--flagfile=flags.txt", "--output_dir=run", cwd=tmp_path)
     assert "Finished round 30" in result.stdout
-    assert len(result.stderr.splitlines()) == 1
+    assert [line.split()[0] for line in result.stderr.splitlines()] == ["mnist5k:", "Training"]
     last = pd.read_csv(tmp_path / "run/metrics.csv").iloc[-1]
     assert last["test_accuracy"] > 0.85 > last["local_test_accuracy"]
 

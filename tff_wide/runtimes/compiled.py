@@ -15,27 +15,15 @@ from tff_wide.backend import tf
 from tff_wide.data import NO_EXAMPLE, Plan, batch_sizes, cohort_size, step_counts
 from tff_wide.federated.computation import build_round, round_specs
 from tff_wide.federated.values import ClientData, ServerState
-from tff_wide.models.network import Network, Tensors, Weights
+from tff_wide.models.network import Tensors, Weights
 from tff_wide.runtimes import lowering, traces
 from tff_wide.runtimes.contract import Advance, Memory, Problem
 
-_layers = tf.keras.layers
-# Layers that treat each example on its own and draw no random numbers, which XLA draws differently.
-_PLAIN = {_layers.InputLayer, _layers.Flatten, _layers.Dense, _layers.Activation, _layers.ReLU}
-_PLAIN |= {_layers.LeakyReLU, _layers.Softmax, _layers.Add, _layers.Concatenate}
-_PLAIN |= {tf.keras.Sequential}
 # Of a forward pass on a batch, times the threads. Past it, TensorFlow's own products and clients
 # side by side are faster.
 _MOST_FLOPS = 4e6
 _MOST_NUMBERS = 2**22  # in a round's plan, and in the clients' memory
 _BLOCK = 10
-
-
-def is_plain(network: Network) -> bool:
-    """Whether the model is only Dense layers and what usually stands between them."""
-    model = network.model
-    wired = isinstance(model, tf.keras.Sequential) or bool(model.inputs)  # not its own `call`
-    return wired and all(type(layer) in _PLAIN for layer in network.layers if layer is not model)
 
 
 def suits(problem: Problem, forward_flops: int) -> bool:
@@ -44,7 +32,7 @@ def suits(problem: Problem, forward_flops: int) -> bool:
     return (
         settings.runtime == "graph"
         and backend.device().startswith("CPU")
-        and is_plain(network)
+        and traces.is_made_of(network, traces.DENSE_LAYERS)
         and not settings.augment
         and forward_flops * shape.size * min(backend.parallelism(), 4) <= _MOST_FLOPS
         and shape.cohort * shape.batches * shape.size <= _MOST_NUMBERS

@@ -1,12 +1,20 @@
 """Traces graphs, and keeps them so that runs which differ in seed, split or rate trace once."""
 
 import collections
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from typing import TypeVar, cast
 
 from tff_wide.backend import tf
+from tff_wide.models.network import Network
 from tff_wide.runtimes.contract import Problem
 
+_layers = tf.keras.layers
+# These treat each example on its own and draw no random numbers, which XLA would draw differently.
+DENSE_LAYERS = {_layers.InputLayer, _layers.Flatten, _layers.Dense, _layers.Activation}
+DENSE_LAYERS |= {_layers.ReLU, _layers.LeakyReLU, _layers.Softmax, _layers.Add, _layers.Concatenate}
+# The graphs of these hold nothing but what their options say.
+KNOWN_LAYERS = DENSE_LAYERS | {_layers.Dropout, _layers.GaussianNoise, _layers.BatchNormalization}
+KNOWN_LAYERS |= {_layers.Reshape, _layers.Conv1D, _layers.Conv2D, _layers.MaxPool2D}
 _MOST_TRACES = 48
 _MOST_PARAMETERS = 10**6  # a trace keeps its first run's model alive
 _IN_GRAPH = (
@@ -16,6 +24,14 @@ _IN_GRAPH = (
 )
 _TRACES: collections.OrderedDict[Hashable, object] = collections.OrderedDict()
 _T = TypeVar("_T")
+
+
+def is_made_of(network: Network, kinds: Collection[type]) -> bool:
+    """Whether the model only wires layers of these kinds together, with no `call` of its own."""
+    return all(
+        type(layer) in {tf.keras.Sequential, *kinds} or getattr(layer, "_is_graph_network", False)
+        for layer in network.layers
+    )
 
 
 def traced(function: Callable[..., _T], *specs: object, xla: bool = False) -> Callable[..., _T]:

@@ -4,7 +4,7 @@ import pytest
 import analysis
 from analysis import Settings
 from tests.helpers import flat, network_for, random_data, results_of
-from tff_wide.runtimes import compiled
+from tff_wide.runtimes import compiled, graph
 from tff_wide.settings import TrainingSettings
 from tff_wide.storage.run_folder import RunFolder
 from tff_wide.training.trainer import Trainer
@@ -25,6 +25,17 @@ from tff_wide.training.trainer import Trainer
 def test_only_small_plain_models_are_compiled(changes, expected):
     settings, data = TrainingSettings(dtype="float64", **changes), random_data()
     assert Trainer(network_for(settings, data), data, settings).compiled is expected
+
+
+def test_a_shared_trace_holds_no_weights_or_noise_of_its_first_run(blobs, tmp_path, monkeypatch):
+    settings = Settings(dataset=blobs, model="tests.user_models:noisy", rounds=2, momentum=0.2)
+    analysis.train(settings, tmp_path / "first")
+    with monkeypatch.context() as patch:
+        patch.setattr(graph, "build_round", None)
+        analysis.train(settings.replace(seed=1), tmp_path / "shared")
+    monkeypatch.setattr(analysis.Experiment, "architecture", None)
+    analysis.train(settings.replace(seed=1), tmp_path / "own")
+    assert results_of(tmp_path / "shared") == results_of(tmp_path / "own")
 
 
 def test_runs_that_share_a_trace_get_their_own_results(blobs, tmp_path, monkeypatch):
