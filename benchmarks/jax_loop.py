@@ -1,8 +1,12 @@
-"""FedAvg in JAX, doing the work of our round in one jitted call. It needs only jax.
+"""FedAvg in JAX, doing the work of our round. It needs only jax.
+
+An FNN's round is one jitted call. The other models jit each step, since XLA's convolutions
+are many times slower inside a compiled loop.
 
 Each line of standard input is a case as JSON, or `round`; the answer is the seconds taken.
 """
 
+import functools
 import itertools
 import json
 import math
@@ -18,6 +22,7 @@ _CLIENTS, _STEPS = 10, 5
 _MOST_STACKED = 10**5  # parameters up to which all clients in one product are faster than a loop
 
 Params = list[jax.Array]
+Averaged = tuple[Params, jax.Array]
 
 
 def shapes_of(model: str, k: int, inputs: int) -> list[tuple[int, ...]]:
@@ -66,6 +71,16 @@ def forward(model: str, params: Params, x: jax.Array) -> jax.Array:
     return x @ next(weights) + next(weights)
 
 
+@jax.jit
+def average(local: Params) -> Averaged:
+    """The mean of the clients' stacked weights, and their divergence from it."""
+    mean = [w.mean(0) for w in local]
+    squares = [
+        ((w - m) ** 2).reshape(_CLIENTS, -1).sum(1) for w, m in zip(local, mean, strict=True)
+    ]
+    return mean, jnp.sqrt(sum(squares)).mean()
+
+
 def make_round(
     model: str, width_factor: int, shape: list[int], examples: int, batch: int, rate: float
 ) -> Callable[[], float]:
@@ -79,25 +94,24 @@ def make_round(
     stacked = model == "fnn" and sum(w.size for w in server) <= _MOST_STACKED
 
     @jax.jit
-    def one_round(
-        start: Params, x: jax.Array, y: jax.Array, plan: jax.Array
-    ) -> tuple[Params, jax.Array]:
-        def loss(params: Params, rows: jax.Array) -> jax.Array:
+    def step(params: Params, x: jax.Array, y: jax.Array, rows: jax.Array) -> Params:
+        def loss(params: Params) -> jax.Array:
             return -(y[rows] * jax.nn.log_softmax(forward(model, params, x[rows]))).sum(1).mean()
 
-        def step(params: Params, rows: jax.Array) -> tuple[Params, None]:
-            gradients = jax.grad(loss)(params, rows)
-            return [w - rate * g for w, g in zip(params, gradients, strict=True)], None
+        return [w - rate * g for w, g in zip(params, jax.grad(loss)(params), strict=True)]
 
+    @jax.jit
+    def whole(start: Params, x: jax.Array, y: jax.Array, plan: np.ndarray) -> Averaged:
         def client(batches: jax.Array) -> Params:
-            return jax.lax.scan(step, start, batches)[0]
+            return jax.lax.scan(lambda w, rows: (step(w, x, y, rows), None), start, batches)[0]
 
-        local = jax.vmap(client)(plan) if stacked else jax.lax.map(client, plan)
-        mean = [w.mean(0) for w in local]
-        squares = [
-            ((w - m) ** 2).reshape(_CLIENTS, -1).sum(1) for w, m in zip(local, mean, strict=True)
-        ]
-        return mean, jnp.sqrt(sum(squares)).mean()
+        return average(jax.vmap(client)(plan) if stacked else jax.lax.map(client, plan))
+
+    def stepwise(start: Params, x: jax.Array, y: jax.Array, plan: np.ndarray) -> Averaged:
+        local = [functools.reduce(lambda w, rows: step(w, x, y, rows), own, start) for own in plan]
+        return average([jnp.stack(weights) for weights in zip(*local, strict=True)])
+
+    one_round = whole if model == "fnn" else stepwise
 
     def run_round() -> float:
         if batch < own:
