@@ -100,7 +100,7 @@ class Investigation:
         self._late_widths(share=0.5)
         self._baselines(most_seeds=1)
         self._baselines(share=0.1)
-        self._late_widths(share=0.9)
+        self._late_widths(share=math.inf if "width_factor" in self._request.fixed else 0.9)
         if self.bench.assess().verdict.reason is Reason.TOO_NOISY:
             self._add_seeds(0.9 * lab.left)
         self._limit(share=0.4)
