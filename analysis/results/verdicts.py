@@ -15,7 +15,7 @@ from analysis.results.stats import Interval
 FIRST_SEEDS = 3  # a study looks at its results at this many seeds, and at each doubling
 _FALSE_MEASURED = 0.04  # under the promised 5%, as a study also chooses which widths to add
 _FEWEST_WIDTHS = 3
-_FARTHEST = 32  # times the widest width tried; a power law is not to be trusted beyond
+FARTHEST = 32  # times the widest width tried; a power law is not to be trusted beyond
 
 
 class Kind(enum.StrEnum):
@@ -162,7 +162,11 @@ class Judgement:
         gaps = [[width.gaps[seed] for width in widths] for seed in seeds]
         variances = np.array([width.test_variance for width in widths])
         found = stats.crossing(factors, gaps, self.max_gap, variances)
-        return found if found and factors[-1] < found.value <= _FARTHEST * factors[-1] else None
+        widest, farthest = factors[-1], FARTHEST * factors[-1]
+        if not (found and widest < found.value <= farthest):
+            return None
+        says_nothing = found.low < widest and found.high > farthest
+        return None if says_nothing else found
 
 
 def rise(first: Evidence, second: Evidence) -> Interval:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from analysis.results.assessment import Assessment, Width, mean_cost, mean_score
 from analysis.results.question import Question
 from analysis.results.stats import Interval
-from analysis.results.verdicts import Kind, Reason
+from analysis.results.verdicts import FARTHEST, Kind, Reason
 from tasks.wording import counted
 from tff_wide.machine import format_bytes
 
@@ -58,10 +58,12 @@ def verdict_sentence(assessment: Assessment) -> str:
             f"95% confidence: it is {gap} over {counted(len(width.runs), 'seed')}."
         )
     if crossing := verdict.crossing:
+        farthest = FARTHEST * width.factor
+        high = f"{crossing.high:.3g}" if crossing.high <= farthest else f"over {farthest}"
         return (
             f"No tried width keeps {goal(question)}, but a power law through them gets there at "
             f"width factor {math.ceil(crossing.value)} (95% interval {crossing.low:.3g} to "
-            f"{crossing.high:.3g}), which is extrapolated, not measured."
+            f"{high}), which is extrapolated, not measured."
         )
     no_width = f"No width is shown to keep {goal(question)}"
     if verdict.reason is Reason.DIVERGED:

@@ -160,3 +160,13 @@ def test_the_jackknife_of_a_mean_is_its_usual_variance():
     found = noise.jackknife(errors, np.zeros_like(errors), METRICS["loss"], "mse")
     expected = (errors**2 / 2).var(ddof=1) / len(errors)
     assert noise.shared_variance(found.scores[np.newaxis]) == pytest.approx(expected, rel=1e-12)
+
+
+def test_an_extrapolation_that_could_be_any_width_is_no_answer():
+    gaps = {1: [0.022, 0.0185, 0.015], 2: [0.012, 0.0085, 0.005], 4: [0.009, 0.007, 0.005]}
+    widths = [Evidence(k, dict(enumerate(g)), 0.0018**2) for k, g in gaps.items()]
+    found = stats.crossing(
+        list(gaps), np.array(list(gaps.values())).T, 0.005, 0.0018**2 * np.ones(3)
+    )
+    assert found.low < 4 < found.value < 128 < found.high
+    assert Judgement(widths, 0.005).verdict.reason == "too_noisy"
