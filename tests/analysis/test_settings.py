@@ -137,7 +137,6 @@ def test_presets_are_valid_and_yield_to_flags(name, tmp_path):
         ({"model": "fnn", "width_factor": "2"}, {(2, 60)}),
         ({"model": "cnn"}, {(1, 60), (32, 60)}),
     ],
-    ids=str,
 )
 def test_fig_2_adds_infinite_width_to_its_fnn_without_clipping(changes, expected, tmp_path):
     sweeps = preset_sweeps("scaled_learning_rate", "paper", tmp_path, changes, {}, None)
