@@ -35,7 +35,8 @@ def unfinished(request: Request, inquiry: Inquiry, *, has_limit: bool) -> str:
         missing.append("the baselines")
     if has_limit and math.inf not in have:
         missing.append("infinite width")
-    if Role.REMEDY not in roles and recipes.remedies(request, request.widths[0]):
-        missing.append("the remedies")
+    remedies = {recipe.title for recipe in recipes.remedies(request, request.widths[0])}
+    if untried := remedies - {entry.title for entry in inquiry.entries}:
+        missing.append(("" if untried == remedies else f"{len(untried)} of ") + "the remedies")
     what = f"it reached {listed(missing)}" if missing else "it had all the runs that it could use"
     return f"The study ended before {what}. The same command goes on from here."

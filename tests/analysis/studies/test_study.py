@@ -9,10 +9,10 @@ import pytest
 import analysis
 from analysis import Settings, UserError
 from analysis.results.question import Question
-from analysis.results.study_record import Role, read_record
+from analysis.results.study_record import Entry, Inquiry, Role, read_record
 from analysis.runs import sweeps
-from analysis.studies import lab, overview, rates, study
-from analysis.studies.request import Given
+from analysis.studies import lab, notes, overview, rates, study
+from analysis.studies.request import Given, Request
 from tests.analysis.stored import write_run
 from tff_wide.metrics import ACCURACY
 from tff_wide.storage.run_folder import RunFolder
@@ -141,6 +141,17 @@ def test_a_tie_on_few_validation_rows_goes_to_the_lower_loss():
 def test_when_every_rate_diverges_the_answer_says_so(conduct, trainer):
     trainer.diverges = lambda cell: True
     assert conduct(NARROW | {"width_factor": [1]})[1].reason == "diverged"
+
+
+@pytest.mark.parametrize(
+    ("tried", "reached"), [([], "the remedies"), (["SCAFFOLD"], "2 of the remedies")]
+)
+def test_a_study_that_is_cut_short_counts_the_remedies_that_it_left_out(tried, reached):
+    request = Request("", "", Settings(), frozenset(), (1,), {}, ())
+    roles = {"": Role.WIDTH, "pooled": Role.POOLED} | dict.fromkeys(tried, Role.REMEDY)
+    entries = [Entry(role, title, 1, 100, 0.1, []) for title, role in roles.items()]
+    note = notes.unfinished(request, Inquiry("", True, [], [], entries=entries), has_limit=False)
+    assert note.startswith(f"The study ended before it reached {reached}.")
 
 
 def test_a_study_that_is_cut_short_goes_on_and_repeats_no_run(conduct, trainer):
