@@ -55,11 +55,12 @@ def _baselines(panel: Axes, answer: Answer) -> None:
     metric = answer.assessment.question.metric
     low, high = panel.get_ylim()
     reach = _FARTHEST * max(high - low, 0.06 * abs(high))
-    for name, score, line in (
-        ("pooled", answer.alternatives.score(Role.POOLED), "--"),
-        ("each client alone", answer.alternatives.score(Role.ALONE), "-."),
-        ("constant guess", answer.assessment.constant, ":"),
-    ):
+    trained = [
+        (f"{name}, factor {found.base.factor}", answer.alternatives.score(role), line)
+        for name, role, line in (("pooled", Role.POOLED, "--"), ("alone", Role.ALONE, "-."))
+        if (found := answer.alternatives.baseline(role))
+    ]
+    for name, score, line in (*trained, ("constant guess", answer.assessment.constant, ":")):
         if not math.isfinite(score):
             continue
         level, text = metric.scale * score, f"{name}: {metric.text(score)}"

@@ -74,8 +74,11 @@ def _after_a_study(assessment: Assessment) -> list[Step]:
         return [Step("Check the label, the inputs and the model, and any rate or rounds you gave")]
     if verdict.reason is Reason.DIVERGED:
         return [Step("Lower the rate, set --clip_norm, or scale the inputs and targets")]
-    if (rows := _needs_rows(assessment)) or not inquiry.complete:
+    if rows := _needs_rows(assessment):
         return rows
+    more_seeds = [Step("Run the study with more --seeds")]
+    if not inquiry.complete:  # more minutes add no seeds to those that the user fixed
+        return more_seeds if verdict.reason is Reason.TOO_NOISY and not inquiry.adaptive else []
     if Caution.STILL_IMPROVING in assessment.cautions:
         return [Step("Train longer with more --rounds, as the scores were still improving")]
     if verdict.crossing:
@@ -85,7 +88,7 @@ def _after_a_study(assessment: Assessment) -> list[Step]:
         return [
             Step("Try fewer local steps or another algorithm, with --local_steps or --algorithm")
         ]
-    return [Step("Run the study with more --seeds")]
+    return more_seeds
 
 
 def _after_a_sweep(assessment: Assessment, commands: Commands) -> list[Step]:

@@ -154,6 +154,15 @@ def test_a_study_that_is_cut_short_counts_the_remedies_that_it_left_out(tried, r
     assert note.startswith(f"The study ended before it reached {reached}.")
 
 
+def test_more_minutes_are_not_the_cure_for_too_few_fixed_seeds(conduct, trainer):
+    trainer.gap = lambda cell: 0.05 + 0.04 * (cell.seed == 0) - 0.04 * (cell.seed == 1)
+    grid = NARROW | {"width_factor": [1], "learning_rate": [0.01]}
+    trainer.allowed = 10
+    inquiry, advice = conduct(grid, seeds=3, max_gap=0.1)
+    assert (advice.reason, inquiry.complete) == ("too_noisy", False)
+    assert "more --seeds" in advice.text
+
+
 def test_a_study_that_is_cut_short_goes_on_and_repeats_no_run(conduct, trainer):
     for trainer.allowed in (0, 9, 36):
         inquiry, advice = conduct(NARROW)
