@@ -1,4 +1,4 @@
-"""What programs written against the first release rely on. Never regenerate its fixture."""
+"""What programs written against a release rely on. Never regenerate the fixtures."""
 
 import importlib
 import json
@@ -14,23 +14,43 @@ import pytest
 import analysis
 from tests.release import surface
 
-RELEASE = Path(__file__).parents[1] / "fixtures" / "release_1"
-RELEASED = json.loads((RELEASE / "surface.json").read_text("utf-8"))
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+RELEASE = FIXTURES / "release_1"
+SURFACES = {
+    path.parent.name: json.loads(path.read_text("utf-8"))
+    for path in sorted(FIXTURES.glob("release_*/surface.json"))
+}
 
 
-@pytest.mark.parametrize("name", RELEASED["names"])
-def test_a_name_keeps_its_signature_and_gains_only_options(name):
-    released, now = RELEASED["names"][name], surface.parameters(name)
+def released(part):
+    return [(release, name) for release, found in SURFACES.items() for name in found[part]]
+
+
+@pytest.mark.parametrize(("release", "name"), released("names"))
+def test_a_name_keeps_its_signature_and_gains_only_options(release, name):
+    then, now = SURFACES[release]["names"][name], surface.parameters(name)
     assert name.partition(".")[0] in analysis.__all__
-    assert [parameter for parameter in now if parameter in released] == released
-    for _, kind, default in (parameter for parameter in now if parameter not in released):
+    assert [parameter for parameter in now if parameter in then] == then
+    for _, kind, default in (parameter for parameter in now if parameter not in then):
         assert kind == "KEYWORD_ONLY" and "empty" not in default
 
 
-@pytest.mark.parametrize("command", RELEASED["commands"])
-def test_a_command_keeps_its_flags_and_their_defaults(command, capsys):
+@pytest.mark.parametrize(("release", "command"), released("commands"))
+def test_a_command_keeps_its_flags_and_their_defaults(release, command, capsys):
     importlib.import_module(f"binaries.{command}").main(["--help"])
-    assert RELEASED["commands"][command].items() <= surface.flags(capsys.readouterr().out).items()
+    now = surface.flags(capsys.readouterr().out)
+    assert SURFACES[release]["commands"][command].items() <= now.items()
+
+
+def test_the_second_releases_guide_runs(tmp_path):
+    """Its study gets a tenth of the minute, as it only has to return an answer."""
+    script = (FIXTURES / "release_2" / "own_data.py").read_text("utf-8")
+    (tmp_path / "guide.py").write_text(script.replace("minutes=1", "minutes=0.1"), "utf-8")
+    result = subprocess.run(
+        [sys.executable, "guide.py"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    assert "5 points of accuracy" in result.stdout and "['Adelie' 'Adelie'" in result.stdout
 
 
 def test_the_released_guide_runs_with_no_main_guard(tmp_path):
