@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from analysis.experiment import Experiment as Experiment
+    from analysis.reporting.advice import recommend_width as recommend_width
     from analysis.reporting.page import report as report
-    from analysis.results.advice import recommend_width as recommend_width
-    from analysis.results.loading import load_sweep as load_sweep
-    from analysis.runs.predictions import kernel as kernel
-    from analysis.runs.predictions import predict as predict
-    from analysis.runs.sweeps import sweep as sweep
-    from analysis.runs.trained import load_model as load_model
-    from analysis.runs.training import train as train
+    from analysis.results.load import load_sweep as load_sweep
+    from analysis.runs.load_model import load_model as load_model
+    from analysis.runs.predict import kernel as kernel
+    from analysis.runs.predict import predict as predict
+    from analysis.runs.train import train as train
     from analysis.settings import Settings as Settings
     from analysis.studies.study import study as study
+    from analysis.sweeps.sweep import sweep as sweep
     from analysis.theory.dynamics import LinearDynamics as LinearDynamics
     from tff_wide.errors import DivergedError as DivergedError
     from tff_wide.errors import UserError as UserError
@@ -24,14 +24,14 @@ if TYPE_CHECKING:
 _HOMES = {
     "Settings": "analysis.settings",
     "study": "analysis.studies.study",
-    "train": "analysis.runs.training",
-    "sweep": "analysis.runs.sweeps",
-    "load_model": "analysis.runs.trained",
-    "load_sweep": "analysis.results.loading",
+    "train": "analysis.runs.train",
+    "sweep": "analysis.sweeps.sweep",
+    "load_model": "analysis.runs.load_model",
+    "load_sweep": "analysis.results.load",
     "report": "analysis.reporting.page",
-    "recommend_width": "analysis.results.advice",
-    "kernel": "analysis.runs.predictions",
-    "predict": "analysis.runs.predictions",
+    "recommend_width": "analysis.reporting.advice",
+    "kernel": "analysis.runs.predict",
+    "predict": "analysis.runs.predict",
     "Experiment": "analysis.experiment",
     "LinearDynamics": "analysis.theory.dynamics",
     "UserError": "tff_wide.errors",

@@ -247,7 +247,7 @@ def beyond_theory(settings: Settings, data: FederatedData) -> list[str]:
     """The flags by which a run differs from plain full-batch MSE FedAvg."""
     flags = {
         "algorithm": settings.method is not FEDAVG,
-        "loss": settings.loss != "mse",
+        "loss": not settings.criterion.quadratic,
         "batch_size": (batch_sizes(data, settings) < data.sizes).any(),
         "weight_decay": settings.weight_decay,
         "clip_norm": settings.clip_norm,

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 
 from tasks.settings import READER_SETTINGS, Origin, TaskSettings
 from tasks.source import DEFAULT_CLIENTS
-from tff_wide import machine
+from tff_wide import losses, machine
 from tff_wide.errors import UserError
 from tff_wide.fields import Stored, setting, stored
 from tff_wide.settings import FAMILIES
@@ -79,7 +79,7 @@ class Settings(TaskSettings):
         task = theirs["task"] if self.task == "auto" else self.task
         ours = self.resolved() | {
             "task": task,
-            "loss": self.loss or ("mse" if task == "regression" else "cross_entropy"),
+            "loss": self.loss or losses.default_for(str(task)).name,
             "clients": self.clients or config.default_clients or DEFAULT_CLIENTS,
         }
         skipped = {*_FREE_ON_RESUME, *READER_SETTINGS, *self.ignored()}

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from analysis.settings import Settings
 from tasks.task import Task
-from tff_wide import backend, limit, machine
+from tff_wide import backend, limit_model, machine
 from tff_wide.data import cohort, step_counts
-from tff_wide.models import building, costs
+from tff_wide.models import keras_models, run_costs
 from tff_wide.settings import FAMILIES, ModelSettings
 
 # A laptop's rates for each thread. They only have to give the order of magnitude.
@@ -32,21 +32,23 @@ def estimate(task: Task[Settings]) -> Estimate:
     clients = cohort(data, settings, 1)
     if settings.infinite:  # one linear layer on the kernel's features
         rank = min(settings.kernel_rank, len(data.x_train))
-        size = costs.ModelSize(rank * data.outputs, data.outputs, 2 * rank * data.outputs)
-        memory, flops = limit.memory(settings, data), 4 * len(data.x_train) * rank**2
+        size = run_costs.ModelSize(rank * data.outputs, data.outputs, 2 * rank * data.outputs)
+        memory, flops = limit_model.memory(settings, data), 4 * len(data.x_train) * rank**2
     else:
         size = _model_size(settings, data.input_shape, data.outputs)
-        memory, flops = costs.training_memory(size, settings, data), 0
+        memory, flops = run_costs.training_memory(size, settings, data), 0
     steps = settings.rounds * int(step_counts(data, settings)[clients].sum())
     evaluated = len(data.x_train) + (len(clients) + 1) * len(data.x_test)
-    flops += settings.rounds * costs.round_flops(size, settings, data, clients)
+    flops += settings.rounds * run_costs.round_flops(size, settings, data, clients)
     flops += (settings.rounds // settings.eval_every + 2) * evaluated * size.forward_flops
     seconds = flops / _FLOPS_PER_SECOND + steps * size.parameters / _PARAMETERS_PER_SECOND
     seconds = seconds / (settings.threads or machine.cores()) + steps / _STEPS_PER_SECOND
     return Estimate(size.parameters, memory, seconds + _SET_UP_SECONDS)
 
 
-def _model_size(settings: Settings, input_shape: tuple[int, ...], outputs: int) -> costs.ModelSize:
+def _model_size(
+    settings: Settings, input_shape: tuple[int, ...], outputs: int
+) -> run_costs.ModelSize:
     """A built-in model is sketched once for all the cells of a worker. A user's may be edited."""
     if settings.model not in FAMILIES:
         return _sketched_size.__wrapped__(settings, input_shape, outputs)
@@ -57,8 +59,10 @@ def _model_size(settings: Settings, input_shape: tuple[int, ...], outputs: int) 
 @functools.cache
 def _sketched_size(
     settings: ModelSettings, input_shape: tuple[int, ...], outputs: int
-) -> costs.ModelSize:
-    return costs.model_size(building.sketch_model(settings, input_shape, outputs), input_shape)
+) -> run_costs.ModelSize:
+    return run_costs.model_size(
+        keras_models.sketch_model(settings, input_shape, outputs), input_shape
+    )
 
 
 def require_run_fits(task: Task[Settings]) -> None:
@@ -75,5 +79,5 @@ def require_run_fits(task: Task[Settings]) -> None:
 
 def require_kernels_fit(rows: int, columns: int, copies: int, remedy: str) -> None:
     """Refuses to hold `copies` float64 matrices of this size."""
-    needed = costs.PROCESS_BYTES + 8 * copies * rows * columns
+    needed = run_costs.PROCESS_BYTES + 8 * copies * rows * columns
     machine.require_memory(needed, f"Work on a {rows:,} × {columns:,} kernel", remedy)

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from absl import app, flags
 
-from analysis.runs.presets import MINI_MNIST
+from analysis.sweeps.presets import MINI_MNIST
 from benchmarks.timing import table_row
 from tff_wide.storage.run_folder import RunFolder
 

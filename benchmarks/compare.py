@@ -15,7 +15,7 @@ from benchmarks.timing import Side, interleaved, noise, table_row, timed
 from tff_wide import backend
 from tff_wide.backend import tf, tff
 from tff_wide.data import FederatedData, plan_round
-from tff_wide.models import building
+from tff_wide.models import keras_models
 from tff_wide.models.network import Network
 from tff_wide.runtimes import native
 from tff_wide.settings import TrainingSettings
@@ -51,7 +51,9 @@ _REPEATS = flags.DEFINE_integer("repeats", 3, "Turns of each side.", 1)
 
 
 def network_for(settings: TrainingSettings, data: FederatedData) -> Network:
-    return Network(building.build_model(settings, data.input_shape, data.outputs), data.input_shape)
+    return Network(
+        keras_models.build_model(settings, data.input_shape, data.outputs), data.input_shape
+    )
 
 
 @contextlib.contextmanager

@@ -8,10 +8,10 @@ import numpy as np
 from absl import app, flags
 
 import analysis
-from analysis.results import stats
+from analysis.inference import intervals
 from benchmarks.timing import table_row
 from tff_wide.backend import tf
-from tff_wide.models import building
+from tff_wide.models import keras_models
 from tff_wide.models.network import Network
 from tff_wide.training.trainer import Trainer
 
@@ -25,7 +25,7 @@ def centred(network: Network) -> Network:
     frozen = tf.keras.models.clone_model(network.model)
     frozen.set_weights(network.model.get_weights())
     frozen.trainable, frozen._name = False, "initial"
-    with building.precision(network.dtype):
+    with keras_models.precision(network.dtype):
         x = tf.keras.Input(network.input_shape)
         model = tf.keras.Model(x, tf.keras.layers.Subtract()([network.model(x), frozen(x)]))
     return Network(model, network.input_shape, width=network.width)
@@ -54,8 +54,10 @@ def main(_: Sequence[str]) -> None:
     factors = list(map(int, _FACTORS.value))
     table = np.array([distances(seed, factors) for seed in range(_SEEDS.value)])
     table_row("n", *(8 * k for k in factors))
-    table_row("distance, %", *(stats.mean_interval(column).text(".1f", 100) for column in table.T))
-    print(f"Slope against n: {stats.log_log_slope(factors, table).text()}")
+    table_row(
+        "distance, %", *(intervals.mean_interval(column).text(".1f", 100) for column in table.T)
+    )
+    print(f"Slope against n: {intervals.log_log_slope(factors, table).text()}")
 
 
 if __name__ == "__main__":

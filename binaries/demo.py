@@ -5,8 +5,8 @@ from pathlib import Path
 from absl import flags
 
 import analysis
-from analysis.runs import reproduction
-from analysis.runs.presets import PRESETS
+from analysis.sweeps import from_flags
+from analysis.sweeps.presets import PRESETS
 from binaries.common import answering, cli, printing, sweeping
 from tff_wide import machine
 
@@ -32,7 +32,7 @@ def main(values: flags.FlagValues) -> None:
     root, changes = cli.output_dir(values), cli.given_settings(values)
     if not (values.workers or values.scheduler):
         values.workers = min(machine.cores(), 4)
-    sweeps = reproduction.preset_sweeps(
+    sweeps = from_flags.preset_sweeps(
         "demo", values.preset, root, changes, sweeping.grid(values), values.seeds
     )
     asked = any(values[name].present for name in ("max_gap", "gap_of", "metric", "minutes"))

@@ -3,7 +3,7 @@
 from absl import flags
 
 import analysis
-from analysis.runs import reproduction
+from analysis.sweeps import from_flags
 from binaries.common import cli
 
 
@@ -14,7 +14,7 @@ def main(values: flags.FlagValues) -> None:
     With no flag that chooses data, it takes the setting of Fig. 3 on the embedded digits.
     """
     folder = cli.output_dir(values)
-    summary = analysis.kernel(reproduction.theory_settings(cli.given_settings(values)), folder)
+    summary = analysis.kernel(from_flags.theory_settings(cli.given_settings(values)), folder)
     print(f"n = {summary['width']}, {summary['examples']} examples, η₀ = {summary['eta0']:g}")
     norm = summary["max_input_norm"]
     verdict = "holds" if norm <= 1 + 1e-6 else "fails"

@@ -3,7 +3,7 @@
 from absl import flags
 
 import analysis
-from analysis.runs import reproduction
+from analysis.sweeps import from_flags
 from binaries.common import cli
 
 
@@ -20,7 +20,7 @@ def main(values: flags.FlagValues) -> None:
     of Fig. 3 on the embedded digits.
     """
     settings, folder = (
-        reproduction.theory_settings(cli.given_settings(values)),
+        from_flags.theory_settings(cli.given_settings(values)),
         cli.output_dir(values),
     )
     last = analysis.predict(settings, folder, kernel=values.kernel).iloc[-1]

@@ -2,7 +2,7 @@
 
 from absl import flags
 
-from analysis.runs import reproduction
+from analysis.sweeps import from_flags
 from binaries.common import cli, sweeping
 
 
@@ -13,7 +13,7 @@ def main(values: flags.FlagValues) -> None:
     Started again, it skips the finished cells and resumes the others.
     """
     root, grid = cli.output_dir(values), sweeping.grid(values)
-    sweep = reproduction.make_sweep(cli.given_settings(values), root, grid, values.seeds or 1)
+    sweep = from_flags.make_sweep(cli.given_settings(values), root, grid, values.seeds or 1)
     sweeping.run([sweep], root, values)
 
 

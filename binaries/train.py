@@ -16,7 +16,7 @@ def main(values: flags.FlagValues) -> None:
     """Trains one run into --output_dir. The same command resumes it; more --rounds extend it."""
     settings, folder = cli.run_settings(values), cli.output_dir(values)
     if values.dry_run:
-        from analysis.runs.plans import plan_runs
+        from analysis.sweeps.dry_run import plan_runs
 
         printing.plan(plan_runs({str(folder): settings}, Path()), workers=1)
         return

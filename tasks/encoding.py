@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from tasks.features import Features
 from tasks.layout import Layout
-from tasks.readers import rows as table_rows
+from tasks.readers import new_rows as table_rows
 from tasks.scaling import Scaling
 from tasks.schema import Column, Schema
 from tasks.settings import TaskSettings

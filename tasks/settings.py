@@ -145,10 +145,15 @@ class TaskSettings(TrainingSettings):
             for name in ("classes", "train_per_class", "test_per_class"):
                 if getattr(self, name):
                     raise UserError(f"--{name} needs classes, but the task is regression.")
-            if self.loss == "cross_entropy":
-                raise UserError("--loss=cross_entropy needs classes, but the task is regression.")
+            if self.loss and self.task not in self.criterion.tasks:
+                raise UserError(f"--loss={self.loss} needs classes, but the task is regression.")
         if self.task == "classification" and self.standardize_targets:
             raise UserError("--standardize_targets needs regression, but the labels are classes.")
+
+    @property
+    def reads_tfds(self) -> bool:
+        """Whether reading the data may start TensorFlow's threads."""
+        return Origin.of(self.dataset) is Origin.TFDS
 
     def _check_reading(self) -> None:
         for name in ("dataset", "test_dataset", "data_dir"):

@@ -46,7 +46,7 @@ class Source:
     layout: Layout | None = None  # how the user's examples were rearranged, if they were
     own_labels: Mapping[str, Label] = dataclasses.field(default_factory=dict)  # by class name
     warnings: tuple[str, ...] = ()
-    # What `tasks.checks` found in the whole data, so that a study's runs need not look again.
+    # What `data_warnings` found in the whole data, so that a study's runs need not look again.
     findings: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict, init=False)
 
     @classmethod

@@ -6,13 +6,13 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from tasks import checks, clients, labels, subsets, summary
+from tasks import clients, data_warnings, labels, subsets, summary
 from tasks.encoding import Encoding
 from tasks.readers.sources import read_source
 from tasks.settings import TaskSettings
 from tasks.source import Source
 from tasks.wording import listed
-from tff_wide import machine
+from tff_wide import losses, machine
 from tff_wide.data import FederatedData
 from tff_wide.errors import UserError
 
@@ -78,9 +78,9 @@ def load_task(settings: _S, source: Source | None = None) -> Task[_S]:
         summary=summary.describe(source, data, classes, split.names, settings),
         warnings=(
             *source.warnings,
-            *checks.of_data(source, settings.task, all_classes),
-            *checks.repeated_rows(source, rows, test),
-            *(checks.untested_classes(y[test], classes) if classes else ()),
+            *data_warnings.of_data(source, settings.task, all_classes),
+            *data_warnings.repeated_rows(source, rows, test),
+            *(data_warnings.untested_classes(y[test], classes) if classes else ()),
         ),
     )
     _announce(task, source)
@@ -118,11 +118,9 @@ def _with_task(settings: _S, source: Source, classification: bool) -> _S:
         raise UserError(
             f"--augment needs images, but an example has shape {source.x_train.shape[1:]}."
         )
-    return dataclasses.replace(
-        settings,
-        task="classification" if classification else "regression",
-        loss=settings.loss or ("cross_entropy" if classification else "mse"),
-    )
+    task = "classification" if classification else "regression"
+    loss = settings.loss or losses.default_for(task).name
+    return dataclasses.replace(settings, task=task, loss=loss)
 
 
 def _test_rows(source: Source, test: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -138,8 +136,7 @@ def _targets(y: np.ndarray, encoding: Encoding, settings: TaskSettings) -> np.nd
     classes = len(encoding.classes)
     size = len(y) * classes * np.dtype(settings.dtype).itemsize
     machine.require_memory(2 * size, f"Encoding {classes} classes", "Check --task and the labels.")
-    columns = np.array([1]) if classes == 2 and settings.loss == "mse" else np.arange(classes)
-    return (y[:, np.newaxis] == columns).astype(settings.dtype)
+    return (y[:, np.newaxis] == settings.criterion.columns(classes)).astype(settings.dtype)
 
 
 def _bins(target: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, tuple[str, ...]]:

@@ -25,7 +25,7 @@ def random_data(shape=(5,), outputs=3, sizes=(3, 0, 7, 14), seed=0):
 
 
 def network_for(settings, data):
-    from tff_wide.models.building import build_model
+    from tff_wide.models.keras_models import build_model
     from tff_wide.models.network import Network
 
     return Network(build_model(settings, data.input_shape, data.outputs), data.input_shape)

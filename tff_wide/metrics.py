@@ -12,6 +12,7 @@ from typing import TypeVar
 import numpy as np
 
 from tff_wide.errors import UserError
+from tff_wide.losses import NUMPY, Loss
 
 _Values = TypeVar("_Values")
 
@@ -21,37 +22,27 @@ def class_of(outputs: np.ndarray) -> np.ndarray:
     return (outputs[:, 0] > 0.5).astype(int) if outputs.shape[1] == 1 else outputs.argmax(axis=1)
 
 
-def log_softmax(outputs: np.ndarray) -> np.ndarray:
-    shifted = outputs - outputs.max(axis=1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+def _loss(outputs: np.ndarray, targets: np.ndarray, loss: Loss) -> float:
+    return loss.terms(NUMPY, outputs, targets).sum(axis=1).mean()
 
 
-def _loss(outputs: np.ndarray, targets: np.ndarray, loss: str) -> float:
-    if loss == "mse":
-        return np.square(outputs - targets).sum(axis=1).mean() / 2
-    return -(targets * log_softmax(outputs)).sum(axis=1).mean()
-
-
-def _accuracy(outputs: np.ndarray, targets: np.ndarray, loss: str) -> float:
+def _accuracy(outputs: np.ndarray, targets: np.ndarray, loss: Loss) -> float:
     return (class_of(outputs) == class_of(targets)).mean()
 
 
-def _balanced_accuracy(outputs: np.ndarray, targets: np.ndarray, loss: str) -> float:
+def _balanced_accuracy(outputs: np.ndarray, targets: np.ndarray, loss: Loss) -> float:
     """The mean recall of the classes that are present."""
     truth = class_of(targets)
     counts, hits = np.bincount(truth), np.bincount(truth, class_of(outputs) == truth)
     return (hits[counts > 0] / counts[counts > 0]).mean()
 
 
-def _auc(outputs: np.ndarray, targets: np.ndarray, loss: str) -> float:
+def _auc(outputs: np.ndarray, targets: np.ndarray, loss: Loss) -> float:
     """The mean AUC of each class that is present against the rest. Ties count as a half."""
     truth, present = class_of(targets), np.unique(class_of(targets))
     if len(present) < 2:
         return math.nan
-    if outputs.shape[1] == 1:
-        outputs = np.hstack([-outputs, outputs])
-    elif loss != "mse":
-        outputs = log_softmax(outputs)
+    outputs = loss.ranks(outputs)
 
     def against_rest(label: int) -> float:
         own, rest = (np.sort(outputs[rows, label]) for rows in (truth == label, truth != label))
@@ -61,7 +52,7 @@ def _auc(outputs: np.ndarray, targets: np.ndarray, loss: str) -> float:
     return sum(map(against_rest, present)) / len(present)
 
 
-def _r2(outputs: np.ndarray, targets: np.ndarray, loss: str) -> float:
+def _r2(outputs: np.ndarray, targets: np.ndarray, loss: Loss) -> float:
     """The mean over the targets that vary of the share of their variance that is explained."""
     varying = np.ptp(targets, axis=0) > 0
     if not varying.any():
@@ -77,7 +68,7 @@ class Metric:
     Attributes:
         name: The value of `--metric`, and the end of its columns' names.
         title: Its name in a sentence.
-        compute: (outputs, targets, the loss's name) → the score.
+        compute: (outputs, targets, the loss) → the score.
         tasks: The tasks for which it exists.
         higher_is_better: If so a gap is a fall in the score; if not, a relative rise.
         largest_gap: A bound on a gap must be under this to mean anything.
@@ -87,7 +78,7 @@ class Metric:
 
     name: str
     title: str
-    compute: Callable[[np.ndarray, np.ndarray, str], float]
+    compute: Callable[[np.ndarray, np.ndarray, Loss], float]
     tasks: tuple[str, ...] = ("classification",)
     higher_is_better: bool = True
     largest_gap: float = 1.0
@@ -100,7 +91,7 @@ class Metric:
         """Its column for `test`, `validation`, `local_test` or `last_client_test`."""
         return f"{part}_{self.name}"
 
-    def score(self, outputs: np.ndarray, targets: np.ndarray, loss: str) -> float:
+    def score(self, outputs: np.ndarray, targets: np.ndarray, loss: Loss) -> float:
         """The score in float64. It is NaN where there are no examples."""
         if not len(targets):
             return math.nan

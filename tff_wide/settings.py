@@ -2,12 +2,12 @@
 
 import dataclasses
 import math
-from pathlib import Path
 from typing import Self
 
 from tff_wide.algorithms import ALGORITHMS, OPTION_NAMES, Algorithm
 from tff_wide.errors import UserError
 from tff_wide.fields import Checked, InMemory, setting
+from tff_wide.losses import CROSS_ENTROPY, LOSSES, Loss
 
 FAMILIES = ("fnn", "cnn", "resnet")
 
@@ -71,13 +71,6 @@ class ModelSettings(Checked):
         return dataclasses.replace(self, width_factor=width)
 
     @property
-    def model_file(self) -> Path | None:
-        """The file under the current folder that holds a user's model, if one does."""
-        name = self.model.rpartition(":")[0]
-        path = Path(name if name.endswith(".py") else name.replace(".", "/") + ".py")
-        return path if name and path.is_file() else None
-
-    @property
     def initialization(self) -> str | None:
         """The initialization in force. None leaves a user's model as its function built it."""
         return self.init or ("fan_in" if self.model in FAMILIES else None)
@@ -130,7 +123,7 @@ class TrainingSettings(ModelSettings):
     loss: str | None = setting(
         None,
         "Default: cross_entropy for classes, and mse (Eq. 2) for regression.",
-        choices=("mse", "cross_entropy"),
+        choices=tuple(LOSSES),
     )
     learning_rate: float | None = setting(
         None, "The clients' rate η. Default: 0.1, or 0.001 for adam.", above=0
@@ -212,6 +205,11 @@ class TrainingSettings(ModelSettings):
     def method(self) -> Algorithm:
         """The record of `--algorithm`."""
         return ALGORITHMS[self.algorithm]
+
+    @property
+    def criterion(self) -> Loss:
+        """The record of `--loss`, or that of classes until the data has decided."""
+        return LOSSES[self.loss] if self.loss else CROSS_ENTROPY
 
     @property
     def adam(self) -> bool:

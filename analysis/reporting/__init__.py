@@ -1,1 +1,1 @@
-"""From numbers to figures and a page."""
+"""From verdicts to words and pictures."""

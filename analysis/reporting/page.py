@@ -13,22 +13,15 @@ import jinja2
 import pandas as pd
 from matplotlib.figure import Figure
 
-from analysis.reporting import (
-    answer_figure,
-    answer_tables,
-    findings,
-    gallery,
-    outputs,
-    story,
-    style,
-    tables,
-)
-from analysis.reporting.tables import Table
-from analysis.results import advice, loading, question, sections
-from analysis.results.advice import Advice, Answer
-from analysis.results.loading import Run
-from analysis.results.next_steps import Step
-from analysis.results.sections import Section
+from analysis.reporting import advice, advice_tables, publish, sweep_tables
+from analysis.reporting.advice import Advice, Answer
+from analysis.reporting.figures import gallery, gap_and_score, style
+from analysis.reporting.sweep_tables import Table
+from analysis.reporting.text import findings, story
+from analysis.reporting.text.next_steps import Step
+from analysis.results import group, load, question
+from analysis.results.group import Section
+from analysis.results.load import Run
 from tff_wide import fields
 from tff_wide.errors import UserError
 
@@ -113,8 +106,8 @@ def report(
     if target is not None and not (isinstance(target, int | float) and math.isfinite(target)):
         raise UserError(f"--target must be a finite number, not {target!r}.")
     root = fields.folder(output_dir)
-    runs, found = sections.load(root, metric)
-    contents = {"results.csv": tables.as_csv(loading.tidy(runs))} if runs else {}
+    runs, found = group.sections(root, metric)
+    contents = {"results.csv": sweep_tables.as_csv(load.tidy(runs))} if runs else {}
     parts = [
         _part(section, advice.answers(section, max_gap, gap_of), target, contents)
         for section in found
@@ -127,8 +120,8 @@ def report(
         ).encode()
     template = importlib.resources.files(__package__).joinpath("report.html.j2").read_text("utf-8")
     page = jinja2.Template(template, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    contents[outputs.PAGE] = page.render(title=root.resolve().name, parts=parts).encode()
-    path = outputs.publish(root, contents)[outputs.PAGE]
+    contents[publish.PAGE] = page.render(title=root.resolve().name, parts=parts).encode()
+    path = publish.publish(root, contents)[publish.PAGE]
     sentences = [f"{a.setting}: {a.text}" if a.setting else a.text for a in answers]
     sentences += [sentence for part in parts for sentence in _sentences(part)]
     return Report(path, sentences, "\n\n".join(filter(None, map(_gap_text, parts))), answers)
@@ -145,13 +138,13 @@ def _part(
         contents.update({f"{prefix}{name}.{suffix}": data for suffix, data in rendered.items()})
         return Image(name, caption, base64.b64encode(rendered["png"]).decode())
 
-    numbers = tables.numbers(section, target)
+    numbers = sweep_tables.numbers(section, target)
     for name, table in (numbers | {"summary": section.summary}).items():
         if table.size:
-            contents[f"{prefix}{name}.csv"] = tables.as_csv(table)
+            contents[f"{prefix}{name}.csv"] = sweep_tables.as_csv(table)
     drawn = [answer for answer in answers if answer.assessment.finite][:_MOST_ANSWER_FIGURES]
     pictures = {
-        answer: image(f"answer_{i}" if i > 1 else "answer", _CAPTION, answer_figure.draw(answer))
+        answer: image(f"answer_{i}" if i > 1 else "answer", _CAPTION, gap_and_score.draw(answer))
         for i, answer in enumerate(drawn, 1)
     }
     images = [image(*item) for item in gallery.draw(section, numbers)]
@@ -162,7 +155,11 @@ def _part(
         sentences if section.study else sentences + findings.sentences(section, numbers),
         [] if section.study else findings.unfinished(section),
         [item for item in images if not (drawn and item.name == "gap")],  # the answer shows it
-        {name: tables.readable(name, t, section.metric) for name, t in numbers.items() if t.size},
+        {
+            name: sweep_tables.readable(name, t, section.metric)
+            for name, t in numbers.items()
+            if t.size
+        },
         [run for run in (*section.runs, *section.beside) if not run.finished],
         _settings(section),
     )
@@ -184,12 +181,12 @@ def _answer_part(answer: Answer, image: Image | None) -> AnswerPart:
         answer.steps,
         image,
         story.remains(answer),
-        answer_tables.remedies(answer),
-        answer_tables.widths(assessment),
+        advice_tables.remedies(answer),
+        advice_tables.widths(assessment),
         story.clients(answer),
-        answer_tables.clients(answer),
-        answer_tables.costs(assessment),
-        answer_tables.search(assessment),
+        advice_tables.clients(answer),
+        advice_tables.costs(assessment),
+        advice_tables.search(assessment),
     )
 
 

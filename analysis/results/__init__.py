@@ -1,1 +1,1 @@
-"""From stored runs to numbers and advice."""
+"""From run folders to tables and arms."""

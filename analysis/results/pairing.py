@@ -7,9 +7,9 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from analysis.results.loading import Run
-from analysis.results.sections import Section
-from analysis.results.study_record import Entry, Inquiry, Role
+from analysis.results.group import Section
+from analysis.results.load import Run
+from analysis.results.study_file import Entry, Inquiry, Role
 from analysis.results.variants import KERNEL, RATES, split_name, split_title
 from tff_wide.metrics import LOSS, Metric
 from tff_wide.storage.status import State

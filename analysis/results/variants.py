@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Mapping, Sequence
 
-from analysis.results.loading import Run, hashable
+from analysis.results.load import Run, hashable
 from analysis.settings import NAMES, effective, place_of
 
 RATES = ("learning_rate", "eta0")

@@ -1,1 +1,1 @@
-"""Fills folders: one run, a sweep of runs, or a prediction."""
+"""One run: training it, loading its model, and what its kernel predicts."""

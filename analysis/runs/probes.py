@@ -11,9 +11,9 @@ from analysis.theory.dynamics import apply_kernel, block_indices, rms
 from tasks.task import Task
 from tff_wide import machine
 from tff_wide.errors import UserError
-from tff_wide.models import costs
+from tff_wide.models import run_costs
 from tff_wide.models.network import Weights
-from tff_wide.storage.tables import Row
+from tff_wide.storage.csv_files import Row
 from tff_wide.training.measurements import Probe
 
 _LOG = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ def build_probes(experiment: Experiment) -> list[Probe]:
     if needed := probe_memory(experiment.task):
         rows = len(experiment.probe_indices()) * experiment.data.outputs
         what = f"Work on a {rows:,} × {rows:,} kernel"
-        machine.require_memory(costs.PROCESS_BYTES + needed, what, _REMEDY)
+        machine.require_memory(run_costs.PROCESS_BYTES + needed, what, _REMEDY)
     kinds: dict[str, Callable[[Experiment], Probe]] = {
         "ntk": _KernelProbe,
         "linearization": _LinearizationProbe,

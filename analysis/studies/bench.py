@@ -5,11 +5,11 @@ import itertools
 import logging
 from collections.abc import Callable, Mapping
 
+from analysis.inference.assessment import Assessment
 from analysis.results import pairing
-from analysis.results.assessment import Assessment
-from analysis.results.loading import Run
+from analysis.results.load import Run
 from analysis.results.question import Question
-from analysis.results.study_record import RUNS, Entry, Inquiry, Role
+from analysis.results.study_file import RUNS, Entry, Inquiry, Role
 from analysis.studies.lab import Lab
 from analysis.studies.rates import Search, Searcher
 from analysis.studies.recipes import Cells, Recipe

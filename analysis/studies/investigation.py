@@ -6,11 +6,11 @@ import logging
 import math
 from collections.abc import Callable, Mapping
 
-from analysis.results.assessment import Width
+from analysis.inference.assessment import Width
+from analysis.inference.verdict import FIRST_SEEDS, Reason
+from analysis.reporting.text.phrases import listed
 from analysis.results.question import Question
-from analysis.results.study_record import SEARCH, Inquiry, Role
-from analysis.results.verdicts import FIRST_SEEDS, Reason
-from analysis.results.wording import listed
+from analysis.results.study_file import SEARCH, Inquiry, Role
 from analysis.settings import Settings
 from analysis.studies import moves, notes, overview, recipes
 from analysis.studies.bench import Bench

@@ -9,12 +9,14 @@ from pathlib import Path
 
 import tqdm
 
-from analysis.results.loading import Run, load_run
-from analysis.runs import checks, identity, jobs, limits, sweeps
-from analysis.runs.dispatch import Pool
-from analysis.runs.workers import Lost
+from analysis.results.load import Run, load_run
+from analysis.runs import identity, infinite_width
 from analysis.settings import Settings
+from analysis.sweeps import preflight, sweep
 from analysis.theory import limit
+from analysis.workers import jobs
+from analysis.workers.pool import Pool
+from analysis.workers.process import Lost
 from tasks.source import Source
 from tasks.task import load_task
 from tff_wide.errors import UserError
@@ -58,7 +60,9 @@ class Lab:
         folder = self.root / sweep
         asked = {name: _at_least_stored(cell, folder / name) for name, cell in cells.items()}
         with _quietly():
-            checks.Checks(self._pool, self.deadline).of(asked, folder, checks.stored_runs(folder))
+            preflight.Checks(self._pool, self.deadline).of(
+                asked, folder, preflight.stored_runs(folder)
+            )
 
     def run(self, sweep: str, cells: Mapping[str, Settings], share: float = 1) -> dict[str, Run]:
         """Trains cells in their order, and returns those that ended, by name.
@@ -94,7 +98,7 @@ class Lab:
         warm, start = bool(self._per_round), time.monotonic()
         expected = self.seconds(folder.name, cells) if warm else 0.0
         with _quietly():
-            states = sweeps.run_cells(cells, folder, self._pool, deadline=until)
+            states = sweep.run_cells(cells, folder, self._pool, deadline=until)
         if expected and all(state in _ENDED for state in states.values()):
             self._expected += expected * self._expected / self._spent
             self._spent += time.monotonic() - start
@@ -133,7 +137,9 @@ class Lab:
         Raises:
             UserError: If the model has no infinite-width limit.
         """
-        (self.root / limits.CACHE).mkdir(exist_ok=True)  # so that both sweeps share features
+        (self.root / infinite_width.CACHE).mkdir(
+            exist_ok=True
+        )  # so that both sweeps share features
         cell = cell.replace(kernel_rank=min(cell.kernel_rank, _EIGENVALUE_RANK))
         job = jobs.pack(_eigenvalue, self.source(cell), cell, self.root)
         for _, answer in list(self._pool.run({"eigenvalue": job}, self.deadline)):
@@ -146,7 +152,7 @@ class Lab:
 
 def _eigenvalue(source: Source, settings: Settings, folder: Path) -> float | UserError:
     try:
-        data, _ = limits.Limit(load_task(settings, source)).features(None)
+        data, _ = infinite_width.Limit(load_task(settings, source)).features(None)
     except UserError as error:
         return UserError(str(error))
     return float(limit.largest_eigenvalue(data.x_train))
@@ -160,7 +166,7 @@ def _at_least_stored(cell: Settings, path: Path) -> Settings:
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
     """Drops a sweep's notes: the study has described the data, and expects some rates to fail."""
-    loggers = [logging.getLogger(name) for name in (sweeps.__name__, load_task.__module__)]
+    loggers = [logging.getLogger(name) for name in (sweep.__name__, load_task.__module__)]
     before = [logger.disabled for logger in loggers]
     for logger in loggers:
         logger.disabled = True

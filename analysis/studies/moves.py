@@ -2,7 +2,7 @@
 
 import math
 
-from analysis.results.verdicts import FIRST_SEEDS, Evidence, Judgement, Kind
+from analysis.inference.verdict import FIRST_SEEDS, Evidence, Judgement, Kind
 
 MOST_SEEDS = 48
 MOST_NEW_WIDTHS = 2

@@ -2,8 +2,8 @@
 
 import math
 
-from analysis.results.study_record import Inquiry, Role
-from analysis.results.wording import listed
+from analysis.reporting.text.phrases import listed
+from analysis.results.study_file import Inquiry, Role
 from analysis.studies import recipes
 from analysis.studies.request import Request
 

@@ -5,10 +5,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from analysis.results import guessing, trends
-from analysis.results.loading import Run
+from analysis.inference import constant_guess, convergence
+from analysis.results.load import Run
 from analysis.results.question import Question
-from analysis.results.study_record import SEARCH
+from analysis.results.study_file import SEARCH
 from analysis.studies.lab import Lab
 from analysis.studies.recipes import Cells, Recipe
 from tff_wide.metrics import LOSS
@@ -151,16 +151,17 @@ def _score(runs: Sequence[Run], rounds: int, question: Question) -> Tried | None
         return None
     metric = question.metric
     scores, losses = (
-        trends.mean_curve(runs, known.column("validation")).loc[:rounds] for known in (metric, LOSS)
+        convergence.mean_curve(runs, known.column("validation")).loc[:rounds]
+        for known in (metric, LOSS)
     )
     if scores.empty:  # such as the AUC of rows of one class
         return None
     score, loss = (float(c[5 * c.index > 4 * c.index[-1]].mean()) for c in (scores, losses))
-    constant = guessing.constant_score(runs[0], metric)
+    constant = constant_guess.constant_score(runs[0], metric)
     learned = score > constant if metric.higher_is_better else score < constant
     config = runs[0].config
     held_out = runs[0].settings["validation_fraction"]
     rows = round((config.train_examples or 0) * held_out / (1 - held_out))
     tie = _TIED_ROWS / max(rows, 1) / math.sqrt(len(runs))
-    rising = trends.still_improving(scores, question, rows)
+    rising = convergence.still_improving(scores, question, rows)
     return Tried(score, loss, tie, rising, learned) if math.isfinite(score + loss) else None

@@ -5,10 +5,10 @@ import dataclasses
 import math
 from collections.abc import Mapping
 
-from analysis.results.study_record import Role
-from analysis.runs import grid
+from analysis.results.study_file import Role
 from analysis.settings import Settings
 from analysis.studies.request import Request
+from analysis.sweeps import grid
 from tff_wide.algorithms import ALGORITHMS, OPTION_NAMES
 from tff_wide.errors import UserError
 

@@ -5,11 +5,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from analysis.results.commands import as_flags, grid_flag
+from analysis.reporting.text.commands import as_flags, grid_flag
 from analysis.results.variants import RATES, SPLITS, split_title
-from analysis.runs import grid as grids
-from analysis.runs.grid import Grid
 from analysis.settings import NAMES, Settings
+from analysis.sweeps import grid as grids
+from analysis.sweeps.grid import Grid
 from tasks.source import Source
 from tff_wide import fields
 from tff_wide.errors import UserError

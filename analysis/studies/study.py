@@ -13,17 +13,16 @@ import tqdm
 from analysis.reporting.page import Report, report
 from analysis.results import question as questions
 from analysis.results.question import Question
-from analysis.results.study_record import RECORD, RUNS, SEARCH, Inquiry, StudyRecord, read_record
-from analysis.runs.dispatch import open_pool
-from analysis.runs.grid import Grid, idle_flags
-from analysis.runs.plans import plan_runs
-from analysis.runs.sources import Sources
+from analysis.results.study_file import RECORD, RUNS, SEARCH, Inquiry, StudyRecord, read_record
 from analysis.settings import Settings
 from analysis.studies import recipes
 from analysis.studies.investigation import Investigation
 from analysis.studies.lab import Lab
 from analysis.studies.request import Given
 from analysis.studies.tuning import first_rate
+from analysis.sweeps.dry_run import plan_runs
+from analysis.sweeps.grid import Grid, idle_flags
+from analysis.workers.pool import Sources, open_pool
 from tasks.task import load_task
 from tff_wide import fields, machine, metrics
 from tff_wide.errors import UserError

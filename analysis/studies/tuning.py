@@ -5,9 +5,9 @@ import logging
 import math
 from typing import NamedTuple
 
+from analysis.inference.verdict import FIRST_SEEDS
 from analysis.results.question import Question
-from analysis.results.study_record import RUNS, SEARCH, Inquiry, Role
-from analysis.results.verdicts import FIRST_SEEDS
+from analysis.results.study_file import RUNS, SEARCH, Inquiry, Role
 from analysis.settings import Settings
 from analysis.studies import recipes
 from analysis.studies.lab import Lab

@@ -37,14 +37,14 @@ def study_flags(*, max_gap: float, minutes: float) -> cli.Define:
 
 def study_arguments(values: flags.FlagValues) -> tuple["Given", "Options"]:
     """What the flags ask of a study. A flag fixes its setting, even at the default value."""
-    from analysis.runs import reproduction
     from analysis.studies.request import DECIDED, Given
     from analysis.studies.study import Options
+    from analysis.sweeps import from_flags
 
     settings, grid = cli.given_settings(values), sweeping.grid(values)
     grid |= {name: [settings.pop(name)] for name in sorted(DECIDED & settings.keys())}
     others = {name: axis for name, axis in grid.items() if name != "width_factor"}
-    sweep = reproduction.make_sweep(settings, cli.output_dir(values), others, 1)
+    sweep = from_flags.make_sweep(settings, cli.output_dir(values), others, 1)
     asked = values.max_gap, values.minutes, values.metric, values.gap_of
     began = time.monotonic() - (time.time() - psutil.Process().create_time())
     options = Options(*asked, values.workers, values.scheduler, progress=True, began=began)

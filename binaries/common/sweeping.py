@@ -8,10 +8,10 @@ from pathlib import Path
 from absl import flags
 
 import analysis
-from analysis.runs import reproduction
-from analysis.runs.grid import expand, idle_flags
-from analysis.runs.presets import PRESETS
 from analysis.settings import Settings
+from analysis.sweeps import from_flags
+from analysis.sweeps.grid import expand, idle_flags
+from analysis.sweeps.presets import PRESETS
 from binaries.common import cli, printing
 from tff_wide import machine
 from tff_wide.errors import UserError
@@ -58,7 +58,7 @@ def preset_binary(name: str, description: str) -> cli.Main:
             root = root.with_name(f"{root.name}_{values.preset}")
         if values.preset == "quick" and not (values.workers or values.scheduler):
             values.workers = min(machine.cores(), 4)
-        sweeps = reproduction.preset_sweeps(
+        sweeps = from_flags.preset_sweeps(
             name, values.preset, root, changes, grid(values), values.seeds
         )
         run(sweeps, root, values)
@@ -67,7 +67,7 @@ def preset_binary(name: str, description: str) -> cli.Main:
     return cli.binary(name, preset_flag, sweep_flags, cli.settings_flags)(work)
 
 
-def run(sweeps: Sequence[reproduction.Sweep], root: Path, values: flags.FlagValues) -> None:
+def run(sweeps: Sequence[from_flags.Sweep], root: Path, values: flags.FlagValues) -> None:
     """Runs the sweeps and reports on `root`. Exits with status 1 if a cell did not finish."""
     workers = values.workers or 1
     machine.leave_gpus_to_workers()
@@ -75,7 +75,7 @@ def run(sweeps: Sequence[reproduction.Sweep], root: Path, values: flags.FlagValu
     for sentence in idle_flags(cells, cli.given_settings(values)):
         logging.getLogger("analysis").warning(sentence)
     if values.dry_run:
-        from analysis.runs.plans import plan_sweep
+        from analysis.sweeps.dry_run import plan_sweep
 
         options = {"workers": workers, "scheduler": values.scheduler}
         plans = [
@@ -96,7 +96,7 @@ def run(sweeps: Sequence[reproduction.Sweep], root: Path, values: flags.FlagValu
         )
         failed += sum(state != State.FINISHED for state in states.values())
         if sweep.predict:
-            reproduction.add_predictions(sweep, states)
+            from_flags.add_predictions(sweep, states)
     printing.report(analysis.report(root))
     if failed:
         sys.exit(f"error: {failed} cell(s) did not finish. The report lists them.")

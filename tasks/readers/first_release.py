@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tasks.readers import arrays, header, numerals, text
+from tasks.readers import arrays, decoding, header, numerals
 from tasks.readers.cells import key, tidy
 from tasks.schema import CLIENT_NAMES, LABEL_NAMES, Column, Schema
 from tasks.settings import TaskSettings
@@ -27,7 +27,7 @@ def read(path: Path, settings: TaskSettings, data_hash: str) -> Source | None:
             named = arrays.read_npz(path, [name for name in ARRAY_NAMES if name != "client_test"])
             readings = [arrays.from_arrays(named, str(path), settings)]
         else:
-            separator, cells = _cells(text.read_text(path, None), settings)
+            separator, cells = _cells(decoding.read_text(path, None), settings)
             readings = [_source(cells, separator, mark, settings) for mark in ("point", "comma")]
         return next((source for source in readings if source.digest() == data_hash), None)
     return None

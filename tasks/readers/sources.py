@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from tasks.layout import Layout
-from tasks.readers import arrays, public
+from tasks.readers import arrays, public_sets
 from tasks.settings import Origin, TaskSettings
 from tasks.source import Source
 from tff_wide.errors import UserError
@@ -57,12 +57,12 @@ def _read(settings: TaskSettings) -> Source:
         train, test = (_resolved(part, "dataset") for part in train)
     if isinstance(train, str) and test is None:
         return _read_named(train, settings)
-    from tasks.readers import objects  # pandas is slow to import
+    from tasks.readers import python_objects
 
     for flag, part in (("dataset", train), ("test_dataset", test)):
         if isinstance(part, str):
             raise UserError(f"--{flag}={part} is not a table, and a separate test set needs two.")
-    return objects.read_objects(train, test, settings)
+    return python_objects.read_objects(train, test, settings)
 
 
 def _resolved(given: object, flag: str) -> object:
@@ -100,14 +100,14 @@ def _read_named(name: str, settings: TaskSettings) -> Source:
         arrays.require_one_label(source, str(path), settings)
         return source
     if origin is Origin.EMBEDDED:
-        source = public.load_mnist5k()
+        source = public_sets.load_mnist5k()
     elif re.search(r"\.[A-Za-z]\w*$", name) or (path.is_file() and not name.isidentifier()):
         raise UserError(
             f"--dataset={name}: this file's format is not read. Save it as a .csv, .parquet or "
             ".npz, or load it in a function of your own and give --dataset=module:function."
         )
     else:
-        source = public.load_tfds(name, settings.data_dir)
+        source = public_sets.load_tfds(name, settings.data_dir)
     if settings.input_shape:
         return source.arranged(Layout.of(source.x_train.shape[1:], settings))
     return source

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from tasks.layout import Layout
-from tasks.readers import columns, delimited, frames, numerals, roles
+from tasks.readers import dataframes, input_columns, labels_and_ids, numerals, text_files
 from tasks.readers.cells import Table, require_sound
 from tasks.schema import CLIENT_NAMES, LABEL_NAMES, Column, Schema
 from tasks.settings import Origin, TaskSettings
@@ -35,10 +35,14 @@ def read_tables(train: TableLike, test: TableLike | None, settings: TaskSettings
     wanted += [settings.client_column] if settings.client_column else []
     table = open_table(train, wanted, settings.encoding, settings.column_names)
     label, client, schema = _plan(table, settings)
-    x, schema = columns.read_inputs(table, schema)
-    columns.check_categories(table, x, schema)
-    y = roles.read_labels(table, label, schema.decimal or "point", settings.task) if label else x
-    ids, warnings = roles.read_clients(table, client) if client else (None, [])
+    x, schema = input_columns.read_inputs(table, schema)
+    input_columns.check_categories(table, x, schema)
+    y = (
+        labels_and_ids.read_labels(table, label, schema.decimal or "point", settings.task)
+        if label
+        else x
+    )
+    ids, warnings = labels_and_ids.read_clients(table, client) if client else (None, [])
     source = Source(x, y, client_train=ids, schema=schema, warnings=tuple(warnings))
     if test is None or label is None:
         require_sound(table)
@@ -48,9 +52,9 @@ def read_tables(train: TableLike, test: TableLike | None, settings: TaskSettings
         source = _with_test(source, schema, other, label, client, settings)
         require_sound(table, other)
     assert label is not None  # its lack is a problem
-    for marker in columns.unmatched_markers(table, schema):
+    for marker in input_columns.unmatched_markers(table, schema):
         _LOG.warning("--missing_values has %r, which no input cell holds.", marker)
-    source = dataclasses.replace(source, own_labels=roles.own_labels(table, label.name, y))
+    source = dataclasses.replace(source, own_labels=labels_and_ids.own_labels(table, label.name, y))
     return _shaped(source, settings) if settings.input_shape else source
 
 
@@ -59,11 +63,11 @@ def open_table(
 ) -> Table:
     """The cells of a file or a DataFrame. The other arguments are those of `read_cells`."""
     if isinstance(given, pd.DataFrame):
-        return frames.from_frame(given, "The DataFrame", wanted)
+        return dataframes.from_frame(given, "The DataFrame", wanted)
     try:
         if Origin.of(str(given)) is Origin.PARQUET:
-            return frames.from_frame(frames.read_parquet(given), str(given), wanted)
-        return delimited.read_cells(given, wanted, encoding, column_names)
+            return dataframes.from_frame(dataframes.read_parquet(given), str(given), wanted)
+        return text_files.read_cells(given, wanted, encoding, column_names)
     except OSError as error:
         raise UserError(f"{given} cannot be read: {error.strerror or error}.") from error
 
@@ -82,12 +86,14 @@ def _plan(table: Table, settings: TaskSettings) -> tuple[Column | None, str | No
     inputs = []
     for name, cells in table.columns.items():
         if name not in (label, client, *ignored):
-            numeric = name not in table.declared and columns.holds_numbers(cells, markers[name])
+            numeric = name not in table.declared and input_columns.holds_numbers(
+                cells, markers[name]
+            )
             inputs.append(Column(name, None if numeric else (), markers[name]))
     if not inputs:
         table.problems.append("no input column is left")
     voters = [column.name for column in inputs if column.levels is None]
-    if label and columns.holds_numbers(table.columns[label], markers[label]):
+    if label and input_columns.holds_numbers(table.columns[label], markers[label]):
         voters.append(label)
     decimal = settings.decimal or numerals.decimal_mark(table, voters)
     schema = Schema(
@@ -139,7 +145,7 @@ def _with_test(
     settings: TaskSettings,
 ) -> Source:
     """Adds a second table as the test set. It need not have the clients' column."""
-    inputs = columns.read_like(table, schema, settings.decimal)
+    inputs = input_columns.read_like(table, schema, settings.decimal)
     if not (found := table.find(label.name)):
         table.problems.append(f"the label's column {label.name!r} is lacking")
     if inputs is None or not found:
@@ -148,16 +154,16 @@ def _with_test(
     label = dataclasses.replace(label, name=found[0])
     decimal = read.decimal or numerals.decimal_mark(table, found) or "point"
     if source.y_train.dtype.kind == "U":
-        roles.read_labels(table, label, decimal, "classification")
-        y = roles.as_text(table, label.name)
+        labels_and_ids.read_labels(table, label, decimal, "classification")
+        y = labels_and_ids.as_text(table, label.name)
     else:
-        y = roles.read_labels(table, label, decimal, "regression")
+        y = labels_and_ids.read_labels(table, label, decimal, "regression")
     found = table.find(client) if client else []
     return dataclasses.replace(
         source,
         x_test=x,
         y_test=y,
-        client_test=roles.read_clients(table, found[0])[0] if found else None,
+        client_test=labels_and_ids.read_clients(table, found[0])[0] if found else None,
         schema=dataclasses.replace(schema, columns=read.columns),
     )
 

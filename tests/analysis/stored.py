@@ -6,7 +6,8 @@ import numpy as np
 
 from analysis import Settings
 from tff_wide import metrics
-from tff_wide.storage import files, tables
+from tff_wide.losses import MSE
+from tff_wide.storage import csv_files, files
 from tff_wide.storage.config import RunConfig
 from tff_wide.storage.run_folder import RunFolder
 from tff_wide.storage.status import State, Status
@@ -58,7 +59,7 @@ def write_run(
         table.append(
             row | {"bytes_communicated": cost, "train_flops": cost, "train_seconds": round_ / 1e3}
         )
-    tables.write_rows(path / "metrics.csv", table)
+    csv_files.write_rows(path / "metrics.csv", table)
     (path / "client_metrics.csv").write_bytes(b"")
     files.write_arrays(path / "partition.npz", class_counts=np.array([[3, 1], [1, 3]]))
     files.write_arrays(path / "final_weights.npz", np.zeros(1))
@@ -78,10 +79,10 @@ def _write_outputs(path, score, rows):
     )
     files.write_json(path / "encoding.json", {})
     scores = [
-        metrics.ACCURACY.score(outputs[client == i], targets[client == i], "") for i in (0, 1)
+        metrics.ACCURACY.score(outputs[client == i], targets[client == i], MSE) for i in (0, 1)
     ]
     counts = {"train_examples": 2 * rows, "test_examples": rows // 2}
-    tables.write_rows(
+    csv_files.write_rows(
         path / "client_scores.csv",
         [{"client": i, "name": CLIENTS[i], **counts, "test_accuracy": scores[i]} for i in (0, 1)],
     )

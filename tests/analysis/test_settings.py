@@ -8,9 +8,9 @@ import pandas as pd
 import pytest
 
 from analysis import Settings, UserError
-from analysis.runs.grid import expand, idle_flags
-from analysis.runs.presets import PRESETS
-from analysis.runs.reproduction import make_sweep, preset_sweeps
+from analysis.sweeps.from_flags import make_sweep, preset_sweeps
+from analysis.sweeps.grid import expand, idle_flags
+from analysis.sweeps.presets import PRESETS
 from tff_wide import fields
 
 NUMBERS = [f.name for f in dataclasses.fields(Settings) if fields.value_type(f) in (int, float)]

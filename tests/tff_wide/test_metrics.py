@@ -7,10 +7,11 @@ from hypothesis import strategies as st
 
 from tff_wide import metrics
 from tff_wide.errors import UserError
+from tff_wide.losses import LOSSES
 
 
 def score(name, outputs, targets, loss="cross_entropy"):
-    return metrics.METRICS[name].score(outputs, targets, loss)
+    return metrics.METRICS[name].score(outputs, targets, LOSSES[loss])
 
 
 @pytest.mark.filterwarnings("ignore:y_pred contains classes")

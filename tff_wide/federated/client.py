@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tff_wide.backend import tf
-from tff_wide.federated import factored, losses, optimizers
+from tff_wide.federated import factored, optimizers
 from tff_wide.federated.batches import Batch, Batches
 from tff_wide.federated.factored import FactoredKernel
 from tff_wide.federated.values import ClientData, ClientResult, each
@@ -199,7 +199,7 @@ class ClientUpdate:
             weights = Weights(theta, local.statistics)
             outputs, statistics = self._network.train(weights, batch.x, seed)
         # scale · ∇Φᵢ = J (scale · g / |batch|): the rate is applied to the small residual.
-        residual = losses.residual(self._settings.loss or "cross_entropy", outputs, batch.y)
+        residual = self._settings.criterion.residual(tf.nn, outputs, batch.y)
         residual *= terms.scale / tf.cast(batch.size, residual.dtype)
         if batch.real is not None:
             residual = tf.where(batch.real[:, tf.newaxis], residual, tf.zeros_like(residual))

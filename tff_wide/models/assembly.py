@@ -10,9 +10,16 @@ from tff_wide import backend
 from tff_wide.backend import tf
 from tff_wide.data import FederatedData
 from tff_wide.errors import DamagedError, UserError
-from tff_wide.models import building, cautions, convolutions, first_release, hashing, validation
-from tff_wide.models.heads import Head
+from tff_wide.models import (
+    convolutions,
+    first_release,
+    hashing,
+    keras_models,
+    layer_checks,
+    model_warnings,
+)
 from tff_wide.models.network import Network
+from tff_wide.models.output_head import Head
 from tff_wide.settings import FAMILIES, ModelSettings, TrainingSettings
 from tff_wide.storage.config import RunConfig
 
@@ -51,7 +58,7 @@ def assemble(
         UserError: If the model cannot be built, or a new run would train it wrongly.
     """
     shapes = data.input_shape, data.outputs
-    model = building.build_model(settings, *shapes)
+    model = keras_models.build_model(settings, *shapes)
     if settings.model in FAMILIES:
         if stored is None:
             return Assembled(_new_network(settings, data, model))
@@ -64,8 +71,8 @@ def assemble(
     else:
         network = _checked_network(settings, data, model)
     narrowest = _narrowest(settings, *shapes)
-    warnings = cautions.about_width(settings, model, narrowest, data.input_shape)
-    warnings += cautions.about_initialization(settings, model)
+    warnings = model_warnings.about_width(settings, model, narrowest, data.input_shape)
+    warnings += model_warnings.about_initialization(settings, model)
     for sentence in warnings:
         _LOG.warning(sentence)
     family_hash = None if narrowest is None else hashing.digest(narrowest)
@@ -79,7 +86,7 @@ def model_hashes(settings: ModelSettings, input_shape: tuple[int, ...], outputs:
     """
     if settings.model in FAMILIES:
         return set()
-    sketch = building.sketch_model(settings, input_shape, outputs)
+    sketch = keras_models.sketch_model(settings, input_shape, outputs)
     return set(filter(None, (hashing.digest(sketch), first_release.digest(sketch))))
 
 
@@ -102,7 +109,7 @@ def restore(
     Raises:
         UserError: If the model is not the run's, or the arrays do not fit it.
     """
-    model = building.construct(settings, input_shape, outputs)
+    model = keras_models.construct(settings, input_shape, outputs)
     current = None if settings.model in FAMILIES else hashing.digest(model)
     from_release = stored.model_hash != current
     if from_release and not (
@@ -121,7 +128,7 @@ def restore(
 
 def _takes_logits(settings: TrainingSettings) -> bool:
     """Whether the loss needs logits that the model may hide. A built-in one hides none."""
-    return settings.loss != "mse" and settings.model not in FAMILIES
+    return settings.criterion.logits and settings.model not in FAMILIES
 
 
 def _new_network(settings: TrainingSettings, data: FederatedData, model: tf.keras.Model) -> Network:
@@ -155,9 +162,9 @@ def _checked_network(
     except UserError:
         raise
     except Exception:  # its head could not be traced, and the check says at which layer
-        validation.check_network(Network(model, data.input_shape), data)
+        layer_checks.check_network(Network(model, data.input_shape), data)
         raise
-    validation.check_network(network, data, getattr(settings, "input_scaling", "none"))
+    layer_checks.check_network(network, data, getattr(settings, "input_scaling", "none"))
     return network
 
 
@@ -182,8 +189,8 @@ def _as_begun(
             differences.append(f"have n = {new.width} in place of {stored.width}")
     drawn = model.get_weights()
     if not _load(model, initial) and from_release and settings.initialization:
-        model = building.construct(settings, data.input_shape, data.outputs)
-        building.initialize(first_release.linear_maps(model), settings, stored.width or 1)
+        model = keras_models.construct(settings, data.input_shape, data.outputs)
+        keras_models.initialize(first_release.linear_maps(model), settings, stored.width or 1)
     pairs = zip(drawn, model.get_weights(), strict=True)
     if not all(np.allclose(a, b, rtol=1e-4, atol=1e-5) for a, b in pairs):
         differences.append("start from other weights")
@@ -208,6 +215,6 @@ def _narrowest(
     """A sketch at width factor 1. Its seed is fixed, as a model may hold random constants."""
     narrowest = ModelSettings(model=settings.model, width_factor=1, dtype=settings.dtype, seed=0)
     try:
-        return building.sketch_model(narrowest, input_shape, outputs)
+        return keras_models.sketch_model(narrowest, input_shape, outputs)
     except UserError:
         return None

@@ -13,9 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tff_wide.backend import tf
-from tff_wide.models import transforms
-from tff_wide.models.anatomy import all_layers
-from tff_wide.models.transforms import Transforms
+from tff_wide.models import convolution_matrices
+from tff_wide.models.convolution_matrices import Transforms
+from tff_wide.models.layer_kinds import all_layers
 
 Convolution = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 
@@ -67,7 +67,7 @@ def fourier(x: tf.Tensor, kernel: tf.Tensor, padding: str) -> tf.Tensor:
     (height, width, inputs), (rows, columns, _, outputs) = x.shape[1:], kernel.shape
     across, down = (
         Transforms(*(tf.constant(matrix, x.dtype) for matrix in step))
-        for step in transforms.fourier((height, width), (rows, columns), padding)
+        for step in convolution_matrices.fourier((height, width), (rows, columns), padding)
     )
 
     def transformed(values: tf.Tensor, first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
@@ -80,14 +80,14 @@ def fourier(x: tf.Tensor, kernel: tf.Tensor, padding: str) -> tf.Tensor:
     y = tf.reshape(x, [products, -1, inputs]) @ tf.reshape(w, [products, inputs, outputs])
     y = down.output @ tf.reshape(y, [across.image.shape[0] // 2, down.image.shape[0], -1])
     y = across.output @ tf.reshape(y, [across.image.shape[0], -1])
-    size = transforms.output_size((height, width), (rows, columns), padding)
+    size = convolution_matrices.output_size((height, width), (rows, columns), padding)
     return tf.transpose(tf.reshape(y, [size[1], size[0], -1, outputs]), [2, 1, 0, 3])
 
 
 def winograd(x: tf.Tensor, kernel: tf.Tensor, padding: str) -> tf.Tensor:
     """A 3 × 3 `fourier` by Winograd's F(4 × 4, 3 × 3): 36 products for a tile in place of 144."""
     (height, width, inputs), outputs = x.shape[1:], kernel.shape[3]
-    down, across = (transforms.winograd(size, padding) for size in (height, width))
+    down, across = (convolution_matrices.winograd(size, padding) for size in (height, width))
     rows, columns = len(down.image) // 6, len(across.image) // 6  # of tiles
 
     def along(matrix: np.ndarray, values: tf.Tensor, trailing: int) -> tf.Tensor:
@@ -120,19 +120,19 @@ def _pays(layer: tf.keras.layers.Layer, shape: tf.TensorShape) -> bool:
     """Whether the faster form takes few enough multiply-adds on inputs of this shape."""
     if shape.rank != 4 or not shape[1:].is_fully_defined():
         return False
-    size = transforms.output_size((shape[1], shape[2]), layer.kernel_size, layer.padding)
+    size = convolution_matrices.output_size((shape[1], shape[2]), layer.kernel_size, layer.padding)
     plain = math.prod([*size, *layer.kernel_size, shape[3], layer.filters])
     return _cost(layer, shape).multiply_adds < _LARGEST_SHARE * plain
 
 
 def _cost(layer: tf.keras.layers.Layer, shape: tf.TensorShape) -> _Cost:
     (height, width, inputs), outputs, window = shape[1:], layer.filters, tuple(layer.kernel_size)
-    rows, columns = transforms.output_size((height, width), window, layer.padding)
+    rows, columns = convolution_matrices.output_size((height, width), window, layer.padding)
     if _is_winograd(layer):
         down, across = 6 * math.ceil(rows / 4), 6 * math.ceil(columns / 4)
         products, for_kernel = down * across, 36
     else:
-        period = transforms.period((height, width), window, layer.padding)
+        period = convolution_matrices.period((height, width), window, layer.padding)
         down, across = 3 * period[0], period[1]
         products = for_kernel = down * across // 2
     moves = inputs * height * (width + down) + outputs * rows * (columns + down)

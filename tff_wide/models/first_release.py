@@ -5,7 +5,7 @@ import hashlib
 import numpy as np
 
 from tff_wide.backend import tf
-from tff_wide.models.anatomy import AFFINE, LinearMap, affine_map, all_layers, is_from_keras
+from tff_wide.models.layer_kinds import AFFINE, LinearMap, affine_map, all_layers, is_from_keras
 
 # Options that tf-keras's layers have gained since Keras 2.14, with their defaults.
 _LATER_OPTIONS = [("optional", False), ("softmax_robust_masking", False), ("rng_type", "stateful")]

@@ -4,8 +4,8 @@ import hashlib
 import json
 
 from tff_wide.backend import tf
-from tff_wide.models.anatomy import all_layers, is_from_keras, own_weights
-from tff_wide.models.descriptions import Describer
+from tff_wide.models.code_digest import Describer
+from tff_wide.models.layer_kinds import all_layers, is_from_keras, own_weights
 
 
 def digest(model: tf.keras.Model) -> str:

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tff_wide.backend import tf
-from tff_wide.models import convolutions, heads, noise, stateless
-from tff_wide.models.anatomy import all_layers, hidden_width
-from tff_wide.models.building import count_outputs
-from tff_wide.models.heads import Head
-from tff_wide.models.sizes import ModelSize, count_parameters, model_size
-from tff_wide.models.taps import observed, swapped
+from tff_wide.models import convolutions, output_head, random_layers, stateless
+from tff_wide.models.keras_models import count_outputs
+from tff_wide.models.layer_hooks import observed, swapped
+from tff_wide.models.layer_kinds import all_layers, hidden_width
+from tff_wide.models.output_head import Head
+from tff_wide.models.size_counts import ModelSize, count_parameters, model_size
 
 __all__ = ["Network", "Tensors", "Weights", "observed", "swapped"]
 
@@ -90,7 +90,7 @@ class Network:
     @property
     def modal_layers(self) -> list[tf.keras.layers.Layer]:
         """The layers that act differently in training: BatchNorm, dropout, noise, augmentation."""
-        return self._batch_norms + list(filter(noise.is_noisy, self.layers))
+        return self._batch_norms + list(filter(random_layers.is_noisy, self.layers))
 
     def initial_weights(self) -> Weights:
         """The weights that the Keras model holds."""
@@ -173,7 +173,7 @@ class Network:
         return tf.reshape(outputs[0], [-1, 1]) if outputs[0].shape.rank == 1 else outputs[0]
 
     def _finish(self, outputs: tf.Tensor) -> tf.Tensor:
-        return heads.logits(self.head, outputs) if self.head else outputs
+        return output_head.logits(self.head, outputs) if self.head else outputs
 
     def _find_head(self) -> Head:
         weights = self.initial_weights()
@@ -186,7 +186,7 @@ class Network:
         function = tf.function(call, autograph=False).get_concrete_function(*specs)
         # Zeros and ones suit numbers and token ids alike.
         x = np.random.default_rng(0).integers(2, size=(4, *self.input_shape))
-        return heads.find_head(function, weights.trainable, tf.constant(x, self.dtype))
+        return output_head.find_head(function, weights.trainable, tf.constant(x, self.dtype))
 
     def _holding(self, weights: Weights, seed: Any = (0, 0)) -> AbstractContextManager[None]:
         """In inference the seed is fixed: RandomCrop, for one, traces its draw even there."""

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tff_wide.backend import tf
-from tff_wide.models import noise
-from tff_wide.models.anatomy import all_layers
+from tff_wide.models import random_layers
 from tff_wide.models.convolutions import Convolution
-from tff_wide.models.taps import swapped
+from tff_wide.models.layer_hooks import swapped
+from tff_wide.models.layer_kinds import all_layers
 
 
 class StandIns:
@@ -42,7 +42,7 @@ class StandIns:
     @contextlib.contextmanager
     def holding(self, tensors: Sequence[tf.Tensor], seed: Any) -> Iterator[None]:
         """The layers hold these tensors, and draw their random numbers from `seed`."""
-        values, generator = self.by_variable(tensors), noise.StatelessNoise(seed)
+        values, generator = self.by_variable(tensors), random_layers.StatelessNoise(seed)
 
         def replace(item: Any) -> Any:
             return tf.convert_to_tensor(values[id(item)]) if id(item) in values else item
@@ -51,7 +51,7 @@ class StandIns:
             for layer, lists in self._weight_lists.items():
                 held = {name: replace(a) for name, a in vars(layer).items() if id(a) in values}
                 held |= {name: list(map(replace, vars(layer)[name])) for name in lists}
-                if noise.has_generator(layer):
+                if random_layers.has_generator(layer):
                     held["_random_generator"] = generator
                 if isinstance(layer, tf.keras.layers.LayerNormalization):
                     # Fused, it has a channel for each example. oneDNN's kernel keeps that count

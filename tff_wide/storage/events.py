@@ -7,8 +7,8 @@ from pathlib import Path
 from tensorboard.compat.proto import event_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from tff_wide.storage.csv_files import Row
 from tff_wide.storage.run_folder import EVENTS
-from tff_wide.storage.tables import Row
 
 
 class EventFile:

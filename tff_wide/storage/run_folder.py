@@ -14,11 +14,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tff_wide.errors import DamagedError, UserError
-from tff_wide.storage import checkpoints, files, tables
+from tff_wide.storage import checkpoints, csv_files, files
 from tff_wide.storage.checkpoints import Checkpoint
 from tff_wide.storage.config import RunConfig
+from tff_wide.storage.csv_files import Row
 from tff_wide.storage.status import State, Status
-from tff_wide.storage.tables import Row
 
 CONFIG, STATUS, ENCODING, ERROR = "config.json", "status.json", "encoding.json", "error.txt"
 METRICS, CLIENT_METRICS, CLIENT_SCORES = "metrics.csv", "client_metrics.csv", "client_scores.csv"
@@ -106,10 +106,10 @@ class RunFolder:
             (self.path / ERROR).write_text(message + "\n", "utf-8")
 
     def rows(self, name: str = METRICS) -> list[Row]:
-        return tables.read_rows(self.path / name)
+        return csv_files.read_rows(self.path / name)
 
     def append(self, name: str, rows: Sequence[Row]) -> None:
-        tables.append_rows(self.path / name, rows)
+        csv_files.append_rows(self.path / name, rows)
 
     def reached(self) -> int:
         """The last round of which the folder has any record."""
@@ -132,7 +132,7 @@ class RunFolder:
             if config.test_hash:  # format 1 has none of these
                 archives.add(TEST_OUTPUTS)
                 files.read_json(self.path / ENCODING)
-                if tables.count_rows(self.path / CLIENT_SCORES) != len(config.client_names):
+                if csv_files.count_rows(self.path / CLIENT_SCORES) != len(config.client_names):
                     return False
             return (
                 status.round == config.rounds

@@ -9,10 +9,10 @@ import numpy as np
 import tqdm
 
 from tff_wide.backend import parallelism, tf
-from tff_wide.federated import losses, values
+from tff_wide.federated import values
 from tff_wide.federated.computation import round_specs
-from tff_wide.models.costs import ModelSize
 from tff_wide.models.network import Network, Tensors, Weights
+from tff_wide.models.run_costs import ModelSize
 from tff_wide.runtimes import traces
 from tff_wide.runtimes.contract import Problem
 from tff_wide.runtimes.lowering import ClientStore
@@ -26,6 +26,13 @@ class Evaluation(NamedTuple):
 
     scores: list[float]
     outputs: np.ndarray
+
+
+def _correct(outputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
+    """Which examples are classified correctly. A single output is cut at ½."""
+    if targets.shape[1] == 1:
+        return tf.equal(outputs[:, 0] > 0.5, targets[:, 0] > 0.5)
+    return tf.equal(tf.argmax(outputs, axis=1), tf.argmax(targets, axis=1))
 
 
 def _batched_outputs(network: Network, weights: Weights, x: tf.Tensor, batch: int) -> tf.Tensor:
@@ -83,12 +90,12 @@ class Evaluator:
 
     def _totals(self, weights: Weights, x: tf.Tensor, y: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """The sums of the scores over the examples, and the outputs."""
-        network, loss = self._problem.network, self._problem.settings.loss or "cross_entropy"
+        network, loss = self._problem.network, self._problem.settings.criterion
         if self._at_once:
             outputs = network.predict(weights, x)
         else:
             outputs = _batched_outputs(network, weights, x, self._batch)
-        parts = losses.example_losses(loss, outputs, y), losses.correct(outputs, y)
+        parts = tf.reduce_sum(loss.terms(tf.nn, outputs, y), axis=1), _correct(outputs, y)
         return tf.stack([tf.reduce_sum(tf.cast(part, tf.float64)) for part in parts]), outputs
 
     def _trace_one(self) -> Callable[..., tuple[tf.Tensor, tf.Tensor]]:

@@ -11,7 +11,7 @@ import tqdm
 
 from tff_wide.errors import DivergedError
 from tff_wide.settings import TrainingSettings
-from tff_wide.storage import files, run_folder, tables
+from tff_wide.storage import csv_files, files, run_folder
 from tff_wide.storage.events import EventFile
 from tff_wide.storage.run_folder import RunFolder
 from tff_wide.storage.status import State, Status
@@ -110,7 +110,9 @@ def _write_results(trainer: Trainer, meter: Meter, folder: RunFolder, names: Seq
         targets=data.y_test,
         client_test=data.test_owners,
     )
-    tables.write_rows(folder.path / run_folder.CLIENT_SCORES, meter.client_scores(outputs, names))
+    csv_files.write_rows(
+        folder.path / run_folder.CLIENT_SCORES, meter.client_scores(outputs, names)
+    )
 
 
 def _diverge(trainer: Trainer, folder: RunFolder, client_names: Sequence[str]) -> NoReturn:

@@ -8,8 +8,9 @@ import numpy as np
 from tff_wide import metrics
 from tff_wide.backend import tf
 from tff_wide.data import FederatedData
+from tff_wide.losses import Loss
 from tff_wide.models.network import Weights
-from tff_wide.storage.tables import Row
+from tff_wide.storage.csv_files import Row
 from tff_wide.training.evaluation import Evaluator
 from tff_wide.training.trainer import Trainer
 
@@ -21,11 +22,9 @@ def metrics_of(data: FederatedData) -> list[metrics.Metric]:
     return metrics.for_task("classification" if data.classification else "regression")
 
 
-def constant_scores(data: FederatedData, loss: str) -> dict[str, float]:
+def constant_scores(data: FederatedData, loss: Loss) -> dict[str, float]:
     """The test scores of the best guess that ignores the inputs: the training targets' mean."""
-    guess = data.y_train.mean(axis=0, dtype=float)
-    if loss != "mse":
-        guess = np.log(np.maximum(guess, np.finfo(float).tiny))
+    guess = loss.constant(data.y_train.mean(axis=0, dtype=float))
     outputs = np.broadcast_to(guess, data.y_test.shape)
     scores = {metric.name: metric.score(outputs, data.y_test, loss) for metric in metrics_of(data)}
     return {name: score for name, score in scores.items() if math.isfinite(score)}
@@ -38,7 +37,7 @@ class Meter:
         self, trainer: Trainer, probes: Sequence[Probe] = (), progress: bool = False
     ) -> None:
         self._trainer, self._probes, data = trainer, probes, trainer.data
-        self._loss, self._metrics = trainer.settings.loss or "cross_entropy", metrics_of(data)
+        self._loss, self._metrics = trainer.settings.criterion, metrics_of(data)
         self._evaluate = Evaluator(trainer.problem, trainer.size, progress)
         self._initial = [tensor.numpy() for tensor in trainer.initial.trainable]
         self._sets = {"test": (tf.constant(data.x_test), tf.constant(data.y_test))}

@@ -13,7 +13,7 @@ from tff_wide.backend import tf
 from tff_wide.data import FederatedData, plan_round
 from tff_wide.federated import server, values
 from tff_wide.federated.client import memory_like
-from tff_wide.models import costs
+from tff_wide.models import run_costs
 from tff_wide.models.network import Network, Weights
 from tff_wide.runtimes import compiled as xla
 from tff_wide.runtimes.contract import Advance, Problem, Runtime
@@ -98,7 +98,7 @@ class Trainer:
         self.round += self.last.rounds
         self._took_part.update(clients.tolist())
         self.spent["bytes_communicated"] += self._bytes_per_client * len(clients)
-        self.spent["train_flops"] += costs.round_flops(self.size, self.settings, data, clients)
+        self.spent["train_flops"] += run_costs.round_flops(self.size, self.settings, data, clients)
         self.spent["train_seconds"] += time.perf_counter() - started
         statistics = self.state.weights.statistics
         return math.isfinite(self.divergence) and all(np.isfinite(s).all() for s in statistics)

@@ -9,7 +9,8 @@ import pytest
 
 import analysis
 from analysis import Settings
-from analysis.results import comparisons, sections
+from analysis.inference import sweep_frames
+from analysis.results import group
 from tff_wide.storage import files
 from tff_wide.storage.config import RunConfig
 from tff_wide.storage.run_folder import CLIENT_METRICS, METRICS, RunFolder
@@ -41,7 +42,7 @@ def write_run(root, score, *, state="finished", extra=(), **values):
         scores = {"test_loss": value, "test_accuracy": value}
         row = {"round": round_, "train_loss": np.exp(-settings.rate(1) * round_), **scores}
         row |= {f"local_{name}": 2 * value - 1 for name in scores}
-        row |= dict.fromkeys(sections.COSTS, round_ * k) | dict(extra)
+        row |= dict.fromkeys(group.COSTS, round_ * k) | dict(extra)
         folder.append(METRICS, [row])
         folder.append(CLIENT_METRICS, [{"round": round_, "client": 0, **scores}])
     files.write_arrays(folder.path / "final_weights.npz", np.zeros(1))
@@ -58,7 +59,7 @@ def write_sweep(root, gap, widths=(1, 2, 4), noise=0.001, **values):
 
 
 def section(root):
-    (only,) = sections.load(root)[1]
+    (only,) = group.sections(root)[1]
     return only
 
 
@@ -66,7 +67,7 @@ def test_gaps_are_paired_and_leave_out_runs_that_did_not_finish(tmp_path):
     write_sweep(tmp_path, lambda k: 0.04 / k)
     write_run(tmp_path, 0.9, width_factor=1, seed=3)
     write_run(tmp_path, 0.1, width_factor=1, seed=3, partition="dirichlet", state="diverged")
-    table = comparisons.gap_table(section(tmp_path)).set_index(["measure", "width_factor"])
+    table = sweep_frames.gap_table(section(tmp_path)).set_index(["measure", "width_factor"])
     row = table.loc["aggregate", 1]
     assert (row["seeds"], row["iid"], row["gap"]) == pytest.approx((3, 0.85, 0.04))
     assert row["gap_high"] - row["gap"] == pytest.approx(4.3027 * 0.001 / 3**0.5, rel=1e-4)
@@ -77,7 +78,7 @@ def test_gaps_are_paired_and_leave_out_runs_that_did_not_finish(tmp_path):
 def test_the_regression_gap_is_the_relative_rise_in_loss(tmp_path):
     write_run(tmp_path, 2.0, task="regression")
     write_run(tmp_path, 2.5, task="regression", partition="natural")
-    assert comparisons.gap_table(section(tmp_path))["gap"][0] == pytest.approx(0.25)
+    assert sweep_frames.gap_table(section(tmp_path))["gap"][0] == pytest.approx(0.25)
 
 
 @pytest.mark.parametrize(
@@ -112,7 +113,7 @@ def test_costs_compare_at_the_budget_that_all_reached_with_the_best_rate(tmp_pat
     for k in (1, 2, 8):
         write_run(tmp_path, 0.7, width_factor=k, learning_rate=0.3)
         write_run(tmp_path, 0.9, width_factor=k, learning_rate=0.1)  # a higher training loss
-    table = comparisons.cost_table(section(tmp_path))
+    table = sweep_frames.cost_table(section(tmp_path))
     assert list(table["rate"]) == [0.3] * 3
     assert list(table["bytes_round"][:2]) == [40, 20]
     np.testing.assert_allclose(table["equal_bytes"], [0.7, 0.4, np.nan])
@@ -124,7 +125,7 @@ def test_slopes_and_the_decay_rate(tmp_path):
         for seed in (0, 1):
             extra = {"ntk_drift": (1 + seed) * k**-0.75}
             write_run(tmp_path, 0.9, width_factor=k, seed=seed, extra=extra)
-    table = comparisons.slope_table(section(tmp_path)).set_index("quantity")
+    table = sweep_frames.slope_table(section(tmp_path)).set_index("quantity")
     assert table.loc["ntk_drift", "slope"] == pytest.approx(-0.75)
     assert table.loc["residual_decay", "widest"] == pytest.approx(0.05)
 

@@ -9,10 +9,10 @@ import pytest
 
 import analysis
 from analysis import Settings, UserError
-from analysis.runs.placement import cells_in
-from analysis.runs.sources import Sources
-from analysis.runs.sweeps import run_cells
 from analysis.settings import effective
+from analysis.sweeps.folders import cells_in
+from analysis.sweeps.sweep import run_cells
+from analysis.workers.pool import Sources
 from tests.helpers import results_of, snapshot
 from tff_wide.storage.manifest import read_manifest
 from tff_wide.storage.run_folder import RunFolder

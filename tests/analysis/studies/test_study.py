@@ -9,10 +9,10 @@ import pytest
 import analysis
 from analysis import Settings, UserError
 from analysis.results.question import Question
-from analysis.results.study_record import Entry, Inquiry, Role, read_record
-from analysis.runs import sweeps
+from analysis.results.study_file import Entry, Inquiry, Role, read_record
 from analysis.studies import lab, notes, overview, rates, study
 from analysis.studies.request import Given, Request
+from analysis.sweeps import sweep
 from tests.analysis.stored import write_run
 from tff_wide.metrics import ACCURACY
 from tff_wide.storage.run_folder import RunFolder
@@ -57,7 +57,7 @@ class Trainer:
 
 @pytest.fixture
 def trainer(monkeypatch):
-    monkeypatch.setattr(sweeps, "run_cells", fake := Trainer())
+    monkeypatch.setattr(sweep, "run_cells", fake := Trainer())
     monkeypatch.setattr(lab.Lab, "largest_eigenvalue", lambda self, cell: 0.5)
     return fake
 

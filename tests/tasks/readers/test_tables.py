@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tasks.readers import columns, text
+from tasks.readers import decoding, input_columns
 from tests.tasks.tables import (
     assert_same_run,
     names_of,
@@ -57,12 +57,12 @@ def test_files_full_of_accents_are_read_as_they_were_written(tmp_path_factory, d
     rows = data.draw(st.lists(st.tuples(words, words), min_size=1, max_size=40))
     content = lines("a;label", map(";".join, rows))
     path = written(tmp_path_factory.mktemp("accents"), content.encode(encoding))
-    assert text.read_text(path, None) == content
+    assert decoding.read_text(path, None) == content
 
 
 def test_utf8_is_preferred_where_cp1252_looks_more_like_a_language(tmp_path):
     content = lines("x;client;label", ["1;ÀÉÎÕÜ;Ñandú", "2;ÀÉÎÕÜ;a\u00a0b"] * 20)
-    assert text.read_text(written(tmp_path, content), None) == content
+    assert decoding.read_text(written(tmp_path, content), None) == content
 
 
 def test_another_encoding_is_named(tmp_path):
@@ -255,7 +255,7 @@ def test_the_limits_on_categories(monkeypatch):
     many = [f"c{i % 1001}" for i in range(3003)]
     with pytest.raises(UserError, match=r"1,001 different .* limit is 1,000 .*--ignore_columns"):
         source_of(noise(3003, c=many))
-    monkeypatch.setattr(columns, "MOST_ONE_HOT_COLUMNS", 7)
+    monkeypatch.setattr(input_columns, "MOST_ONE_HOT_COLUMNS", 7)
     with pytest.raises(UserError, match="would make 8 columns, and the limit is 7"):
         source_of(noise(c=list("abcd") * 25, d=list("efgh") * 25))
 

@@ -7,7 +7,7 @@ from tests import user_models
 from tests.helpers import flat, random_data
 from tests.tff_wide.models.common import before_head, layers, settings_for, stack
 from tff_wide.errors import DamagedError, UserError
-from tff_wide.models import building, first_release
+from tff_wide.models import first_release, keras_models
 from tff_wide.models.assembly import assemble, model_hashes, restore
 from tff_wide.storage.config import RunConfig
 
@@ -21,7 +21,7 @@ def config(width, model_hash=None, **facts):
 
 
 def released(settings, width):
-    return config(width, first_release.digest(building.sketch_model(settings, (5,), 3)))
+    return config(width, first_release.digest(keras_models.sketch_model(settings, (5,), 3)))
 
 
 def outputs(network, x=DATA.x_test):
@@ -77,7 +77,7 @@ def test_a_stored_run_goes_on_in_silence_and_an_edit_shows(caplog):
 def test_the_first_releases_run_keeps_its_probabilities(caplog):
     settings = settings_for(user_models.sigmoid_each)
     stored = released(settings, 4)
-    initial = [w + 1 for w in building.build_model(settings, (5,), 3).get_weights()]
+    initial = [w + 1 for w in keras_models.build_model(settings, (5,), 3).get_weights()]
     network, model_hash, *_ = assemble(settings, DATA, stored, initial)
     assert model_hash == stored.model_hash
     assert np.array_equal(flat(network.initial_weights().trainable), flat(initial))
@@ -140,5 +140,5 @@ def test_restore_gives_the_users_model_and_the_trained_logits():
     ],
 )
 def test_initial_weights_are_the_same_under_every_numpy_and_keras(model, init, expected):
-    theta = flat(building.build_model(settings_for(model, init=init), (5,), 3).get_weights())
+    theta = flat(keras_models.build_model(settings_for(model, init=init), (5,), 3).get_weights())
     assert theta @ np.arange(len(theta)) == pytest.approx(expected, rel=1e-12)

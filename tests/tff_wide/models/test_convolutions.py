@@ -10,7 +10,7 @@ from analysis.theory.ntk import EmpiricalNTK
 from tests.helpers import flat, random_data, traced_operations, trained
 from tests.tff_wide.models.common import before_head, layers, network_of, settings_for
 from tff_wide.backend import tf
-from tff_wide.models import building, convolutions
+from tff_wide.models import convolutions, keras_models
 from tff_wide.models.network import Network
 
 sides = st.tuples(st.integers(6, 14), st.integers(6, 14))
@@ -50,7 +50,7 @@ def test_values_and_gradients_equal_the_plain_convolutions(size, window, padding
     ],
 )
 def test_only_wide_models_take_the_faster_path(model, k, fast):
-    sketch = building.construct(
+    sketch = keras_models.construct(
         settings_for(model, width_factor=k, dtype="float32"), (32, 32, 3), 3
     )
     network = Network(sketch, (32, 32, 3))
@@ -83,7 +83,7 @@ def pair(monkeypatch):
         ]
     )
     settings, data = settings_for(function, local_steps=2), random_data((9, 8, 2))
-    model = building.build_model(settings, data.input_shape, 3)
+    model = keras_models.build_model(settings, data.input_shape, 3)
     networks = [Network(model, data.input_shape, fast_convolutions=f) for f in (False, True)]
     assert ["BatchMatMulV2" in traced_operations(n) for n in networks] == [False, True]
     return settings, data, networks

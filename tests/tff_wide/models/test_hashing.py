@@ -7,11 +7,11 @@ import pytest
 from tests import user_models
 from tests.tff_wide.models.common import before_head, layers, settings_for
 from tff_wide.backend import tf
-from tff_wide.models import building, first_release, hashing
+from tff_wide.models import first_release, hashing, keras_models
 
 
 def digest(function, shape=(6, 2), **changes):
-    return hashing.digest(building.sketch_model(settings_for(function, **changes), shape, 3))
+    return hashing.digest(keras_models.sketch_model(settings_for(function, **changes), shape, 3))
 
 
 def wired(choose):
@@ -83,7 +83,7 @@ def test_names_comments_and_pickling_do_not_count():
 
 def test_a_sketch_has_the_hash_of_its_model():
     settings = settings_for(before_head(lambda k: [layers.Embedding(2**18, 4)]))
-    built = building.build_model(settings, (5,), 3)
+    built = keras_models.build_model(settings, (5,), 3)
     assert hashing.digest(built) == digest(settings.model, (5,))
 
 
@@ -104,4 +104,4 @@ def test_the_hash_is_the_same_under_every_python_and_keras():
 )
 def test_the_first_releases_hashes(name, expected):
     settings = settings_for(f"tests.user_models:{name}", dtype="float32")
-    assert first_release.digest(building.sketch_model(settings, (5,), 3)) == expected
+    assert first_release.digest(keras_models.sketch_model(settings, (5,), 3)) == expected

@@ -4,8 +4,8 @@ import pytest
 from tests.helpers import flat, network_for, random_data, trained
 from tff_wide.backend import tf
 from tff_wide.errors import UserError
-from tff_wide.models import anatomy, building, costs
-from tff_wide.models.validation import check_network
+from tff_wide.models import keras_models, layer_kinds, run_costs
+from tff_wide.models.layer_checks import check_network
 from tff_wide.settings import ModelSettings, TrainingSettings
 
 MNIST, CIFAR = (28, 28, 1), (32, 32, 3)
@@ -29,14 +29,14 @@ def resnet_parameters(c):
     ],
 )
 def test_parameter_counts_and_widths(model, k, shape, parameters, width):
-    sketch = building.sketch_model(ModelSettings(model=model, width_factor=k), shape, 10)
-    size = costs.model_size(sketch, shape)
-    assert (size.parameters, anatomy.hidden_width(sketch, 10)) == (parameters, width)
+    sketch = keras_models.sketch_model(ModelSettings(model=model, width_factor=k), shape, 10)
+    size = run_costs.model_size(sketch, shape)
+    assert (size.parameters, layer_kinds.hidden_width(sketch, 10)) == (parameters, width)
 
 
 def test_flops_of_the_cnn():
-    size = costs.model_size(
-        building.sketch_model(ModelSettings(model="cnn", width_factor=1), CIFAR, 10), CIFAR
+    size = run_costs.model_size(
+        keras_models.sketch_model(ModelSettings(model="cnn", width_factor=1), CIFAR, 10), CIFAR
     )
     assert size.forward_flops == 2 * (
         28**2 * 75 * 6 + 10**2 * 150 * 16 + 400 * 120 + 120 * 84 + 840
@@ -54,7 +54,7 @@ def test_flops_of_the_cnn():
 )
 def test_initializations(init, variances):
     settings = ModelSettings(width_factor=50, init=init, sigma_w=2, sigma_b=0.3)
-    weights = building.build_model(settings, (100,), 50).get_weights()
+    weights = keras_models.build_model(settings, (100,), 50).get_weights()
     np.testing.assert_allclose([np.mean(w**2) for w in weights[::2]], variances, rtol=0.04)
     assert np.mean(weights[1] ** 2) == pytest.approx(
         1 / 300 if init == "uniform" else 0.09, rel=0.25
@@ -65,7 +65,7 @@ def test_initializations(init, variances):
 def test_initial_weights_depend_on_the_seed_alone(model):
     def theta(seed):
         return flat(
-            building.build_model(ModelSettings(model=model, seed=seed), (5,), 3).get_weights()
+            keras_models.build_model(ModelSettings(model=model, seed=seed), (5,), 3).get_weights()
         )
 
     assert np.array_equal(theta(1), theta(1))
@@ -167,7 +167,7 @@ def test_models_that_cannot_work_are_refused(model, message):
 
 def test_recurrent_models_are_sized_and_their_dropout_is_seen():
     network = network_for(ModelSettings(model="tests.user_models:recurrent"), random_data())
-    assert costs.model_size(network.model, (5,)).forward_flops == 2 * (5 * 9 * 32 + 8 * 3)
+    assert run_costs.model_size(network.model, (5,)).forward_flops == 2 * (5 * 9 * 32 + 8 * 3)
     assert not network.modal_layers
     network.model.layers[1].cell.dropout = 0.3
     assert network.modal_layers

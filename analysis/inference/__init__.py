@@ -1,0 +1,1 @@
+"""From arms to verdicts. It holds numbers, and no sentence."""

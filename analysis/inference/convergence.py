@@ -1,0 +1,64 @@
+"""Whether curves have stopped moving."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from analysis.results.load import Run
+from analysis.results.question import Question
+
+
+def mean_curve(runs: Sequence[Run], column: str) -> pd.Series:
+    """The runs' mean by round, over the rounds that all of them have."""
+    return pd.concat([run.curve(column) for run in runs], axis=1).dropna().mean(axis=1)
+
+
+def still_improving(curve: pd.Series, question: Question, rows: int | None) -> bool:
+    """Whether the last quarter of a curve of scores on `rows` rows clearly beats the one before."""
+    if len(curve) < 2:
+        return False
+    before, last = _quarter(curve, 3), _quarter(curve, 4)
+    return _clearly_better(last, before, curve, question, rows)
+
+
+def overfitting(
+    curve: pd.Series, train_loss: pd.Series, question: Question, rows: int | None
+) -> bool:
+    """Whether a held-out score was clearly better earlier, though the training loss has fallen."""
+    if len(curve) < 3 or len(train_loss) < 3:
+        return False
+    last = _quarter(curve, 4)
+    return any(
+        _clearly_better(_quarter(curve, i), last, curve, question, rows)
+        and _quarter(train_loss, 4).mean() <= _quarter(train_loss, i).mean()
+        for i in (1, 2, 3)
+    )
+
+
+def _quarter(curve: pd.Series, number: int) -> pd.Series:
+    """The rows in the first to fourth quarter of the rounds, or else the last row before it."""
+    end = curve.index[-1]
+    so_far = curve[4 * curve.index <= number * end]
+    inside = so_far[4 * so_far.index > (number - 1) * end]
+    if number == 1:  # its start is the climb from chance
+        inside = inside.iloc[len(inside) // 2 :]
+    return inside if len(inside) else so_far.iloc[-1:]
+
+
+def _clearly_better(
+    one: pd.Series, other: pd.Series, curve: pd.Series, question: Question, rows: int | None
+) -> bool:
+    """By more than the jitter, 3 rows, and a quarter of the bound kept within 0.3 to 1 points."""
+    if one.empty or other.empty:
+        return False
+    metric, late = question.metric, curve[2 * curve.index >= curve.index[-1]].to_numpy()
+    with np.errstate(all="ignore"):  # a loss may be zero
+        steps = metric.gap(late[1:], late[:-1])
+        lead = metric.gap(one.mean(), other.mean())
+    jitter = np.median(np.abs(steps - np.median(steps))) if len(steps) > 3 else 0.0
+    margin = 2 * jitter * math.sqrt(1 / len(one) + 1 / len(other))
+    return bool(
+        lead > max(np.clip(question.max_gap / 4, 0.003, 0.01), margin, 3 / (rows or math.inf))
+    )

@@ -1,0 +1,162 @@
+"""The tables of a report: gaps, width exponents, costs, and the rounds to reach a score."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from analysis.inference import intervals
+from analysis.results import pairing
+from analysis.results.group import QUANTITIES, Section
+from analysis.results.load import Run, final_rows
+from analysis.results.question import MEASURES, measures_of
+from analysis.results.variants import RATES, split_name
+from tff_wide.errors import UserError
+
+BUDGETS = {"rounds": "round", "bytes": "bytes_communicated", "compute": "train_flops"}
+
+
+def interval_columns(name: str, interval: intervals.Interval) -> dict[str, float]:
+    return dict(zip((name, f"{name}_low", f"{name}_high"), interval, strict=True))
+
+
+def interval_of(row: pd.Series, name: str) -> intervals.Interval:
+    return intervals.Interval(row[name], row[f"{name}_low"], row[f"{name}_high"])
+
+
+def gap_table(section: Section) -> pd.DataFrame:
+    """Each non-IID setting against its control, with Student's intervals over the paired seeds."""
+    metric, rows = section.metric, []
+    for (variant, split, factor), arm in pairing.arms(section).items():
+        for measure in measures_of(metric):
+            column = metric.column(MEASURES[measure])
+            scores = np.array([[run.score(column) for run in pair] for pair in arm.pairs])
+            if not scores.size or np.isnan(scores).any():
+                continue
+            control, other = scores.T
+            with np.errstate(all="ignore"):  # a control's score may be zero
+                gap = metric.gap(control, other)
+                relative = gap / control if metric.higher_is_better else gap
+                rows.append(
+                    {"variant": variant, "split": split, "measure": measure}
+                    | {"width_factor": factor, "width": arm.splits[0].config.width}
+                    | {"seeds": len(gap), "iid": control.mean(), "non_iid": other.mean()}
+                    | interval_columns("gap", intervals.mean_interval(gap))
+                    | interval_columns("relative", intervals.mean_interval(relative))
+                    | {"control": split_name(arm.pairs[0].control)}
+                )
+    rows.sort(key=lambda row: (row["variant"], row["split"], row["measure"]))
+    return _table(rows)
+
+
+def _table(rows: list[dict[str, object]]) -> pd.DataFrame:
+    """A table in which whole widths stay whole beside an infinite one."""
+    table = pd.DataFrame(rows)
+    for name in ("width_factor", "width"):
+        if name in table and table[name].dtype == float:
+            table[name] = pd.Series([row[name] for row in rows], dtype=object)
+    return table
+
+
+def by_seed_and_width(runs: pd.DataFrame, column: str) -> pd.DataFrame:
+    """values[seed, n] for the seeds that have the value at every width."""
+    return runs.pivot_table(column, index="seed", columns="width", dropna=True).dropna()
+
+
+def slope_table(section: Section) -> pd.DataFrame:
+    """Log-log slopes against n of each quantity's largest value, where there are three widths."""
+    if not (section.finished and (section.has("ntk_drift") or section.has("linearization_gap"))):
+        return pd.DataFrame()
+    rows = []
+    finite = section.summary.dropna(subset="width")
+    for (variant, split), runs in finite.groupby(["variant", "split"]):
+        for quantity in [name for name in (*QUANTITIES, "residual_decay") if name in runs]:
+            values = by_seed_and_width(runs[runs[quantity] > 0], quantity)
+            if len(values) and values.shape[1] >= 3:
+                slope = intervals.log_log_slope(values.columns.to_numpy(), values.to_numpy())
+                narrowest, widest = np.exp(np.log(values).mean()).iloc[[0, -1]]
+                rows.append(
+                    {"variant": variant, "split": split, "quantity": quantity, "seeds": len(values)}
+                    | interval_columns("slope", slope)
+                    | {"narrowest": narrowest, "widest": widest}
+                )
+    return pd.DataFrame(rows)
+
+
+class Contender(NamedTuple):
+    """A finite width and an algorithm on one split, with the runs of its best learning rate."""
+
+    split: str
+    variant: str
+    width_factor: float
+    rate: float
+    runs: list[Run]
+
+
+def contenders(section: Section) -> list[Contender]:
+    """Of searched rates, the best has the most finished seeds, then the lowest train loss."""
+    runs = [r for r in section.finished if r.method.federates and math.isfinite(r.width_factor)]
+    searches = pairing.grouped(
+        runs, lambda run: (split_name(run), section.variant(run, RATES), run.width_factor)
+    )
+    if len({(variant, factor) for _, variant, factor in searches}) < 2:
+        return []
+
+    def rank(runs: list[Run]) -> tuple[int, float]:
+        return -len(runs), float(np.mean([run.score("train_loss") for run in runs]))
+
+    found = []
+    for (split, variant, factor), searched in searches.items():
+        best = min(pairing.grouped(searched, lambda run: run.rate).values(), key=rank)
+        found.append(Contender(split, variant, factor, best[0].rate, best))
+    return found
+
+
+def cost_table(section: Section) -> pd.DataFrame:
+    """Each contender's score within the largest budget that all of them reached.
+
+    The score is the mean over the rows in the last 5% of the rounds that the budget pays for,
+    and NaN if it pays for no row after round 0.
+    """
+    entries, rows = contenders(section), []
+    for entry in entries:
+        rivals = [run for other in entries if other.split == entry.split for run in other.runs]
+        row = {name: getattr(entry, name) for name in ("split", "variant", "width_factor", "rate")}
+        row["seeds"] = len(entry.runs)
+        for name, column in BUDGETS.items():
+            budget = min(run.metrics[column].iloc[-1] for run in rivals)
+            paid = [run.metrics[run.metrics[column] <= budget] for run in entry.runs]
+            scores = [final_rows(m, m["round"].max())[section.metric.column()].mean() for m in paid]
+            row |= {f"{name}_budget": budget, f"{name}_round": min(m["round"].max() for m in paid)}
+            row |= interval_columns(f"equal_{name}", intervals.mean_interval(scores))
+        rows.append(row)
+    return pd.DataFrame(rows)
+
+
+def target_table(section: Section, target: float | None) -> pd.DataFrame:
+    """For each run, the first evaluated round whose test score is as good as `target`.
+
+    It also has the bytes and FLOPs spent by then. All three are empty for a run that never is.
+    """
+    if target is None:
+        return pd.DataFrame()
+    metric, rows = section.metric, []
+    if metric.higher_is_better and target > 1:
+        raise UserError(
+            f"--target={target:g} is more than any {metric.title}. It is a fraction: for "
+            f"{target:g}%, give --target={target / 100:g}."
+        )
+    for run in (run for run in section.started if metric.column() in run.metrics):
+        scores = run.metrics[metric.column()]
+        good = run.metrics[scores >= target if metric.higher_is_better else scores <= target]
+        first = good.iloc[0] if len(good) else pd.Series(dtype=float)
+        rows.append(
+            {"run": run.name, "variant": section.variant(run), "split": split_name(run)}
+            | {"width_factor": run.width_factor, "seed": run.seed, "state": run.state.value}
+            | {"target": target, "reached": len(good) > 0}
+            | {column: first.get(column, math.nan) for column in BUDGETS.values()}
+            | {"best": scores.max() if metric.higher_is_better else scores.min()}
+            | {"last_round": run.metrics["round"].iloc[-1]}
+        )
+    return _table(rows)

@@ -1,0 +1,1 @@
+"""Every sentence that a report, an answer or a study says."""

@@ -1,0 +1,214 @@
+"""Reads stored runs, finished or not, into pandas."""
+
+import dataclasses
+import functools
+import logging
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from analysis.settings import NAMES, Settings
+from tff_wide import metrics
+from tff_wide.algorithms import ALGORITHMS, Algorithm
+from tff_wide.errors import DamagedError, NewerFormatError, UserError
+from tff_wide.fields import Stored
+from tff_wide.losses import LOSSES, Loss
+from tff_wide.settings import in_final_stretch
+from tff_wide.storage import files
+from tff_wide.storage.config import RunConfig
+from tff_wide.storage.manifest import MANIFEST, read_manifest
+from tff_wide.storage.run_folder import CLIENT_METRICS, PARTITION, RunFolder, find_runs
+from tff_wide.storage.status import State
+
+_LOG = logging.getLogger(__name__)
+_DEFAULTS = Settings().resolved()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Run:
+    """A stored run.
+
+    Attributes:
+        name: Its path under the folder that was loaded.
+        reason: Why it is not finished.
+        metrics: A row for each evaluated round.
+    """
+
+    name: str
+    path: Path
+    state: State
+    reason: str
+    config: RunConfig
+    metrics: pd.DataFrame
+
+    @functools.cached_property
+    def settings(self) -> dict[str, Any]:
+        """The run's settings as plain, hashable values."""
+        values = _DEFAULTS | dict(self.config.settings)
+        plain = {name: hashable(values[name]) for name in NAMES}
+        return plain | {"width_factor": math.inf} if plain["width_factor"] == "inf" else plain
+
+    @property
+    def finished(self) -> bool:
+        return self.state is State.FINISHED
+
+    @property
+    def width_factor(self) -> float:
+        return self.settings["width_factor"]
+
+    @property
+    def seed(self) -> int:
+        return self.settings["seed"]
+
+    @property
+    def method(self) -> Algorithm:
+        return ALGORITHMS[self.settings["algorithm"]]
+
+    @property
+    def loss(self) -> Loss:
+        return LOSSES[self.settings["loss"]]
+
+    @property
+    def rate(self) -> float:
+        """The value of --eta0 or of --learning_rate, whichever the run has."""
+        return self.settings["eta0"] or self.settings["learning_rate"]
+
+    @property
+    def is_control(self) -> bool:
+        """Whether its clients hold identically distributed data."""
+        return self.settings["shuffle_clients"] or self.settings["partition"] == "iid"
+
+    @functools.cached_property
+    def final(self) -> pd.Series:
+        """The mean of each column over the last 5% of rounds."""
+        return final_rows(self.metrics, self.settings["rounds"]).mean()
+
+    def score(self, column: str) -> float:
+        """A column's mean over the last 5% of rounds, or NaN if the run lacks it."""
+        return float(self.final.get(column, math.nan))
+
+    def cost(self, column: str) -> float:
+        """A column's last value, or NaN if the run lacks it."""
+        return float(self.metrics[column].iloc[-1]) if column in self.metrics else math.nan
+
+    def curve(self, column: str) -> pd.Series:
+        """A column of the metrics, indexed by round. It is empty if the run lacks it."""
+        if column not in self.metrics:
+            return pd.Series(dtype=float)
+        return pd.Series(self.metrics[column].to_numpy(), self.metrics["round"]).dropna()
+
+    def arrays(self, name: str) -> dict[str, np.ndarray]:
+        """The arrays of one of its archives, or none if that is missing or damaged."""
+        try:
+            return files.read_arrays(self.path / name)
+        except (FileNotFoundError, DamagedError):
+            return {}
+
+    @functools.cached_property
+    def class_counts(self) -> np.ndarray | None:
+        """Training examples as [client, class]."""
+        return self.arrays(PARTITION).get("class_counts")
+
+
+def hashable(value: Stored) -> object:
+    return ",".join(value) if isinstance(value, list) else value
+
+
+def final_rows(rows: pd.DataFrame, rounds: int) -> pd.DataFrame:
+    """The rows of metrics in the last 5% of `rounds`."""
+    return rows.loc[[in_final_stretch(round_, rounds) for round_ in rows["round"]]]
+
+
+def load_runs(folder: str | Path) -> list[Run]:
+    """Every run in or under a folder, and the cells of its sweeps that have not begun."""
+    root = Path(folder).expanduser()
+    planned = {
+        manifest.parent / name: settings
+        for manifest in root.rglob(MANIFEST)
+        for name, settings in read_manifest(manifest.parent).items()
+    }
+    runs = []
+    for path in sorted({*find_runs(root), *planned}):
+        name = path.relative_to(root).as_posix() if path != root else root.resolve().name
+        try:
+            runs.append(load_run(path, name, planned.get(path)))
+        except NewerFormatError:
+            raise
+        except UserError as error:
+            _LOG.warning("%s It is left out.", error)
+    return runs
+
+
+def require_runs(runs: list[Run], folder: str | Path) -> list[Run]:
+    if not runs:
+        raise UserError(f"--output_dir={folder} holds no runs.")
+    return runs
+
+
+def load_run(path: Path, name: str, planned: Mapping[str, Stored] | None) -> Run:
+    """The run in a folder. `planned` holds the settings that its sweep asked for, if any."""
+    folder = RunFolder(path)
+    try:
+        config = folder.config()
+    except DamagedError as error:
+        if planned is None:
+            raise
+        return Run(name, path, State.DAMAGED, str(error), _planned(planned), _no_metrics())
+    config = config or _planned(planned or _DEFAULTS)
+    rounds = int(str(planned["rounds"])) if planned else config.rounds
+    state, reached, reason = folder.outcome(rounds)
+    if state is State.DIVERGED and reached > config.rounds:  # in its extension
+        config = dataclasses.replace(config, settings={**config.settings, "rounds": rounds})
+    return Run(name, path, state, reason, config, _metrics(folder))
+
+
+def _planned(settings: Mapping[str, Stored]) -> RunConfig:
+    return RunConfig(settings=settings, width=None, parameters=None, data_hash="")
+
+
+def _no_metrics() -> pd.DataFrame:
+    return pd.DataFrame({"round": []})
+
+
+def _metrics(folder: RunFolder) -> pd.DataFrame:
+    table = pd.DataFrame(folder.rows(), dtype=float)
+    if "round" not in table:
+        return _no_metrics()
+    table = table.dropna(subset="round")
+    last = {row.get("round"): row for row in folder.rows(CLIENT_METRICS)}  # clients are in order
+    for metric in reversed(metrics.OF_LOCAL_MODELS):
+        values = [last.get(round_, {}).get(metric.column()) for round_ in table["round"]]
+        table[metric.column("last_client_test")] = np.array(values, float)
+    return table.astype({"round": int})
+
+
+def tidy(runs: list[Run]) -> pd.DataFrame:
+    """The table of `load_sweep`."""
+    heads = pd.DataFrame(
+        {"run": run.name, "state": run.state.value, **run.settings}
+        | {"width": run.config.width, "parameters": run.config.parameters}
+        for run in runs
+    )
+    rows = [(i, row) for i, run in enumerate(runs) for row in _records(run)]
+    repeated = heads.iloc[[i for i, _ in rows]].reset_index(drop=True)
+    return repeated.join(pd.DataFrame([row for _, row in rows]))
+
+
+def _records(run: Run) -> list[dict[str, float]]:
+    return run.metrics.to_dict("records") or [{}]
+
+
+def load_sweep(output_dir: str | Path) -> pd.DataFrame:
+    """A row for each run and evaluated round: `run`, `state`, every setting, and the metrics.
+
+    A cell that has no metrics yet gets one row without them. Average only the rows whose `state`
+    is finished.
+
+    Args:
+        output_dir: A run, a sweep, a study or a folder of them.
+    """
+    return tidy(require_runs(load_runs(output_dir), output_dir))

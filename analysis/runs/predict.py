@@ -1,0 +1,182 @@
+"""What the kernel at initialization says before any training: `kernel` and `predict`."""
+
+import contextlib
+import logging
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from analysis import sizing
+from analysis.experiment import KERNELS, Experiment
+from analysis.runs import kernel_files
+from analysis.runs.identity import check_same_run
+from analysis.settings import Settings
+from analysis.theory import analytic
+from analysis.theory.dynamics import apply_kernel, block_indices, rank_tolerance, rms
+from tasks.task import load_task, read_source
+from tff_wide import backend, fields
+from tff_wide.errors import DamagedError
+from tff_wide.storage import files
+from tff_wide.storage.run_folder import INITIAL_WEIGHTS, RunFolder
+
+_LOG = logging.getLogger(__name__)
+
+
+def kernel(settings: Settings, output_dir: str | Path) -> files.Json:
+    """Writes kernel.npz, the spectra and kernel.json, and returns the last.
+
+    The result has `max_input_norm` (Assumption 3) and, under `kernels`, each kernel's
+    `lambda_min` (Assumption 2), `lambda_max`, and the η₀ below which full-batch MSE descent is
+    stable for the pooled data (`stable_eta0`) and for each client (`client_stable_eta0`).
+
+    Args:
+        settings: The model, the data and its split.
+        output_dir: A new folder, an earlier one of `kernel`, or that of a run of these settings.
+    """
+    from analysis.reporting.figures import style
+
+    _warn_of_idle(settings, read=("--probe_examples", "--probe_client"))
+    experiment = _experiment(settings, output_dir)
+    folder = kernel_files.check(kernel_files.KERNEL, experiment, output_dir)
+    data, indices = experiment.data, experiment.probe_indices()
+    x, rows = data.x_train[indices], len(indices) * data.outputs
+    sizing.require_kernels_fit(rows, rows, 6, "Take a fixed subset with --probe_examples.")
+    kernels, spectra, summaries = {}, {}, {}
+    for kind in KERNELS:
+        if kind != "empirical" and (reason := analytic.obstacle(settings, limit=kind == "limit")):
+            _LOG.info("There is no %s kernel: %s.", kind, reason)
+            continue
+        matrix = experiment.initial_kernel(kind, x)
+        repeats = rows // len(matrix)
+        kernels[kind] = np.kron(matrix, np.eye(repeats))
+        spectra[kind] = np.linalg.eigvalsh(matrix).repeat(repeats)
+        summaries[kind] = _describe(matrix, spectra[kind], data.client_train[indices], data.clients)
+    norms = np.linalg.norm(data.x_train.reshape(len(data.x_train), -1), axis=1)
+    summary = {
+        "width": experiment.width,
+        "examples": len(indices),
+        "eta0": experiment.eta0,
+        "max_input_norm": float(norms.max()),
+        "kernels": summaries,
+    }
+    with kernel_files.writing(kernel_files.KERNEL, experiment, folder, summary):
+        eigenvalues = {f"{kind}_eigenvalues": values for kind, values in spectra.items()}
+        files.write_arrays(folder / "kernel.npz", **kernels, **eigenvalues, examples=indices)
+        style.save(style.spectrum(spectra), folder / "spectrum")
+    return summary
+
+
+def _describe(
+    matrix: np.ndarray, eigenvalues: np.ndarray, client_of: np.ndarray, clients: int
+) -> files.Json:
+    def stable_eta0(examples: int, largest: float) -> float | None:
+        """A step scales an eigendirection by 1 − η₀λ/|D|."""
+        return float(2 * examples / largest) if largest > 0 else None
+
+    def client_limit(members: np.ndarray) -> float | None:
+        rows = block_indices(members, len(matrix) // len(client_of))
+        block = matrix[np.ix_(rows, rows)]
+        return stable_eta0(len(members), np.linalg.eigvalsh(block).max(initial=0))
+
+    return {
+        "lambda_min": float(eigenvalues[0]),
+        "lambda_max": float(eigenvalues[-1]),
+        "full_rank": bool(eigenvalues[0] > rank_tolerance(eigenvalues)),
+        "stable_eta0": stable_eta0(len(client_of), eigenvalues[-1]),
+        "client_stable_eta0": [
+            client_limit(np.flatnonzero(client_of == i)) for i in range(clients)
+        ],
+    }
+
+
+def predict(
+    settings: Settings, output_dir: str | Path, *, kernel: str = "empirical"
+) -> pd.DataFrame:
+    """Writes and returns prediction.csv: losses of linearized FedAvg, GD and Eq. 39 by round.
+
+    `local_step_error` is the RMS distance between FedAvg's and GD's training outputs under the
+    chosen kernel, and `limit_local_step_error` under the limit kernel where there is one.
+
+    Args:
+        settings: A run of plain full-batch MSE FedAvg.
+        output_dir: A new folder, an earlier one of `predict`, or that of this run.
+        kernel: empirical, analytic or limit.
+    """
+    from analysis.reporting.figures import style
+
+    _warn_of_idle(settings)
+    experiment = _experiment(settings, output_dir)
+    folder = kernel_files.check(kernel_files.PREDICTION, experiment, output_dir)
+    table = predict_curves(experiment, kernel)
+    if not analytic.obstacle(settings, limit=True):
+        limit = table if kernel == "limit" else predict_curves(experiment, "limit")
+        table["limit_local_step_error"] = limit["local_step_error"]
+    if (
+        not np.isfinite(table.to_numpy()).all()
+        or table["centralized_train_loss"].diff().max() > 1e-9
+    ):
+        _LOG.warning(
+            "η₀ = %g is past the stable rate; `tff-wide kernel` gives it.", experiment.eta0
+        )
+    with kernel_files.writing(kernel_files.PREDICTION, experiment, folder, {"kernel": kernel}):
+        files.write_bytes(folder / "prediction.csv", table.to_csv(index=False).encode())
+        style.save(style.prediction(table), folder / "prediction")
+    return table
+
+
+def predict_curves(experiment: Experiment, kind: str) -> pd.DataFrame:
+    """One row for each round that a run with these settings would evaluate."""
+    data, settings = experiment.data, experiment.settings
+    if not experiment.obstacle_to_theory():  # that is the more basic refusal, and comes next
+        per_example = data.outputs if kind == "empirical" else 1
+        train, test = (len(x) * per_example for x in (data.x_train, data.x_test))
+        sizing.require_kernels_fit(
+            train + test // 5, train, 6, "Lower --train_per_class and --test_per_class."
+        )
+    dynamics = experiment.dynamics(kind)
+    blocks = {
+        "train": dynamics.kernel,
+        "test": experiment.initial_kernel(kind, data.x_test, data.x_train),
+    }
+    initial = {
+        "train": experiment.outputs(experiment.initial_weights, data.x_train) - data.y_train,
+        "test": experiment.outputs(experiment.initial_weights, data.x_test) - data.y_test,
+    }
+
+    def row(round_: int) -> dict[str, float]:
+        solutions = {
+            "fedavg": dynamics.fedavg(round_),
+            "centralized": dynamics.centralized(round_),
+            "flow": dynamics.flow(round_),
+        }
+        losses = {
+            f"{name}_{part}_loss": np.square(initial[part] + apply_kernel(block, a)).sum(1).mean()
+            / 2
+            for part, block in blocks.items()
+            for name, a in solutions.items()
+        }
+        apart = apply_kernel(dynamics.kernel, solutions["fedavg"] - solutions["centralized"])
+        return {"round": round_, **losses, "local_step_error": rms(apart)}
+
+    with np.errstate(over="ignore", invalid="ignore"):  # an unstable rate is a valid question
+        return pd.DataFrame(map(row, filter(settings.evaluates, range(settings.rounds + 1))))
+
+
+def _experiment(settings: Settings, output_dir: str | Path) -> Experiment:
+    """In a run's folder, the data and the network that this run began with."""
+    folder = RunFolder(fields.folder(output_dir))
+    stored = check_same_run(settings, folder)
+    if stored is None or settings.infinite:
+        return Experiment(settings)
+    backend.configure(settings.threads)
+    source, initial = read_source(settings, stored.data_hash), None
+    with contextlib.suppress(FileNotFoundError, DamagedError):
+        initial = list(files.read_arrays(folder.path / INITIAL_WEIGHTS).values())
+    return Experiment.of(load_task(settings, source), stored, initial)
+
+
+def _warn_of_idle(settings: Settings, read: tuple[str, ...] = ()) -> None:
+    for sentence in settings.idle_flags():
+        if sentence.split()[0] not in read:
+            _LOG.warning(sentence)

@@ -1,0 +1,192 @@
+"""Builds a run's model and config, at a finite or at infinite width, and trains it."""
+
+import contextlib
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from analysis import sizing
+from analysis.experiment import Experiment
+from analysis.runs import infinite_width, probes
+from analysis.settings import Settings
+from tasks.task import Task
+from tff_wide import backend, limit_model
+from tff_wide.errors import DamagedError, UserError
+from tff_wide.models.assembly import Assembled
+from tff_wide.storage import files, run_folder
+from tff_wide.storage.config import RunConfig
+from tff_wide.storage.run_folder import RunFolder
+from tff_wide.training import loop, measurements
+from tff_wide.training.trainer import Trainer
+
+_LOG = logging.getLogger(__name__)
+
+Arrays = dict[str, np.ndarray]
+
+
+@dataclasses.dataclass(frozen=True)
+class PreparedRun:
+    """A run that has been checked, and has written nothing yet.
+
+    Attributes:
+        begin: (progress) → the trainer, and the content of features.npz if the run has one.
+    """
+
+    task: Task[Settings]
+    config: RunConfig
+    begin: Callable[[bool], tuple[Trainer, Arrays]]
+    probes: Sequence[measurements.Probe] = ()
+
+    def train_into(self, folder: RunFolder, progress: bool) -> None:
+        """Trains to the end. The caller holds the folder's lock."""
+        task, (trainer, features) = self.task, self.begin(progress)
+        config = dataclasses.replace(self.config, compiled=trainer.compiled)
+        if config.limit_kernel:
+            model = f"the infinitely wide network from zero outputs, by {config.limit_kernel},"
+        else:
+            model = f"{config.parameters:,} parameters (n = {config.width})"
+        _LOG.info("Training %s on %s, %d threads.", model, backend.device(), task.settings.threads)
+        backend.make_repeatable()
+        folder.write_config(config)
+        files.write_json(folder.path / run_folder.ENCODING, task.encoding.to_json())
+        files.write_arrays(
+            folder.path / run_folder.PARTITION,
+            client_train=task.data.client_train,
+            class_counts=task.class_counts,
+        )
+        if features:
+            files.write_arrays(folder.path / run_folder.FEATURES, **features)
+        try:
+            loop.train_in_folder(
+                trainer, folder, task.client_names, probes=self.probes, progress=progress
+            )
+        except backend.tf.errors.OpError as error:
+            cause = error.message.strip().splitlines()[-2:]
+            raise UserError(f"TensorFlow stopped the run: {' '.join(cause)}") from error
+
+
+def prepare(
+    task: Task[Settings], folder: RunFolder, stored: RunConfig | None, per_operation: int
+) -> PreparedRun:
+    """The run that `task` describes or, given `stored`, that run as it began in `folder`."""
+    config = _config(task, per_operation)
+    if task.settings.runtime == "native" and not stored:
+        backend.stack.require_tff("--runtime=native")
+    if stored and stored.settings["runtime"] == "native" and not backend.stack.HAS_TFF:
+        _LOG.warning(
+            "The run began with --runtime=native, which is not installed here. It goes on with "
+            "--runtime=graph, so its last digits may differ from an uninterrupted run's."
+        )
+        task = dataclasses.replace(task, settings=task.settings.replace(runtime="graph"))
+    if stored:
+        if stored.device.partition(":")[0] != config.device.partition(":")[0]:
+            _LOG.warning(
+                "The run began on %s and goes on on %s, so its last digits will differ from an "
+                "uninterrupted run's.",
+                *(stored.device, config.device),
+            )
+        config = dataclasses.replace(
+            config,
+            settings={**config.settings, **{k: stored.settings[k] for k in ("threads", "runtime")}},
+            threads_per_operation=stored.threads_per_operation,
+            device=stored.device,
+            versions=stored.versions,
+        )
+    return (_infinite if task.settings.infinite else _finite)(task, config, folder, stored)
+
+
+def _finite(
+    task: Task[Settings], config: RunConfig, folder: RunFolder, stored: RunConfig | None
+) -> PreparedRun:
+    initial = _arrays_if_whole(folder.path / run_folder.INITIAL_WEIGHTS) if stored else {}
+    experiment = Experiment.of(task, stored, list(initial.values()) or None)
+    network = experiment.network
+    trainable = {variable.ref() for variable in network.variables.trainable}
+    config = dataclasses.replace(
+        _with_model(config, experiment.assembled),
+        width=network.width,
+        parameters=network.parameters,
+        rate=task.settings.rate(network.width),
+        trainable_arrays=[i for i, w in enumerate(network.model.weights) if w.ref() in trainable],
+        fast_convolutions=network.fast_convolutions,
+    )
+    trainer = functools.partial(
+        Trainer,
+        *(network, task.data, task.settings),
+        compiled=stored.compiled if stored else None,
+        architecture=experiment.architecture,
+    )
+    return PreparedRun(task, config, lambda _: (trainer(), {}), probes.build_probes(experiment))
+
+
+def _infinite(
+    task: Task[Settings], config: RunConfig, folder: RunFolder, stored: RunConfig | None
+) -> PreparedRun:
+    settings = task.settings
+    sizing.require_run_fits(task)
+    wide = infinite_width.Limit(task)
+
+    def begin(progress: bool) -> tuple[Trainer, Arrays]:
+        begun = _arrays_if_whole(folder.path / run_folder.FEATURES).get("rows")
+        data, rows = wide.features(infinite_width.cache_for(folder.path), begun, progress)
+        features = {"rows": rows, "landmarks": task.data.x_train[rows]}
+        if wide.stand_in:
+            stand_in = wide.stand_in.network
+            features["width"] = np.array(stand_in.width)
+            features |= {f"arr_{i}": w for i, w in enumerate(stand_in.model.get_weights())}
+        trainer = Trainer(
+            limit_model.linear_network(len(rows), data.outputs, settings.dtype),
+            data,
+            limit_model.without_vanishing_terms(settings),
+            compiled=stored.compiled if stored else None,
+            architecture="linear",
+        )
+        return trainer, features
+
+    if wide.stand_in:
+        config = _with_model(config, wide.stand_in)
+    return PreparedRun(task, dataclasses.replace(config, limit_kernel=wide.description), begin)
+
+
+def _arrays_if_whole(path: Path) -> Arrays:
+    with contextlib.suppress(FileNotFoundError, DamagedError):
+        return files.read_arrays(path)
+    return {}
+
+
+def _config(task: Task[Settings], per_operation: int) -> RunConfig:
+    """All of the config that does not depend on the model."""
+    data = task.data
+    return RunConfig(
+        settings=task.settings.resolved(),
+        width=None,
+        parameters=None,
+        example_shape=data.input_shape,
+        outputs=data.outputs,
+        train_examples=len(data.x_train),
+        test_examples=len(data.x_test),
+        class_names=task.class_names,
+        client_names=task.client_names,
+        default_clients=task.default_clients,
+        empty_clients=int((data.sizes == 0).sum()),
+        data_hash=task.data_hash,
+        test_hash=task.test_hash,
+        constant_scores=measurements.constant_scores(data, task.settings.criterion),
+        warnings=task.warnings,
+        threads_per_operation=per_operation,
+        device=backend.device(),
+        versions=backend.versions(),
+    )
+
+
+def _with_model(config: RunConfig, model: Assembled) -> RunConfig:
+    return dataclasses.replace(
+        config,
+        model_hash=model.model_hash,
+        family_hash=model.family_hash,
+        warnings=(*config.warnings, *model.warnings),
+    )

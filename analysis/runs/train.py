@@ -1,0 +1,117 @@
+"""One run, from settings to a finished run folder."""
+
+import dataclasses
+import logging
+from pathlib import Path
+
+from analysis.runs.identity import check_resumable, require_unchanged
+from analysis.settings import Settings
+from tasks.source import DEFAULT_CLIENTS, Source
+from tasks.task import load_task, read_source
+from tff_wide import machine
+from tff_wide.errors import DamagedError, DivergedError
+from tff_wide.storage import files
+from tff_wide.storage.config import RunConfig
+from tff_wide.storage.run_folder import RunFolder
+from tff_wide.storage.status import State
+
+_LOG = logging.getLogger(__name__)
+
+
+def train(settings: Settings, output_dir: str | Path, *, progress: bool = False) -> None:
+    """Trains into a run folder. Called again, it resumes the run or extends it to more rounds.
+
+    Args:
+        settings: The run.
+        output_dir: The run folder (docs/run-format.md). Damaged files in it are restored, and a
+            run that is finished and whole is left as it is.
+        progress: Whether to show a progress bar.
+
+    Raises:
+        UserError: For bad settings or data, or a folder that holds another run.
+        DivergedError: If a loss or a weight stops being finite.
+    """
+    train_from(None, settings, output_dir, progress=progress)
+
+
+def train_from(
+    source: Source | None, settings: Settings, output_dir: str | Path, *, progress: bool = False
+) -> None:
+    """`train`, on data that may have been read already."""
+    folder = RunFolder(output_dir)
+    stored = check_resumable(settings, folder)
+    for sentence in settings.idle_flags():
+        _LOG.warning(sentence)
+    if source is None and settings.reads_tfds:
+        from tff_wide import backend
+
+        backend.configure(*thread_plan(settings, stored))  # before decoding starts the threads
+    source = source or read_source(settings, stored.data_hash if stored else None)
+    require_unchanged(folder, stored, settings, data_hash=source.digest())
+    task = load_task(settings, source)
+
+    from analysis.runs.prepare import prepare  # TensorFlow takes seconds to import
+
+    threads, per_operation = _configure_threads(settings, stored)
+    task = dataclasses.replace(task, settings=task.settings.replace(threads=threads))
+    run = prepare(task, folder, stored, per_operation)
+    with files.exclusive(folder.path):
+        if not _has_work(folder, settings, run.config):
+            return
+        _set_aside_if_lost(folder)
+        if folder.is_whole():
+            run.train_into(folder.begin_extension(settings.rounds), progress)
+            folder.adopt_extension()
+        else:
+            run.train_into(folder, progress)
+
+
+def _has_work(folder: RunFolder, settings: Settings, config: RunConfig) -> bool:
+    """False for a run that is finished and whole. A folder of another run is refused."""
+    stored = check_resumable(settings, folder)
+    hashes = {"data_hash": config.data_hash, "model_hash": config.model_hash}
+    require_unchanged(folder, stored, settings, **hashes)
+    if stored is None:
+        return True
+    status = folder.outcome(settings.rounds)
+    if status.state is State.DIVERGED:
+        raise DivergedError(status.message)
+    return status.state is not State.FINISHED or stored.rounds != settings.rounds
+
+
+def thread_plan(settings: Settings, stored: RunConfig | None) -> tuple[int, int]:
+    """The threads that a run asks for, in all and for each operation.
+
+    Whole clients side by side beat splitting each operation, so an operation gets only the
+    threads that the clients leave over. Sums depend on how threads split them, so a resumed run
+    asks for what it began with.
+    """
+    if stored:
+        begun = int(str(stored.settings["threads"]))
+        threads, clients = settings.threads or begun, begun // stored.threads_per_operation
+    else:
+        threads = settings.threads or machine.cores()
+        clients = settings.clients_per_round or settings.clients or DEFAULT_CLIENTS
+    return threads, threads if settings.method.pools else max(1, threads // clients)
+
+
+def _configure_threads(settings: Settings, stored: RunConfig | None) -> tuple[int, int]:
+    from tff_wide import backend
+
+    in_force = backend.configure(*thread_plan(settings, stored))
+    if stored and in_force != (begun := (stored.settings["threads"], stored.threads_per_operation)):
+        _LOG.warning(
+            "The run began with %d threads (%d for each operation) and goes on with %d (%d), so "
+            "its last digits may differ from an uninterrupted run's.",
+            *begun,
+            *in_force,
+        )
+    return in_force
+
+
+def _set_aside_if_lost(folder: RunFolder) -> None:
+    try:
+        folder.config()
+    except DamagedError as error:
+        kept = folder.set_aside()
+        _LOG.warning("%s The run starts again, and its old files are kept in %s.", error, kept)

@@ -1,0 +1,121 @@
+"""Joins presets and a user's changes into sweeps."""
+
+import logging
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from analysis.settings import Settings
+from analysis.sweeps import grid as grids
+from analysis.sweeps.grid import Grid
+from analysis.sweeps.presets import MINI_MNIST, PRESETS
+from tff_wide.algorithms import FEDAVG, OPTION_NAMES
+from tff_wide.errors import UserError
+from tff_wide.storage.status import State
+
+_LOG = logging.getLogger(__name__)
+_ALTERNATIVES = ({"learning_rate", "eta0"}, {"local_steps", "local_epochs"})
+_NEEDED_BY_OTHERS = {"dataset", "eta0"}  # by the flags of a table, and by --width_factor=inf
+_CHOOSE_DATA = {"dataset", "classes", "train_per_class", "test_per_class", "probe_examples"}
+
+
+class Sweep(NamedTuple):
+    """The arguments of one call of `sweep`, and whether predictions follow it."""
+
+    settings: Settings
+    folder: Path
+    grid: Grid
+    seeds: int
+    predict: bool = False
+
+
+def make_sweep(values: Mapping[str, Any], folder: Path, grid: Grid, seeds: int) -> Sweep:
+    """A sweep from flags, which may include options that only some of its algorithms take."""
+    options = {
+        name: [values[name]] for name in OPTION_NAMES if name in values and "algorithm" in grid
+    }
+    shared = {name: value for name, value in values.items() if name not in {*options, *grid}}
+    for name in _NEEDED_BY_OTHERS & grid.keys():
+        shared[name] = grid[name][0]
+    sweep = Sweep(Settings(**shared), folder, {**options, **grid}, seeds)
+    grids.expand(sweep.settings, sweep.grid, seeds)  # checks every cell
+    return sweep
+
+
+def preset_sweeps(
+    experiment: str,
+    preset: str,
+    root: Path,
+    changes: Mapping[str, Any],
+    grid: Grid,
+    seeds: int | None,
+) -> list[Sweep]:
+    """The sweeps of a preset. `changes` and `grid` replace its values; a `model` picks its part."""
+    parts = PRESETS[experiment][preset]
+    in_subfolders = len(parts) > 1
+    if "model" in changes and "fnn" in parts:
+        name = changes["model"] if changes["model"] in parts else "fnn"
+        parts = {name: parts[name]}
+    sweeps = []
+    for name, part in parts.items():
+        values = _without(part.settings, {*changes, *grid})
+        axes = _without(part.grid, set(changes))
+        count = 1 if seeds is None and "seed" in grid else part.seeds if seeds is None else seeds
+        sweep = make_sweep(
+            values | dict(changes), root / name if in_subfolders else root, axes | dict(grid), count
+        )
+        sweeps.append(sweep._replace(predict=part.predict))
+        if part.limit and not {"width_factor", "learning_rate", "model"} & _given(changes, grid):
+            sweeps += _at_the_limit(sweep)
+    return sweeps
+
+
+def _given(changes: Mapping[str, Any], grid: Grid) -> set[str]:
+    """The settings that the user has changed. --model=fnn only picks a part."""
+    return {name for name, value in changes.items() if (name, value) != ("model", "fnn")} | {*grid}
+
+
+def _at_the_limit(sweep: Sweep) -> list[Sweep]:
+    """The same sweep at infinite width, if its settings have that limit once clipping is off."""
+    grid = {**sweep.grid, "width_factor": [math.inf], "clip_norm": [None], "weight_decay": [0]}
+    try:
+        cells = grids.expand(sweep.settings, grid, sweep.seeds)
+    except UserError as error:
+        _LOG.info("Infinite width is left out. %s", error)
+        return []
+    _LOG.info("Infinite width is trained without clipping, which has no such limit.")
+    return [] if any(cell.probes for cell in cells.values()) else [sweep._replace(grid=grid)]
+
+
+def theory_settings(changes: Mapping[str, Any]) -> Settings:
+    """Settings for `kernel` and `predict`. All the embedded digits would not fit in a kernel."""
+    if _CHOOSE_DATA & changes.keys():
+        return Settings(**changes)
+    preset = _without(MINI_MNIST | {"width_factor": 64}, set(changes))
+    _LOG.info("Using the setting of Fig. 3: %s", " ".join(f"--{k}={v}" for k, v in preset.items()))
+    return Settings(**preset, **changes)
+
+
+def _without(preset: Mapping[str, Any], given: set[str]) -> dict[str, Any]:
+    """The values of a preset that the user has not replaced. Either of a pair replaces both."""
+    replaced = given.union(*(pair for pair in _ALTERNATIVES if pair & given))
+    return {name: value for name, value in preset.items() if name not in replaced}
+
+
+def add_predictions(sweep: Sweep, states: Mapping[str, str]) -> None:
+    """Stores the kernel's curves in each finished FedAvg run that the theory covers."""
+    from analysis.runs import kernel_files, predict
+    from analysis.sweeps import folders
+    from analysis.workers.pool import open_pool
+
+    with open_pool(1, None) as pool:
+        cells = folders.cells_in(sweep.folder, sweep.settings, sweep.grid, sweep.seeds, pool)
+    for name, cell in cells.items():
+        folder = sweep.folder / name
+        covered = cell.method is FEDAVG and not cell.infinite and states[name] == State.FINISHED
+        if covered and not kernel_files.has_prediction(folder):
+            try:
+                predict.predict(cell, folder)
+            except UserError as error:
+                _LOG.warning("%s has no prediction. %s", name, error)

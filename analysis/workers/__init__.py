@@ -1,0 +1,1 @@
+"""Running cells somewhere: in local processes, or on a Dask cluster."""

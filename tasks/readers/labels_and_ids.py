@@ -1,0 +1,70 @@
+"""Reads the two columns of a table that are not inputs: the labels and the client ids."""
+
+import numpy as np
+import pandas as pd
+
+from tasks.readers import input_columns, numerals
+from tasks.readers.cells import Table, distinct
+from tasks.schema import Column
+from tasks.source import Label, number
+
+_MOST_CLASSES = 100_000
+
+
+def read_labels(table: Table, column: Column, decimal: str, task: str) -> np.ndarray:
+    """Numbers where all cells are numbers, and otherwise text. `task` is that of `--task`."""
+    values, missing = input_columns.numbers(table, column, decimal)
+    remedy = "Fill in each label or delete its row"
+    if column.markers:
+        remedy += ", or hold a marker to its column, as --missing_values=COLUMN:VALUE"
+    table.flag(column.name, missing, "is a missing value", remedy)
+    table.flag(column.name, np.isinf(values), "is not finite", "Mend it")
+    words = np.isnan(values) & ~missing
+    if not words.any():
+        return values
+    if task == "regression" or (task == "auto" and words.sum() < np.isfinite(values).sum()):
+        remedy = "If it is a class, give --task=classification"
+        table.flag(column.name, words, "is text among numbers", remedy)
+    return as_text(table, column.name)
+
+
+def as_text(table: Table, name: str) -> np.ndarray:
+    codes, texts = distinct(table.columns[name])
+    return np.array(texts)[codes]
+
+
+def read_clients(table: Table, name: str) -> tuple[np.ndarray, list[str]]:
+    """Ids, and warnings. They stay text: 01 is not 1, and a long id overflows a float's digits."""
+    codes, texts = distinct(table.cells(name))
+    ids = pd.Series(texts)
+    table.flag(name, (ids == "").to_numpy()[codes], "is a missing value", "Each row needs a client")
+    respelled = ids.str.casefold().duplicated().to_numpy()[codes]
+    table.flag(name, respelled, "is also written in other letter case", "Spell each client one way")
+    warnings = [
+        f"{text!r} in the column {name!r} (--client_column) is read as a client's name. If it "
+        "marks rows whose client is unknown, delete them."
+        for text in texts
+        if numerals.is_missing(text)
+    ]
+    return np.array(texts)[codes], warnings
+
+
+def own_labels(table: Table, name: str, y: np.ndarray) -> dict[str, Label]:
+    """Each class as the user knows it: as the DataFrame holds it, or as pandas would read it."""
+    if len(pd.unique(y)) > _MOST_CLASSES:
+        return {}
+    numbers, names = number(y)
+    first_rows = np.unique(numbers, return_index=True)[1]
+    if table.frame is not None:
+        values = table.frame.loc[:, [name]].iloc[first_rows, 0].tolist()
+        values = [value.item() if isinstance(value, np.generic) else value for value in values]
+    elif y.dtype.kind != "U":
+        whole = (y == np.round(y)).all()
+        values = [int(value) if whole else value for value in y[first_rows].tolist()]
+    elif sorted(text.lower() for text in names) == ["false", "true"]:
+        values = [text.lower() == "true" for text in names]
+    else:
+        values = list(names)
+    return {
+        n: v if isinstance(v, int | float | str) else n for n, v in zip(names, values, strict=True)
+    }

@@ -1,0 +1,198 @@
+"""Local workers: what they keep, when they are replaced, and that none is left behind."""
+
+import os
+import pickle
+import subprocess
+import sys
+import threading
+import time
+
+import numpy as np
+import pandas as pd
+import psutil
+import pytest
+
+from analysis import Settings, UserError
+from analysis.sweeps.sweep import run_cells
+from analysis.workers import jobs, local
+from analysis.workers.pool import open_pool
+from analysis.workers.process import Crowded, Job, Share, Stopped, Worker
+from tests.helpers import all_gone, snapshot, wait_until
+from tff_wide import machine
+from tff_wide.fields import InMemory
+from tff_wide.storage.run_folder import RunFolder
+
+ONE_THREAD = Settings(threads=1)
+SOURCE = np.arange(3)
+
+
+def ask(pool, work, folder, settings=ONE_THREAD):
+    ((_, result),) = pool.run({"job": jobs.pack(work, SOURCE, settings, folder)})
+    return result
+
+
+def pid(source, settings, folder):
+    return os.getpid()
+
+
+def test_a_worker_lives_across_calls_and_keeps_its_data(pool, tmp_path):
+    fetched = []
+
+    def work(source, settings, folder):
+        print("Printing and reading disturb nothing.", sys.stdin.read())
+        return os.getpid(), source.sum()
+
+    job = jobs.pack(work, SOURCE, ONE_THREAD, tmp_path)
+    job = job._replace(source=-1, fetch=lambda: fetched.append(1) or pickle.dumps(SOURCE))
+    first, second = (dict(pool.run({"job": job}))["job"] for _ in range(2))
+    assert first == second and first[1] == 3 and first[0] != os.getpid() and len(fetched) == 1
+
+
+def test_a_function_beside_the_script_is_found_and_shadows_nothing(pool, tmp_path, monkeypatch):
+    (tmp_path / "beside_the_script.py").write_text(
+        "from tff_wide.backend import tf\n"
+        "def build(k, shape, outputs):\n"
+        "    return tf.keras.Sequential([tf.keras.layers.Dense(n) for n in (k, outputs)])\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    from beside_the_script import build
+
+    table = pd.DataFrame({"x": np.arange(40.0), "kind": ["low"] * 20 + ["high"] * 20})
+    settings = Settings(dataset=table, label_column="kind", clients=2, rounds=1, threads=1)
+    cells = {
+        "module": settings.replace(model=build),
+        "closure": settings.replace(model=lambda k, shape, outputs: build(2 * k, shape, outputs)),
+    }
+    assert set(run_cells(cells, tmp_path / "sweep", pool).values()) == {"finished"}
+    assert [RunFolder(tmp_path / "sweep" / name).config().width for name in cells] == [4, 8]
+    assert all("Training" in (tmp_path / "sweep" / name / "log.txt").read_text() for name in cells)
+    assert not any(b"cloudpickle" in content for content in snapshot(tmp_path / "sweep").values())
+
+
+def test_what_cannot_be_pickled_is_left_behind_or_refused(tmp_path):
+    lock = threading.Lock()
+    job = jobs.pack(pid, SOURCE, Settings(dataset=InMemory.of(lock)), tmp_path)
+    assert str(pickle.loads(job.request.work)[1].dataset) == "<lock>"
+    with pytest.raises(UserError, match="--model=<lambda> cannot be sent"):
+        jobs.pack(pid, SOURCE, Settings(model=lambda *_: lock), tmp_path)
+
+
+def test_a_cell_gets_its_threads_and_a_grown_worker_is_replaced(pool, tmp_path):
+    def threads(source, settings, folder):
+        from tff_wide import backend
+
+        return backend.configure(None), os.getpid()
+
+    def grow(source, settings, folder):
+        sys.kept = np.ones(130_000_000)
+        return os.getpid()
+
+    (one, first), (three, other) = (
+        ask(pool, threads, tmp_path, Settings(threads=count)) for count in (1, 3)
+    )
+    assert (one, three) == ((1, 1), (3, 1))
+    assert ask(pool, pid, tmp_path) == first != other
+    assert ask(pool, grow, tmp_path, Settings(threads=3)) == other
+    assert not psutil.pid_exists(other)
+
+
+def test_a_deadline_leaves_cells_resumable_and_not_crashed(pool, blobs, tmp_path, monkeypatch):
+    endless = Settings(dataset=blobs, rounds=10**7, checkpoint_every=1, threads=1)
+    cells, folder = {"first": endless, "second": endless.replace(seed=1)}, tmp_path / "first"
+    worker = psutil.Process(ask(pool, pid, tmp_path))
+
+    class Clock:
+        @staticmethod
+        def monotonic():
+            return RunFolder(folder).status().round
+
+    monkeypatch.setattr(local, "time", Clock)
+    assert run_cells(cells, tmp_path, pool, deadline=2) == {"first": "running", "second": "pending"}
+    assert not worker.is_running() and not list(tmp_path.rglob("error.txt"))
+    assert RunFolder(folder).load().round >= 2
+
+
+def test_a_closed_pipe_ends_a_busy_worker_beside_a_users_tasks_py(tmp_path, monkeypatch):
+    """The parent lives on, so this is the way out on platforms with no death signal."""
+    for name in ("tasks.py", "analysis.py"):
+        (tmp_path / name).write_text("raise SystemExit('shadowed')")
+    monkeypatch.chdir(tmp_path)
+
+    def hang(source, settings, folder):
+        (folder / "begun").touch()
+        time.sleep(600)
+
+    def close_once_begun():
+        if (tmp_path / "begun").exists():
+            worker._process.stdin.close()
+        return True
+
+    worker = Worker(1, {})
+    result = worker.run(jobs.pack(hang, SOURCE, ONE_THREAD, tmp_path), Share(1), close_once_begun)
+    assert (tmp_path / "begun").exists() and result.reason == "Its process ended with status 0."
+
+
+@pytest.mark.parametrize("death_signal", [True, False])
+def test_no_worker_outlives_a_killed_parent(death_signal, tmp_path):
+    if not death_signal:
+        (tmp_path / "sitecustomize.py").write_text(
+            "from tff_wide import machine\nmachine.die_with_parent = lambda parent: None\n"
+        )
+    script = (
+        "from analysis.workers.pool import open_pool\n"
+        "with open_pool(1, None) as pool:\n    pool.start(1)\n    input()"
+    )
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    with subprocess.Popen(
+        [sys.executable, "-c", script], stdin=subprocess.PIPE, env=environment
+    ) as parent:
+        (worker,) = wait_until(psutil.Process(parent.pid).children)
+        wait_until(lambda: os.readlink(f"/proc/{worker.pid}/fd/0") == os.devnull)
+        parent.kill()
+        assert all_gone([worker])
+
+
+class FakeSlot:
+    """Answers at once. A job's `source` is how many like it fit in memory together."""
+
+    def __init__(self, environment):
+        self.environment, self.ran = environment, []
+
+    def run(self, job, share, wanted):
+        if share.workers > job.source:
+            return Crowded(job.source)
+        self.ran.append(job.kind)
+        time.sleep(0.02)
+        return share.workers if wanted() else Stopped()
+
+    def close(self):
+        pass
+
+
+@pytest.fixture
+def faked(monkeypatch):
+    monkeypatch.setattr(local, "Slot", FakeSlot)
+
+
+def test_cells_start_in_order_or_stay_with_the_worker_of_their_kind(faked):
+    todo = {f"{kind}{i}": Job(None, 9, None, kind) for i in range(3) for kind in "ab"}
+    with open_pool(1, None) as pool:
+        assert [name for name, _ in pool.run(todo)] == list(todo)
+    with open_pool(1, None) as pool:
+        assert "".join(name[0] for name, _ in pool.run(todo, in_order=False)) == "aaabbb"
+    with open_pool(2, None) as pool:
+        list(pool.run(dict(sorted(todo.items())), in_order=False))
+        assert [slot.ran[0] for slot in pool._slots] == ["a", "b"]
+
+
+def test_cells_too_large_to_share_the_memory_run_with_fewer_beside_them(faked):
+    todo = {"huge": Job(None, 1, None), "large": Job(None, 2, None), "small": Job(None, 9, None)}
+    with open_pool(4, None) as pool:
+        assert list(pool.run(todo)) == [("small", 4), ("large", 2), ("huge", 1)]
+
+
+def test_each_worker_sees_one_gpu(faked, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,1")
+    monkeypatch.setattr(machine, "_installed_gpus", tuple)
+    with open_pool(3, None) as pool:
+        assert [slot.environment["CUDA_VISIBLE_DEVICES"] for slot in pool._slots] == ["3", "1", "3"]

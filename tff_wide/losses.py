@@ -1,0 +1,85 @@
+"""The losses. Each is one record in `LOSSES`, and nothing else knows its name.
+
+Outputs and targets have the shape [examples, outputs]. A record's functions use only arithmetic
+operators and their `nn`, which is `tf.nn` in a round and `NUMPY` elsewhere.
+"""
+
+import dataclasses
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+
+def _log_softmax(outputs: np.ndarray) -> np.ndarray:
+    shifted = outputs - outputs.max(axis=1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+
+
+NUMPY = types.SimpleNamespace(log_softmax=_log_softmax)
+
+
+def _cut_and_scaled(outputs: np.ndarray) -> np.ndarray:
+    both = np.hstack([1 - outputs, outputs]) if outputs.shape[1] == 1 else outputs
+    shares = np.maximum(both, np.finfo(float).tiny)
+    return shares / shares.sum(axis=1, keepdims=True)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Loss:
+    """A loss, and what a model's outputs mean under it.
+
+    Attributes:
+        name: The value of `--loss`.
+        tasks: The tasks that it can train. A task's default is the first loss that has it.
+        terms: (nn, outputs, targets) → terms whose sum over the outputs is an example's loss.
+        residual: (nn, outputs, targets) → that loss's derivative by the outputs.
+        ranks: outputs → [examples, classes], higher where a class is more likely.
+        probabilities: outputs → [examples, classes].
+        constant: The targets' mean → the best outputs that ignore the inputs.
+        logits: The outputs are logits, one for each class. If not, two classes share one output.
+        quadratic: The residual is linear in the outputs, as the paper's theory needs.
+    """
+
+    name: str
+    tasks: tuple[str, ...]
+    terms: Callable[[Any, Any, Any], Any]
+    residual: Callable[[Any, Any, Any], Any]
+    ranks: Callable[[np.ndarray], np.ndarray]
+    probabilities: Callable[[np.ndarray], np.ndarray]
+    constant: Callable[[np.ndarray], np.ndarray]
+    logits: bool = False
+    quadratic: bool = False
+
+    def columns(self, classes: int) -> np.ndarray:
+        """The class for which each output stands."""
+        return np.array([1]) if classes == 2 and not self.logits else np.arange(classes)
+
+
+CROSS_ENTROPY = Loss(
+    name="cross_entropy",
+    tasks=("classification",),
+    terms=lambda nn, outputs, targets: -targets * nn.log_softmax(outputs),
+    residual=lambda nn, outputs, targets: nn.softmax(outputs) - targets,
+    ranks=_log_softmax,
+    probabilities=lambda outputs: np.exp(_log_softmax(outputs)),
+    constant=lambda mean: np.log(np.maximum(mean, np.finfo(float).tiny)),
+    logits=True,
+)
+MSE = Loss(  # ½‖f − y‖² of Eq. 2, whose residual is the g of Eq. 7
+    name="mse",
+    tasks=("classification", "regression"),
+    terms=lambda nn, outputs, targets: (outputs - targets) * (outputs - targets) / 2,
+    residual=lambda nn, outputs, targets: outputs - targets,
+    ranks=lambda outputs: np.hstack([-outputs, outputs]) if outputs.shape[1] == 1 else outputs,
+    probabilities=_cut_and_scaled,
+    constant=lambda mean: mean,
+    quadratic=True,
+)
+LOSSES = {loss.name: loss for loss in (CROSS_ENTROPY, MSE)}
+
+
+def default_for(task: str) -> Loss:
+    """A task's loss. One that is still open gets that of classes."""
+    return next((loss for loss in LOSSES.values() if task in loss.tasks), CROSS_ENTROPY)
