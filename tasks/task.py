@@ -38,6 +38,7 @@ class Task(Generic[_S]):
     encoding: Encoding
     summary: str
     warnings: tuple[str, ...]  # what may make this data's scores mislead
+    held_out: str = ""  # a sentence on what the test rows are, and so on what a score means
 
 
 def load_task(settings: _S, source: Source | None = None) -> Task[_S]:

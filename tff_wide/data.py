@@ -26,6 +26,14 @@ class FederatedData:
     client_test: np.ndarray | None = None  # the client of each test example
     x_validation: np.ndarray | None = None
     y_validation: np.ndarray | None = None
+    client_validation: np.ndarray | None = None
+    # Each held-out example's number in the data as it was read.
+    rows_test: np.ndarray | None = None
+    rows_validation: np.ndarray | None = None
+    # Held-out examples with one number here are not independent: a group, or a stretch of time.
+    blocks_test: np.ndarray | None = None
+    blocks_validation: np.ndarray | None = None
+    class_weights: np.ndarray | None = None  # [classes]: the factor on a training example's loss
 
     @functools.cached_property
     def test_owners(self) -> np.ndarray:
