@@ -89,6 +89,8 @@ class Settings(TaskSettings):
             skipped.add("runtime")
         if _test_seed(ours) == _test_seed(theirs):
             skipped.add("test_seed")
+        if self.fold_count == (theirs["folds"] or 1):
+            skipped.add("folds")
         return {
             name: (value, theirs[name])
             for name, value in ours.items()
@@ -120,6 +122,10 @@ def effective(config: RunConfig) -> dict[str, Stored]:
         values = run.replace(**{name: getattr(Settings, name) for name in run.ignored()}).resolved()
     except UserError:  # from a release that allowed more
         values = {name: config.settings.get(name, _DEFAULTS[name]) for name in NAMES}
+    if values["folds"] in (None, 1):
+        values["folds"] = None
+    else:
+        values["test_seed"] = _test_seed(values)
     left_out = {*READER_SETTINGS, "threads", "checkpoint_every"}
     values = {name: value for name, value in values.items() if name not in left_out}
     return values | {"dataset": config.data_hash, "model": config.family_hash or place_of(model)}
@@ -147,7 +153,8 @@ def describe(changes: Mapping[str, tuple[Stored, Stored]]) -> list[str]:
 
 
 def _test_seed(values: Mapping[str, Stored]) -> Stored:
-    return values["seed"] if values["test_seed"] is None else values["test_seed"]
+    usual = values["seed"] if values["folds"] in (None, 1) else 0
+    return usual if values["test_seed"] is None else values["test_seed"]
 
 
 def _shown(value: Stored) -> str:

@@ -5,49 +5,99 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tasks import partitions
+from tasks import held_out, partitions
 from tasks.settings import TaskSettings
 from tasks.source import Numbered, Source, number
+from tasks.splitters import commonest, renumbered
 from tff_wide import streams
 from tff_wide.errors import UserError
 
 _LOG = logging.getLogger(__name__)
-NO_CLIENT = -1  # of a test row whose id no training row has
+NO_CLIENT = -1  # of a held-out row whose id no training row has
 
 
 class Split(NamedTuple):
-    """Rows as indices into the source, and the client of each training row."""
+    """Rows as indices into the source, and the client of each."""
 
     train: np.ndarray
     validation: np.ndarray
+    test: np.ndarray
     client_train: np.ndarray
+    client_validation: np.ndarray
+    client_test: np.ndarray
     names: tuple[str, ...]
+    counts: np.ndarray  # [clients, strata], of the training rows
 
 
-def split(rows: np.ndarray, groups: np.ndarray, source: Source, settings: TaskSettings) -> Split:
-    """Splits rows among clients, holds validation rows out of each, and shuffles if asked.
+def split(
+    rows: np.ndarray,
+    test: np.ndarray,
+    strata: np.ndarray,
+    stratum_count: int,
+    source: Source,
+    settings: TaskSettings,
+) -> Split:
+    """Splits rows among clients, holds validation rows out, and shuffles if asked.
 
     Args:
-        rows: [examples], the indices of the rows that are not for testing.
-        groups: [examples], their classes, or their bins under regression.
-        source: The data, for its client ids.
+        rows: The indices of the rows that are not for testing.
+        test: Those of the test rows.
+        strata: For each row of the source, its class or, under regression, its bin.
+        stratum_count: How many of those there are.
+        source: The data, for its ids.
         settings: Those of the split.
     """
     if settings.partition == "natural":
         clients, names = _natural(rows, source, settings)
     else:
-        clients, names = _synthetic(groups, source, settings)
-    held = _validation(clients, groups, settings)
-    clients = clients[~held]
+        clients, names = _drawn(rows, strata, source, settings)
+    held = held_out.validation(rows, strata[rows], clients, source, settings)
+    train, validation, owners = rows[~held], rows[held], clients[~held]
     if settings.shuffle_clients:
-        clients = streams.generator(settings.seed, streams.Stream.SHUFFLE).permutation(clients)
-    return Split(rows[~held], rows[held], clients, names)
+        owners = streams.generator(settings.seed, streams.Stream.SHUFFLE).permutation(owners)
+    counts = np.zeros((len(names), stratum_count), np.int64)
+    np.add.at(counts, (owners, strata[train]), 1)
+
+    def settled(part: np.ndarray, own: np.ndarray | None, *position: int) -> np.ndarray:
+        """A control deals single rows to the clients; other splits deal groups that have none."""
+        if settings.shuffle_clients:
+            dealt = by_shares(strata[part], counts, settings.seed, *position)
+        elif own is None:
+            groups = _groups(part, source)
+            dealt = by_shares(commonest(strata[part], groups), counts, settings.seed)[groups]
+        else:
+            dealt = own
+        if own is None or (source.groups is source.times is None and settings.fold_count == 1):
+            return dealt
+        return np.where(counts.any(axis=1)[own] & (own != NO_CLIENT), dealt, NO_CLIENT)
+
+    client_test = settled(test, _by_ids(test, source) if settings.partition == "natural" else None)
+    client_validation = settled(validation, clients[held], 1)
+    return Split(train, validation, test, owners, client_validation, client_test, names, counts)
 
 
-def by_ids(test: np.ndarray, source: Source, settings: TaskSettings) -> np.ndarray | None:
-    """The clients of the rows `test`, if the split is the data's own and they have its ids."""
-    if settings.partition != "natural" or settings.shuffle_clients or source.clients is None:
-        return None
+def by_shares(strata: np.ndarray, counts: np.ndarray, seed: int, *position: int) -> np.ndarray:
+    """Deals held-out rows so that a client has the share of each class that it has in training.
+
+    Args:
+        strata: [examples], their classes or bins.
+        counts: [clients, classes], the training examples.
+        seed: The run's.
+        position: In the random stream; none for test rows.
+    """
+    rng = streams.generator(seed, streams.Stream.TEST_CLIENTS, *position)
+    clients = np.empty(len(strata), np.int64)
+    for stratum in np.unique(strata):
+        members = rng.permutation(np.flatnonzero(strata == stratum))
+        ends = np.cumsum(counts[:, stratum] if counts[:, stratum].any() else counts.sum(axis=1))
+        # Even steps from a random start, so that each count is its share, rounded up or down.
+        places = (np.arange(len(members)) * ends[-1] + rng.integers(ends[-1])) // len(members)
+        clients[members] = np.searchsorted(ends, places, "right")
+    return clients
+
+
+def _by_ids(test: np.ndarray, source: Source) -> np.ndarray | None:
+    assert source.clients is not None
     if source.x_test is None:
         return source.clients.numbers[test]
     if source.client_test is None:
@@ -57,23 +107,11 @@ def by_ids(test: np.ndarray, source: Source, settings: TaskSettings) -> np.ndarr
     return np.array([known.get(name, NO_CLIENT) for name in names])[numbers]
 
 
-def by_shares(groups: np.ndarray, counts: np.ndarray, seed: int) -> np.ndarray:
-    """Deals test rows so that a client has the share of each class that it has in training.
-
-    Args:
-        groups: [test examples], their classes or bins.
-        counts: [clients, classes], the training examples.
-        seed: The run's.
-    """
-    rng = streams.generator(seed, streams.Stream.TEST_CLIENTS)
-    clients = np.empty(len(groups), np.int64)
-    for group in np.unique(groups):
-        members = rng.permutation(np.flatnonzero(groups == group))
-        ends = np.cumsum(counts[:, group] if counts[:, group].any() else counts.sum(axis=1))
-        # Even steps from a random start, so that each count is its share, rounded up or down.
-        places = (np.arange(len(members)) * ends[-1] + rng.integers(ends[-1])) // len(members)
-        clients[members] = np.searchsorted(ends, places, "right")
-    return clients
+def _groups(rows: np.ndarray, source: Source) -> np.ndarray:
+    """The rows' groups, numbered from 0. A row that has none is a group of its own."""
+    if source.groups is None or rows.max() >= len(source.groups):
+        return np.arange(len(rows))
+    return renumbered(source.groups[rows])
 
 
 def _natural(rows: np.ndarray, source: Source, settings: TaskSettings) -> Numbered:
@@ -91,38 +129,29 @@ def _natural(rows: np.ndarray, source: Source, settings: TaskSettings) -> Number
     return Numbered(source.clients.numbers[rows], source.clients.names)
 
 
-def _synthetic(groups: np.ndarray, source: Source, settings: TaskSettings) -> Numbered:
+def _drawn(
+    rows: np.ndarray, strata: np.ndarray, source: Source, settings: TaskSettings
+) -> Numbered:
+    """Deals whole groups, each as the class that most of its rows have."""
     clients, each = settings.clients or source.default_clients, settings.classes_per_client
-    if clients > len(groups):
-        raise UserError(f"--clients={clients} is more than the {len(groups)} training examples.")
-    if settings.partition == "shards" and clients * each > len(groups):
+    groups = _groups(rows, source)
+    labels = commonest(strata[rows], groups)
+    dealt = f"{len(labels)} training {'examples' if source.groups is None else 'groups'}"
+    if source.groups is not None and settings.clients is None and clients > len(labels):
         raise UserError(
-            f"--classes_per_client={each} and {clients} clients make more shards than the "
-            f"{len(groups)} training examples."
+            f"--partition={settings.partition} deals whole groups to {clients} clients, but there "
+            f"are {dealt}. Give fewer --clients, or --partition=natural for the data's own."
+        )
+    if clients > len(labels):
+        raise UserError(f"--clients={clients} is more than the {dealt}.")
+    if settings.partition == "shards" and clients * each > len(labels):
+        raise UserError(
+            f"--classes_per_client={each} and {clients} clients make more shards than the {dealt}."
         )
     if source.clients is not None:
         _LOG.info(
             "The split is %s. --partition=natural uses the data's own ids.", settings.partition
         )
     rng = streams.generator(settings.seed, streams.Stream.SPLIT)
-    numbers = partitions.partition(settings.partition, groups, clients, settings.alpha, rng, each)
-    return Numbered(numbers, tuple(map(str, range(clients))))
-
-
-def _validation(clients: np.ndarray, groups: np.ndarray, settings: TaskSettings) -> np.ndarray:
-    """A mask of each client's share of rows, spread evenly over its classes. One row stays."""
-    held = np.zeros(len(clients), bool)
-    if not settings.validation_fraction:
-        return held
-    rng = streams.generator(settings.seed, streams.Stream.VALIDATION)
-    order = np.lexsort((rng.permutation(len(clients)), groups, clients))
-    for members in np.split(order, np.cumsum(np.bincount(clients))[:-1]):
-        size = len(members)
-        if (count := min(int(settings.validation_fraction * size + 0.5), size - 1)) > 0:
-            held[members[(np.arange(count) * size + rng.integers(size)) // count]] = True
-    if not held.any():
-        raise UserError(
-            f"--validation_fraction={settings.validation_fraction} holds out no row, as the "
-            f"largest client has {np.bincount(clients).max()}. Raise it, or lower --clients."
-        )
-    return held
+    numbers = partitions.partition(settings.partition, labels, clients, settings.alpha, rng, each)
+    return Numbered(numbers[groups], tuple(map(str, range(clients))))

@@ -8,14 +8,18 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pandas as pd
 
+from tasks import repeating_ids
+from tasks.readers import dates
 from tasks.schema import Column
+from tasks.settings import TaskSettings
 from tasks.source import Source
-from tasks.wording import counted, listed
+from tasks.subsets import Chosen
+from tasks.wording import counted, listed, percent
 
 _SAMPLE_ROWS = 20_000
 _FEW = 20  # different values: a column with no more of them is no measurement and no id
 _SENTINELS = {-9, -99, -999, -9999, -99999, 99, 999, 9999, 99999, 999999, -999.25, -99.9, -200}
-_ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|idx|index|uid|key)|row.?(no|nr|num.*)?)|.*[a-z]I[dD]")
+MAJORITY_SHARE = 0.85
 _REPEATED_SHARE = 0.02
 
 
@@ -29,27 +33,81 @@ def of_data(source: Source, task: str, class_names: Sequence[str]) -> tuple[str,
     return source.findings[task]
 
 
-def repeated_rows(source: Source, train: np.ndarray, test: np.ndarray) -> Iterator[str]:
+def has_rare_label(labels: np.ndarray) -> bool:
+    """Whether one of the numbered classes has over 85% of the rows."""
+    return bool(np.bincount(labels).max() > MAJORITY_SHARE * len(labels))
+
+
+def of_labels(y: np.ndarray, classes: Sequence[str], settings: TaskSettings) -> Iterator[str]:
+    """One class with nearly all rows, or targets far from a network's first outputs."""
+    if classes and has_rare_label(y):
+        counts = np.bincount(y)
+        name = classes[int(counts.argmax())]
+        weigh = "" if settings.class_weight else ", and consider --class_weight=balanced"
+        yield (
+            f"The class {name!r} has {percent(counts.max() / len(y))} of the "
+            "rows, so always guessing it has that accuracy. Judge by --metric=auc, "
+            f"average_precision or balanced_accuracy{weigh}."
+        )
+    if not classes and not settings.standardize_targets:
+        for mean, spread in zip(y.mean(axis=0), y.std(axis=0), strict=True):
+            if np.hypot(mean, spread) > 100 or 0 < spread < max(0.01, abs(mean) / 50):
+                yield (
+                    f"The targets have the mean {mean:.3g} and the deviation {spread:.3g}, while a "
+                    "network's outputs start near 0 and 1, so training may diverge or stall. Give "
+                    "--standardize_targets."
+                )
+                return
+
+
+def of_test_rows(
+    source: Source, chosen: Chosen, y: np.ndarray, classes: Sequence[str]
+) -> Iterator[str]:
+    """What the held-out rows cannot show. All folds are judged together, so each says the same."""
+    yield from _repeated_rows(source, chosen)
+    if source.groups is not None and source.x_test is not None:
+        yield from _given_groups(source.groups, len(source.x_train))
+    if not classes:
+        return
+    if untested := [repr(classes[i]) for i in np.setdiff1d(range(len(classes)), y[chosen.tested])]:
+        yield (
+            f"No test row has the class {listed(untested)}, so no score says how it is predicted. "
+            "Leave it out with --classes, or give a --test_dataset that has it."
+        )
+    unseen = np.unique(np.concatenate([np.setdiff1d(y[b], y[a]) for a, b in chosen.folds]))
+    if untrained := [repr(classes[i]) for i in unseen]:
+        yield (
+            f"All rows of the class {listed(untrained)} are held out together, so the model that "
+            "is tested on it has never seen it. Leave it out with --classes."
+        )
+
+
+def _repeated_rows(source: Source, chosen: Chosen) -> Iterator[str]:
     """Test rows that equal a training row, more often than a few coarse inputs make likely."""
-    repeats = np.isin(source.fingerprints[test], source.fingerprints[train]).sum()
-    if repeats <= max(2, _REPEATED_SHARE * len(test)):
+    prints, tested, train = source.fingerprints, len(chosen.tested), chosen.folds[0][0]
+    repeats = sum(np.isin(prints[test], prints[others]).sum() for others, test in chosen.folds)
+    if repeats <= max(2, _REPEATED_SHARE * tested):
         return
     chance = _chance_of_repeats(source.x_train[train[:_SAMPLE_ROWS]], len(train))
-    if repeats / len(test) > 2 * chance:
+    if repeats / tested > 2 * chance:
         yield (
-            f"{repeats:,} of the {len(test):,} test rows repeat a training row, so test scores "
+            f"{repeats:,} of the {tested:,} test rows repeat a training row, so test scores "
             "reward remembering. Remove the repeats, or give separate rows as --test_dataset "
             "(x_test, for arrays)."
         )
 
 
-def untested_classes(test_labels: np.ndarray, names: Sequence[str]) -> Iterator[str]:
-    """Classes, of the numbered `names`, that the numbers `test_labels` lack."""
-    counts = np.bincount(test_labels, minlength=len(names))
-    if untested := [repr(name) for name, count in zip(names, counts, strict=True) if not count]:
+def _given_groups(groups: np.ndarray, train_rows: int) -> Iterator[str]:
+    train, test = groups[:train_rows], groups[train_rows:]
+    if not len(test):
         yield (
-            f"No test row has the class {listed(untested)}, so no score says how it is predicted. "
-            "Leave it out with --classes, or give a --test_dataset that has it."
+            "The test set names no groups, so intervals take its rows as independent and may be "
+            "too narrow. Give it the column of --group_column (group_test, for arrays)."
+        )
+    elif shared := np.isin(test, train).sum():
+        yield (
+            f"{shared:,} of the {len(test):,} test rows are of groups that training rows have too, "
+            "so a score is not for new groups. Give all rows as one set to hold whole groups out."
         )
 
 
@@ -80,10 +138,27 @@ def _of_columns(source: Source, classification: bool) -> Iterator[str]:
                 f"The column {name} alone gives the label away. Unless it is known before the "
                 f"label is, leave it out {remedy}."
             )
-        elif column and column.levels is not None:
+        elif column is None or column.date_order:
+            continue
+        elif column.levels and dates.look_like_dates(column.levels):
+            yield (
+                f"The column {column.name!r} holds dates, such as {column.levels[0]!r}, and is "
+                f"read as {counted(len(column.levels), 'unordered level')}. {dates.ADVICE}."
+            )
+        elif source.groups is None and _is_repeating_id(column, source.x_train[:, position]):
+            yield (
+                f"The column {column.name!r} looks like an id that repeats, and is an input. "
+                + repeating_ids.advice(column.name)
+            )
+        elif column.levels is not None:
             yield from _of_categories(column.name, column.levels)
-        elif column:
+        else:
             yield from _of_numbers(column, values, source.x_train[:_SAMPLE_ROWS, position])
+
+
+def _is_repeating_id(column: Column, values: np.ndarray) -> bool:
+    whole = not np.nan_to_num(values[:_SAMPLE_ROWS] % 1).any()
+    return whole and repeating_ids.is_repeating_id(column.name, values)
 
 
 def _copies(values: np.ndarray, y: np.ndarray, classes: np.ndarray | None) -> bool:
@@ -131,11 +206,12 @@ def _identifies(name: str, levels: np.ndarray, first_rows: np.ndarray) -> bool:
     steps = np.diff(first_rows)
     all_different = len(np.unique(first_rows)) == len(first_rows)
     dense = np.ptp(levels) < 2 * len(levels)
+    is_index = name.lower().endswith("index")
     in_order = bool((steps > 0).all() or np.mean(steps == 1) > 0.9)
     return (
         in_order
         or (all_different and dense)
-        or bool(_ID_NAME.fullmatch(name) and (all_different or not name.lower().endswith("index")))
+        or bool(repeating_ids.ID_NAME.fullmatch(name) and (all_different or not is_index))
     )
 
 
@@ -165,7 +241,7 @@ def _of_categories(name: str, levels: Sequence[str]) -> Iterator[str]:
     if len(measures) > max(_FEW, len(levels) / 2) and not all(map(str.isdecimal, levels)):
         yield (
             f"The column {name!r} is read as {counted(len(levels), 'unordered level')}, but they "
-            f"look like dates or quantities, such as {measures[0]!r}. Write them as plain numbers, "
+            f"look like quantities, such as {measures[0]!r}. Write them as plain numbers, "
             f"or {remedy}."
         )
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tasks.settings import TaskSettings
+from tasks.settings import TaskSettings, named_weights
 from tasks.source import MOST_OBVIOUS_CLASSES, Label, Source, number
 from tasks.wording import listed
 from tff_wide.errors import UserError
@@ -65,6 +65,25 @@ def in_own_terms(names: tuple[str, ...], source: Source) -> tuple[Label, ...]:
     if y.ndim == 2 or y.dtype.kind in "iu":  # a one-hot row stands for its position
         return tuple(map(int, names))
     return tuple(np.array(names, float).astype(y.dtype).tolist())
+
+
+def class_weights(
+    counts: np.ndarray, names: tuple[str, ...], settings: TaskSettings
+) -> np.ndarray | None:
+    """[classes], the factors of `--class_weight`, given each class's count of training rows."""
+    if settings.class_weight is None:
+        return None
+    if settings.class_weight == "balanced":
+        balanced = counts.sum() / (len(names) * np.maximum(counts, 1))
+        return np.where(counts > 0, balanced, 1).astype(settings.dtype)
+    # Python spells a class True where a file has TRUE.
+    known = {name.lower(): name for name in names} | {name: name for name in names}
+    weights = dict.fromkeys(names, 1.0)
+    for name, weight in named_weights(settings.class_weight).items():
+        if (own := known.get(name) or known.get(name.lower())) is None:
+            raise UserError(f"--class_weight names {name!r}, but the classes are {listed(names)}.")
+        weights[own] = weight
+    return np.array(list(weights.values()), settings.dtype)
 
 
 def _row(index: np.integer, source: Source) -> str:

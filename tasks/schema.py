@@ -8,11 +8,16 @@ CLIENT_NAMES = ("client", "client_id")
 
 @dataclasses.dataclass(frozen=True)
 class Column:
-    """An input column, of numbers or of categories."""
+    """An input column, of numbers, of categories or of dates."""
 
     name: str
     levels: tuple[str, ...] | None = None  # the categories; None for numbers
     markers: tuple[str, ...] = ()  # what `--missing_values` adds for this column
+    date_order: str | None = None  # for dates: day_first, month_first or open
+
+    @property
+    def is_numeric(self) -> bool:
+        return self.levels is None and not self.date_order
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +29,11 @@ class Schema:
     separator: str = ","  # a table with the same one is taken to have the same mark
     encoding: str | None = None
     column_names: tuple[str, ...] = ()
+
+    @property
+    def dates(self) -> list[int]:
+        """The positions of the columns of dates."""
+        return [i for i, column in enumerate(self.columns) if column.date_order]
 
     @property
     def levels(self) -> dict[int, tuple[str, ...]]:

@@ -2,7 +2,9 @@
 
 import dataclasses
 import enum
+import math
 import re
+from collections.abc import Mapping
 
 from tff_wide.errors import UserError
 from tff_wide.fields import InMemory, setting
@@ -13,6 +15,10 @@ PARTITIONS = ("iid", "dirichlet", "dirichlet_per_client", "shards", "class_exclu
 _COLUMN_SETTINGS = (
     "label_column",
     "client_column",
+    "group_column",
+    "time_column",
+    "date_columns",
+    "date_order",
     "ignore_columns",
     "categorical_columns",
     "missing_values",
@@ -28,6 +34,7 @@ READER_SETTINGS = (
     "data_dir",
     "sequences",
     "input_shape",
+    "drop_unlabelled",
     *TABLE_SETTINGS,
 )
 
@@ -74,14 +81,23 @@ class TaskSettings(TrainingSettings):
         objects=True,
     )
     test_dataset: str | None = setting(
-        None, "A second table as the test set. Default: a fifth of the rows.", objects=True
+        None, "A second table as the test set. Default: see --test_fraction.", objects=True
     )
     data_dir: str | None = setting(None, "TFDS's folder. Default: ~/tensorflow_datasets.")
     classes: tuple[str, ...] = setting((), "Keep only these classes, in this order, e.g. 0,1.")
     train_per_class: int | None = setting(None, "Training examples per class.", at_least=1)
     test_per_class: int | None = setting(None, "Test examples per class.", at_least=1)
+    test_fraction: float = setting(
+        0.2, "Share of the rows held out for testing, if there is no test set.", above=0, below=1
+    )
+    folds: int | None = setting(
+        None, "Cuts the rows into this many parts, and tests on the part --fold.", at_least=1
+    )
+    fold: int = setting(0, "The part of --folds to test on, from 0.", at_least=0)
     test_seed: int | None = setting(
-        None, "Chooses the held-out test rows and --test_per_class. Default: --seed.", at_least=0
+        None,
+        "Chooses the held-out test rows and --test_per_class. Default: --seed, or 0 with --folds.",
+        at_least=0,
     )
     validation_fraction: float = setting(
         0.0, "Share of each client's training rows held out for validation.", at_least=0, below=1
@@ -92,11 +108,29 @@ class TaskSettings(TrainingSettings):
         choices=("standardize", "unit_interval", "unit_norm", "none"),
     )
     standardize_targets: bool = setting(False, "Gives regression targets mean 0 and variance 1.")
+    class_weight: str | None = setting(
+        None, "Factors on the classes' losses: balanced, or a list such as ill:5,well:1."
+    )
+    drop_unlabelled: bool = setting(False, "Leaves out the rows whose label is missing.")
     label_column: str | None = setting(
         None, "The table's column to predict. Default: the one named label, target, class or y."
     )
     client_column: str | None = setting(
         None, "The table's column of client ids. Default: one named client or client_id, if any."
+    )
+    group_column: str | None = setting(
+        None, "A column of ids, such as the patient's. Rows with one id are held out together."
+    )
+    time_column: str | None = setting(
+        None, "A column of dates or numbers. The latest rows are held out."
+    )
+    date_columns: tuple[str, ...] = setting(
+        (), "Columns of dates to use as inputs: the time, and its place in day, week and year."
+    )
+    date_order: str | None = setting(
+        None,
+        "How to read 01/02/2024, where the table leaves it open.",
+        choices=("day_first", "month_first"),
     )
     ignore_columns: tuple[str, ...] = setting((), "Columns of the table that are not inputs.")
     categorical_columns: tuple[str, ...] = setting(
@@ -132,8 +166,13 @@ class TaskSettings(TrainingSettings):
     )
 
     def __post_init__(self) -> None:
+        if isinstance(weights := self.class_weight, Mapping):  # as scikit-learn and Keras take it
+            text = ",".join(f"{name}:{weight}" for name, weight in weights.items())
+            object.__setattr__(self, "class_weight", text)
         super().__post_init__()
+        object.__setattr__(self, "class_weight", _in_one_spelling(self.class_weight))
         self._check_reading()
+        self._check_folds()
         if len(self.classes) == 1 or len(set(self.classes)) < len(self.classes):
             raise UserError(f"--classes needs two or more different classes, not {self.classes}.")
         if self.clients and (self.clients_per_round or 0) > self.clients:
@@ -142,7 +181,7 @@ class TaskSettings(TrainingSettings):
                 "of --clients."
             )
         if self.task == "regression":
-            for name in ("classes", "train_per_class", "test_per_class"):
+            for name in ("classes", "train_per_class", "test_per_class", "class_weight"):
                 if getattr(self, name):
                     raise UserError(f"--{name} needs classes, but the task is regression.")
             if self.loss and self.task not in self.criterion.tasks:
@@ -154,6 +193,32 @@ class TaskSettings(TrainingSettings):
     def reads_tfds(self) -> bool:
         """Whether reading the data may start TensorFlow's threads."""
         return Origin.of(self.dataset) is Origin.TFDS
+
+    @property
+    def fold_count(self) -> int:
+        """`folds`, or 1 where there is one held-out set."""
+        return self.folds or 1
+
+    @property
+    def holdout_seed(self) -> int:
+        """The seed of the test rows. Folds never follow `seed`, or they would not be disjoint."""
+        if self.test_seed is not None:
+            return self.test_seed
+        return 0 if self.fold_count > 1 else self.seed
+
+    def _check_folds(self) -> None:
+        if self.fold >= self.fold_count:
+            raise UserError(
+                f"--fold={self.fold} needs --folds={self.fold + 1} or more, as folds count from 0."
+            )
+        conflicts = {
+            "time_column": "which tests on the latest rows alone",
+            "test_dataset": "which is the test set",
+            "test_per_class": "as the folds test on every row",
+        }
+        for name, reason in conflicts.items():
+            if self.fold_count > 1 and getattr(self, name):
+                raise UserError(f"--folds={self.folds} does not go with --{name}, {reason}.")
 
     def _check_reading(self) -> None:
         for name in ("dataset", "test_dataset", "data_dir"):
@@ -189,6 +254,10 @@ class TaskSettings(TrainingSettings):
             causes["alpha"] = f"on --partition={self.partition}, which is no Dirichlet split"
         if self.partition != "shards":
             causes["classes_per_client"] = "without --partition=shards"
+        if self.fold_count > 1:
+            causes["test_fraction"] = f"with --folds={self.folds}"
+        if not (self.date_columns or self.time_column):
+            causes["date_order"] = "without --date_columns or --time_column"
         origins = {Origin.of(name) for name in (self.dataset, self.test_dataset) if name}
         if origins & {Origin.FUNCTION, Origin.OBJECT}:  # only reading tells what these hold
             return causes
@@ -200,3 +269,27 @@ class TaskSettings(TrainingSettings):
         if Origin.ARCHIVE not in origins and len(self.input_shape) != 2:
             causes["sequences"] = on_data
         return causes
+
+
+def named_weights(text: str) -> dict[str, float]:
+    """The weights in a `--class_weight` such as ill:5,well:1, by class."""
+    items = [item.rpartition(":") for item in text.split(",") if item.strip()]
+    try:
+        weights = {name.strip(): float(weight) for name, _, weight in items}
+    except ValueError:
+        weights = {}
+    sound = all(name and 0 < weight < math.inf for name, weight in weights.items())
+    if not (sound and 0 < len(weights) == len(items)):
+        raise UserError(
+            "--class_weight must be balanced, or different classes with weights above 0, such as "
+            f"ill:5,well:1, not {text!r}."
+        )
+    return weights
+
+
+def _in_one_spelling(class_weight: str | None) -> str | None:
+    word = (class_weight or "").strip().lower()
+    if class_weight is None or word in ("", "none", "balanced"):
+        return "balanced" if word == "balanced" else None
+    weights = sorted(named_weights(class_weight).items())
+    return ",".join(f"{name}:{str(weight).removesuffix('.0')}" for name, weight in weights)

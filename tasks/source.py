@@ -6,7 +6,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,8 @@ from tasks.schema import Schema
 
 DEFAULT_CLIENTS = 10
 MOST_OBVIOUS_CLASSES = 20  # more different whole numbers than this may be quantities
-ARRAY_NAMES = ("x_train", "y_train", "x_test", "y_test", "client_train", "client_test")
+EXAMPLE_ARRAYS = ("x_train", "y_train", "x_test", "y_test", "client_train", "client_test")
+ARRAY_NAMES = (*EXAMPLE_ARRAYS, "group_train", "group_test")
 
 Label = bool | int | float | str
 
@@ -31,8 +32,9 @@ class Numbered(NamedTuple):
 class Source:
     """Examples in the order in which they were read. It can be pickled with all that it caches.
 
-    Inputs are numbers, of shape [examples, ...]. In a table, a missing cell is NaN and a category
-    is its position among the column's levels. Labels and client ids are numbers or text.
+    Inputs are numbers, of shape [examples, ...]. In a table, a missing cell is NaN, a category
+    is its position among the column's levels, and a date is its seconds since 1970. Labels and
+    ids are numbers or text.
     """
 
     x_train: np.ndarray
@@ -45,6 +47,13 @@ class Source:
     schema: Schema | None = None  # the columns, if the source is a table
     layout: Layout | None = None  # how the user's examples were rearranged, if they were
     own_labels: Mapping[str, Label] = dataclasses.field(default_factory=dict)  # by class name
+    group_train: np.ndarray | None = None  # ids, as those of clients
+    group_test: np.ndarray | None = None
+    time_train: np.ndarray | None = None  # numbers, of which only the order matters
+    time_test: np.ndarray | None = None
+    # Masks of the rows as they were read, where those with no label were left out.
+    labelled_train: np.ndarray | None = None
+    labelled_test: np.ndarray | None = None
     warnings: tuple[str, ...] = ()
     # What `data_warnings` found in the whole data, so that a study's runs need not look again.
     findings: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict, init=False)
@@ -52,9 +61,8 @@ class Source:
     @classmethod
     def of_arrays(cls, arrays: Mapping[str, np.ndarray], classification: bool = False) -> "Source":
         """From arrays under the names in `ARRAY_NAMES`, of which the first two must be there."""
-        x_train, y_train = arrays["x_train"], arrays["y_train"]
-        x_test, y_test, client_train, client_test = map(arrays.get, ARRAY_NAMES[2:])
-        return cls(x_train, y_train, x_test, y_test, client_train, client_test, classification)
+        known: dict[str, Any] = {name: arrays.get(name) for name in ARRAY_NAMES[2:]}
+        return cls(arrays["x_train"], arrays["y_train"], **known, classification=classification)
 
     def arranged(self, layout: Layout, test_layout: Layout | None = None) -> "Source":
         """This source with its inputs as the model gets them."""
@@ -70,17 +78,65 @@ class Source:
         """The client of each row of `x_train`, if the data has ids."""
         return None if self.client_train is None else number(self.client_train)
 
+    @functools.cached_property
+    def groups(self) -> np.ndarray | None:
+        """A number for the group of each training row, and then of each test row that has one."""
+        parts = [number(ids) for ids in (self.group_train, self.group_test) if ids is not None]
+        if not parts:
+            return None
+        return number(
+            np.concatenate([np.array(names)[numbers] for numbers, names in parts])
+        ).numbers
+
+    @functools.cached_property
+    def times(self) -> np.ndarray | None:
+        """As `groups`, the rank of each row's time. All rows of a group have its first."""
+        if self.time_train is None:
+            return None
+        parts = [part for part in (self.time_train, self.time_test) if part is not None]
+        ranks = np.unique(np.concatenate(parts), return_inverse=True)[1]
+        if self.groups is not None:
+            groups = self.groups[: len(ranks)]
+            first = np.full(groups.max() + 1, len(ranks))
+            np.minimum.at(first, groups, ranks[: len(groups)])
+            ranks[: len(groups)] = first[groups]
+        return ranks
+
+    @functools.cached_property
+    def groups_are_clients(self) -> bool:
+        """Whether holding a group out holds a whole client out."""
+        if self.groups is None or self.clients is None:
+            return False
+        clients = self.clients.numbers
+        pairs = self.groups[: len(clients)] * len(self.clients.names) + clients
+        return len(np.unique(pairs)) == len(self.clients.names)
+
+    @property
+    def rows(self) -> int:
+        """The count of the rows that were read, with those of a test set and those left out."""
+        parts = ((self.x_train, self.labelled_train), (self.x_test, self.labelled_test))
+        return sum(len(x if mask is None else mask) for x, mask in parts if x is not None)
+
+    def row_numbers(self, rows: np.ndarray) -> np.ndarray:
+        """Where some training rows, or some rows of the test set, stood in it as it was read."""
+        tested = rows.min() >= len(self.x_train)
+        mask = self.labelled_test if tested else self.labelled_train
+        own = rows - len(self.x_train) if tested else rows
+        return own if mask is None else np.flatnonzero(mask)[own]
+
     @property
     def default_clients(self) -> int:
         return DEFAULT_CLIENTS if self.clients is None else len(self.clients.names)
 
     @functools.cached_property
     def needs_encoding(self) -> bool:
-        """Whether this is a table with categories or missing cells."""
+        """Whether this is a table with categories, dates or missing cells."""
         if self.schema is None:
             return False
         inputs = [x for x in (self.x_train, self.x_test) if x is not None]
-        return bool(self.schema.levels) or any(np.isnan(x).any() for x in inputs)
+        return bool(self.schema.levels or self.schema.dates) or any(
+            np.isnan(x).any() for x in inputs
+        )
 
     @functools.cached_property
     def fingerprints(self) -> np.ndarray:
@@ -98,7 +154,11 @@ class Source:
 
     @functools.cached_property
     def _digest(self) -> str:
-        return self.hash_of(getattr(self, name) for name in ARRAY_NAMES)
+        arrays = [getattr(self, name) for name in EXAMPLE_ARRAYS]
+        for name in ("groups", "times"):
+            if (numbers := getattr(self, name)) is not None:
+                arrays += [np.array([name]), numbers.astype(np.int64)]
+        return self.hash_of(arrays)
 
     def hash_of(self, arrays: Iterable[np.ndarray | None]) -> str:
         """A SHA-256 of parts of this source, and of the levels that its categories stand for."""
@@ -109,6 +169,8 @@ class Source:
                 digest.update(np.ascontiguousarray(array).data)
         if self.schema and self.schema.levels:
             digest.update(json.dumps(self.schema.levels).encode())
+        if self.schema and self.schema.dates:
+            digest.update(json.dumps(self.schema.dates).encode())
         return digest.hexdigest()
 
 

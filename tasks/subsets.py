@@ -1,16 +1,29 @@
 """Chooses the classes, the held-out test set and the examples of each class."""
 
-import logging
+from typing import NamedTuple
 
 import numpy as np
 
+from tasks import held_out
 from tasks.settings import TaskSettings
 from tasks.source import Source
 from tff_wide import streams
 from tff_wide.errors import UserError
 
-_LOG = logging.getLogger(__name__)
 _DROPPED = -1
+
+
+class Chosen(NamedTuple):
+    """Indices into the source's training and then test rows."""
+
+    train: np.ndarray  # with those for validation
+    test: np.ndarray
+    folds: list[tuple[np.ndarray, np.ndarray]]  # both, for each fold or for this run alone
+
+    @property
+    def tested(self) -> np.ndarray:
+        """The rows that some fold tests on."""
+        return np.concatenate([test for _, test in self.folds])
 
 
 def keep_classes(
@@ -28,17 +41,21 @@ def keep_classes(
 
 
 def choose_examples(
-    y: np.ndarray, names: tuple[str, ...], source: Source, settings: TaskSettings
-) -> tuple[np.ndarray, np.ndarray]:
-    """Training and test indices into `y`, which is the training and then the test labels."""
-    kept = np.flatnonzero(y != _DROPPED) if names else np.arange(len(y))
-    test_seed = settings.seed if settings.test_seed is None else settings.test_seed
-    if source.x_test is None:
-        strata = y[kept] if names else np.zeros(len(kept))
-        train, test = _hold_out(kept, strata, source, test_seed)
-    else:
-        train, test = kept[kept < len(source.x_train)], kept[kept >= len(source.x_train)]
-    if not len(test):
+    strata: np.ndarray, names: tuple[str, ...], source: Source, settings: TaskSettings
+) -> Chosen:
+    """Holds the test rows out, and keeps as many of each class as the settings say.
+
+    Args:
+        strata: For each training and then test row of the source, its class or, under regression,
+            its bin.
+        names: Those of the classes; none for regression.
+        source: The data.
+        settings: Those of the split.
+    """
+    kept = np.flatnonzero(strata != _DROPPED)
+    parts = held_out.parts(kept, strata[kept], source, settings)
+    train, test = kept[parts != settings.fold], kept[parts == settings.fold]
+    if not (len(test) and len(train)):
         raise UserError(f"{settings.dataset} has too few examples to leave any for testing.")
 
     def sample(indices: np.ndarray, flag: str, seed: int, position: int) -> np.ndarray:
@@ -48,52 +65,15 @@ def choose_examples(
         rng = streams.generator(seed, streams.Stream.SUBSET, position)
         chosen = []
         for label, name in enumerate(names):
-            members = indices[y[indices] == label]
+            members = indices[strata[indices] == label]
             if len(members) < count:
                 raise UserError(f"--{flag}={count}, but class {name!r} has only {len(members)}.")
             chosen.append(rng.permutation(members)[:count])
         return np.sort(np.concatenate(chosen))
 
-    return (
-        sample(train, "train_per_class", settings.seed, 0),
-        sample(test, "test_per_class", test_seed, 1),
-    )
-
-
-def _hold_out(
-    indices: np.ndarray, strata: np.ndarray, source: Source, seed: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """A fifth of each class, rounded down, so that every class stays in the training set."""
-    order = streams.generator(seed, streams.Stream.HOLDOUT).permutation(len(indices))
-    is_test = np.zeros(len(indices), bool)
-    for stratum in np.unique(strata):
-        members = order[strata[order] == stratum]
-        is_test[members[: len(members) // 5]] = True
-    # Stored runs on plain numbers rest on the draw as it is, so those keep it.
-    if source.clients is not None and source.needs_encoding:
-        clients = source.clients.numbers[indices]
-        is_test[order] = _reach_every_client(is_test[order], strata[order], clients[order])
-    _LOG.info(
-        "The data has no test set: held out %d of its %d examples, chosen by the seed %d.",
-        *(is_test.sum(), len(indices), seed),
-    )
-    return indices[~is_test], indices[is_test]
-
-
-def _reach_every_client(is_test: np.ndarray, strata: np.ndarray, clients: np.ndarray) -> np.ndarray:
-    """Gives a client with no test row one, in exchange for another client's of the same class."""
-    sizes = np.bincount(clients)
-    tested = np.bincount(clients[is_test], minlength=len(sizes))
-    offers = {
-        stratum: iter(np.flatnonzero(is_test & (strata == stratum)))
-        for stratum in np.unique(strata)
-    }
-    for row in np.flatnonzero((tested[clients] == 0) & (sizes[clients] > 1)):
-        if tested[clients[row]]:
-            continue
-        spare = next((other for other in offers[strata[row]] if tested[clients[other]] > 1), None)
-        if spare is not None:
-            is_test[row], is_test[spare] = True, False
-            tested[clients[row]] += 1
-            tested[clients[spare]] -= 1
-    return is_test
+    train = sample(train, "train_per_class", settings.seed, 0)
+    test = sample(test, "test_per_class", settings.holdout_seed, 1)
+    if settings.fold_count == 1:
+        return Chosen(train, test, [(train, test)])
+    folds = [(kept[parts != fold], kept[parts == fold]) for fold in range(settings.fold_count)]
+    return Chosen(train, test, folds)

@@ -6,14 +6,16 @@ import numpy as np
 
 from tasks.settings import TaskSettings
 from tasks.source import Source
-from tasks.wording import counted, listed
+from tasks.wording import counted, listed, percent
 from tff_wide.data import FederatedData
+
+_FEW_TEST_ROWS = 30
 
 
 def describe(
     source: Source,
     data: FederatedData,
-    classes: Sequence[str],
+    labels: str,
     clients: Sequence[str],
     settings: TaskSettings,
 ) -> str:
@@ -22,22 +24,35 @@ def describe(
     Args:
         source: The data as it was read.
         data: The same, ready for training.
-        classes: Their names; none for regression.
+        labels: What `of_labels` says.
         clients: Their names.
         settings: The run's.
     """
     parts = {"training": data.x_train, "validation": data.x_validation, "test": data.x_test}
     sizes = {name: len(x) for name, x in parts.items() if x is not None}
     rows = listed([f"{size:,} {name}" for name, size in sizes.items()])
-    if classes:
-        labels = f"{counted(len(classes), 'class')}: {listed(classes)}"
-    else:
-        labels = counted(data.outputs, "numeric target")
+    masks = (source.labelled_train, source.labelled_test)
+    if unlabelled := sum(np.count_nonzero(~mask) for mask in masks if mask is not None):
+        rows += f"; {unlabelled:,} more left out for lack of a label"
     named = f": {listed(clients)}" if settings.partition == "natural" else ""
     return (
         f"{counted(sum(sizes.values()), 'row')} ({rows}). {_inputs(source, data)}. {labels}. "
         f"{counted(data.clients, 'client')}{named}."
     )
+
+
+def of_labels(used: np.ndarray, tested: np.ndarray, classes: Sequence[str]) -> str:
+    """The classes' shares of the labels `used`, and the rarest of those `tested`, if few."""
+    if not classes:
+        return counted(used.shape[1], "numeric target")
+    shares, counts = (np.bincount(y, minlength=len(classes)) for y in (used, tested))
+    named = [f"{name} ({percent(n / len(used))})" for name, n in zip(classes, shares, strict=True)]
+    text = f"{counted(len(classes), 'class')}: {listed(named)}"
+    if counts.min() < _FEW_TEST_ROWS:
+        over = " over all folds" if len(tested) == len(used) else ""
+        rows = counted(int(counts.min()), "test row")
+        text += f". The rarest, {classes[int(counts.argmin())]}, has {rows}{over}"
+    return text
 
 
 def _inputs(source: Source, data: FederatedData) -> str:
@@ -47,7 +62,10 @@ def _inputs(source: Source, data: FederatedData) -> str:
     if source.schema is None or not source.needs_encoding:
         return f"{inputs}, all numbers"
     columns, levels = source.schema.columns, source.schema.levels
-    text = f"{inputs} from {counted(len(columns) - len(levels), 'column')} of numbers"
+    dates = [columns[position].name for position in source.schema.dates]
+    text = f"{inputs} from {counted(len(columns) - len(levels) - len(dates), 'column')} of numbers"
+    if dates:
+        text += f"{',' if levels else ' and'} {len(dates):,} of dates ({listed(dates)})"
     if levels:
         names = listed([columns[position].name for position in levels])
         text += f" and {len(levels):,} of categories, one-hot encoded ({names})"

@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from tasks import clients, data_warnings, labels, subsets, summary
+from tasks import clients, data_warnings, held_out, labels, subsets, summary
 from tasks.encoding import Encoding
 from tasks.readers.sources import read_source
 from tasks.settings import TaskSettings
@@ -39,6 +39,7 @@ class Task(Generic[_S]):
     summary: str
     warnings: tuple[str, ...]  # what may make this data's scores mislead
     held_out: str = ""  # a sentence on what the test rows are, and so on what a score means
+    rare_label: bool = False  # one class has over 85% of the rows, in every fold alike
 
 
 def load_task(settings: _S, source: Source | None = None) -> Task[_S]:
@@ -52,37 +53,38 @@ def load_task(settings: _S, source: Source | None = None) -> Task[_S]:
     y, all_classes = labels.encode_labels(source, settings)
     settings = _with_task(settings, source, classification=bool(all_classes))
     y, classes = subsets.keep_classes(y, all_classes, settings)
-    rows, test = subsets.choose_examples(y, classes, source, settings)
-    groups, group_names = (y, classes) if classes else _bins(y[:, 0], rows)
-
-    split = clients.split(rows, groups[rows], source, settings)
+    everything = y if classes else _bins(y[:, 0], np.arange(len(y)))[0]
+    chosen = subsets.choose_examples(everything, classes, source, settings)
+    strata, stratum_names = (y, classes) if classes else _bins(y[:, 0], chosen.train)
+    split = clients.split(chosen.train, chosen.test, strata, len(stratum_names), source, settings)
     settings = dataclasses.replace(settings, clients=len(split.names))
-    counts = np.zeros((len(split.names), len(group_names)), np.int64)
-    np.add.at(counts, (split.client_train, groups[split.train]), 1)
-    client_test = clients.by_ids(test, source, settings)
-    if client_test is None:
-        client_test = clients.by_shares(groups[test], counts, settings.seed)
 
     own_classes = labels.in_own_terms(classes, source)
     encoding = Encoding.fit(source, split.train, y[split.train], own_classes, settings)
-    data = _federated(source, encoding, _targets(y, encoding, settings), split, test, client_test)
+    weights = labels.class_weights(split.counts.sum(axis=0), classes, settings)
+    data = _federated(source, encoding, _targets(y, encoding, settings), split, weights)
+    used = y[np.concatenate(chosen.folds[0])]
     task = Task(
         settings=settings,
         data=data,
         data_hash=source.digest(),
-        test_hash=source.hash_of(_test_rows(source, test)),
+        test_hash=source.hash_of(_test_rows(source, chosen.test)),
         default_clients=source.default_clients,
-        class_names=group_names,
+        class_names=stratum_names,
         client_names=split.names,
-        class_counts=counts,
+        class_counts=split.counts,
         encoding=encoding,
-        summary=summary.describe(source, data, classes, split.names, settings),
+        summary=summary.describe(
+            source, data, summary.of_labels(used, y[chosen.tested], classes), split.names, settings
+        ),
         warnings=(
             *source.warnings,
             *data_warnings.of_data(source, settings.task, all_classes),
-            *data_warnings.repeated_rows(source, rows, test),
-            *(data_warnings.untested_classes(y[test], classes) if classes else ()),
+            *data_warnings.of_labels(used, classes, settings),
+            *data_warnings.of_test_rows(source, chosen, y, classes),
         ),
+        held_out=held_out.meaning(source, settings),
+        rare_label=bool(classes) and data_warnings.has_rare_label(used),
     )
     _announce(task, source)
     return task
@@ -93,24 +95,33 @@ def _federated(
     encoding: Encoding,
     targets: np.ndarray,
     split: clients.Split,
-    test: np.ndarray,
-    client_test: np.ndarray,
+    class_weights: np.ndarray | None,
 ) -> FederatedData:
     def inputs(raw: np.ndarray) -> np.ndarray:
         return encoding.encode(raw, source.schema)
 
-    validates = len(split.validation) > 0
-    return FederatedData(
+    data = FederatedData(
         x_train=inputs(source.x_train[split.train]),
         y_train=targets[split.train],
-        x_test=inputs(_test_rows(source, test)[0]),
-        y_test=targets[test],
+        x_test=inputs(_test_rows(source, split.test)[0]),
+        y_test=targets[split.test],
         client_train=split.client_train,
         clients=len(split.names),
         classification=bool(encoding.classes),
-        client_test=client_test,
-        x_validation=inputs(source.x_train[split.validation]) if validates else None,
-        y_validation=targets[split.validation] if validates else None,
+        client_test=split.client_test,
+        rows_test=source.row_numbers(split.test),
+        blocks_test=held_out.blocks(split.test, source),
+        class_weights=class_weights,
+    )
+    if not len(split.validation):
+        return data
+    return dataclasses.replace(
+        data,
+        x_validation=inputs(source.x_train[split.validation]),
+        y_validation=targets[split.validation],
+        client_validation=split.client_validation,
+        rows_validation=source.row_numbers(split.validation),
+        blocks_validation=held_out.blocks(split.validation, source),
     )
 
 
@@ -150,17 +161,28 @@ def _announce(task: Task, source: Source) -> None:
     _LOG.info("%s: %s", task.settings.dataset, task.summary)
     for warning in task.warnings:
         _LOG.warning("%s", warning)
-    if empty := np.flatnonzero(task.data.sizes == 0).tolist():
+    settings = task.settings
+    if source.groups is not None or source.times is not None:
+        _LOG.info("%s", task.held_out)
+    # Another fold tests the clients that this one does not, and some clients are held out whole.
+    if settings.fold_count == 1 and not source.groups_are_clients:
+        _warn_of_clients(task)
+    if source.x_test is not None and settings.test_fraction != TaskSettings.test_fraction:
+        _LOG.warning("--test_fraction has no effect, as the data has a test set of its own.")
+    if settings.test_seed is not None and source.x_test is not None and not settings.test_per_class:
+        _LOG.info("--test_seed has no effect, as the data has a test set of its own.")
+
+
+def _warn_of_clients(task: Task) -> None:
+    settings, data = task.settings, task.data
+    if empty := np.flatnonzero(data.sizes == 0).tolist():
         _LOG.warning(
             "%d of %d clients are empty and have weight 0: %s.",
-            *(len(empty), task.data.clients, listed(empty)),
+            *(len(empty), data.clients, listed(empty)),
         )
-    settings, data = task.settings, task.data
     if settings.partition == "natural" and not settings.shuffle_clients:
         untested = np.setdiff1d(np.flatnonzero(data.sizes), data.test_owners)
         if names := [task.client_names[client] for client in untested]:
             _LOG.warning("These clients have no test row, and get no score: %s.", listed(names))
         if strangers := np.count_nonzero(data.test_owners == clients.NO_CLIENT):
             _LOG.warning("%d test rows are of clients that have no training row.", strangers)
-    if settings.test_seed is not None and source.x_test is not None and not settings.test_per_class:
-        _LOG.info("--test_seed has no effect, as the data has a test set of its own.")

@@ -1,5 +1,6 @@
 """Lists and counts, as the messages about data write them."""
 
+import math
 from collections.abc import Sequence
 
 _MOST_LISTED = 20
@@ -16,3 +17,9 @@ def counted(count: int, noun: str) -> str:
     """Such as "1 row" or "2,000 classes"."""
     plural = noun + ("es" if noun.endswith("s") else "s")
     return f"{count:,} {noun if count == 1 else plural}"
+
+
+def percent(share: float) -> str:
+    """Such as "42%", with the digits that keep "0.3%" and "99.7%" from none and all."""
+    rest = min(share, 1 - share)
+    return f"{share:.{0 if rest >= 0.01 or not rest else math.ceil(-math.log10(rest)) - 2}%}"

@@ -1,10 +1,12 @@
 """Reads a user's arrays, from a dict or from a .npz, without ever unpickling."""
 
+import dataclasses
 import logging
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -30,15 +32,18 @@ def from_arrays(
     """
     arrays = {name: array for name in ARRAY_NAMES if (array := given.get(name)) is not None}
     required = ["x_train", "y_train"]
-    if arrays.keys() & {"x_test", "y_test", "client_test"}:
+    if arrays.keys() & {"x_test", "y_test", "client_test", "group_test"}:
         required += ["x_test", "y_test"]
-    if "client_test" in arrays:
-        required += ["client_train"]
+    required += [f"{ids}_train" for ids in ("client", "group") if f"{ids}_test" in arrays]
     if missing := [name for name in required if name not in arrays]:
         raise UserError(
             f"{where} has no array {missing[0]}. It has: {listed(list(given)) or 'none'}. It needs "
-            "x_train and y_train, and may hold x_test with y_test, client_train and client_test."
+            "x_train and y_train, and may hold x_test with y_test, client_train, client_test, "
+            "group_train and group_test."
         )
+    labelled: dict[str, Any] = {}
+    for part in ("train", "test") if settings.drop_unlabelled else ():
+        labelled[f"labelled_{part}"] = _drop_unlabelled(arrays, part)
     for name, array in arrays.items():
         _check_values(f"{where}: {name}", array, text_allowed=not name.startswith("x"))
         inputs = "x_" + name.partition("_")[2]
@@ -48,7 +53,7 @@ def from_arrays(
             )
         if not name.startswith("x"):
             arrays[name] = _labels(f"{where}: {name}", array)
-        if name.startswith("client") and arrays[name].ndim != 1:
+        if name.startswith(("client", "group")) and arrays[name].ndim != 1:
             raise UserError(f"{where}: {name} must hold one id for each example.")
     shapes = [arrays[name].shape[1:] for name in ("x_train", "x_test") if name in arrays]
     layouts = [Layout.of(shape, settings) for shape in shapes]
@@ -58,7 +63,24 @@ def from_arrays(
         )
     if len(shapes[0]) == 2 and not (settings.sequences or settings.input_shape):
         _LOG.info("%s: x_train is read as grey images. For sequences, give --sequences.", where)
-    return Source.of_arrays(arrays).arranged(layouts[0], layouts[-1])
+    source = dataclasses.replace(Source.of_arrays(arrays), **labelled)
+    return source.arranged(layouts[0], layouts[-1])
+
+
+def _drop_unlabelled(arrays: dict[str, np.ndarray], part: str) -> np.ndarray | None:
+    """Leaves rows out of one part's arrays, and gives a mask of the others, if they line up."""
+    names, y = [name for name in arrays if name.endswith(part)], arrays.get(f"y_{part}")
+    if y is None or not y.size or {arrays[name].shape[:1] for name in names} != {y.shape[:1] or 0}:
+        return None
+    labelled = ~_missing(y).reshape(len(y), -1).any(axis=1)
+    arrays.update({name: arrays[name][labelled] for name in names})
+    return labelled
+
+
+def _missing(array: np.ndarray) -> np.ndarray:
+    if array.dtype.kind in "SU":
+        return np.isin(np.char.lower(_text(array)), ["", "nan"])
+    return array != array
 
 
 def require_one_label(source: Source, where: str, settings: TaskSettings) -> None:
@@ -108,14 +130,16 @@ def _check_values(where: str, array: np.ndarray, *, text_allowed: bool) -> None:
     if array.dtype.kind not in ("biufSU" if text_allowed else "biuf"):
         raise UserError(f"{where} must hold real numbers, not {array.dtype}.")
     if array.dtype.kind in "SU":
-        bad, problem = np.isin(np.char.lower(_text(array)), ["", "nan"]), "is missing"
+        bad, problem = _missing(array), "is missing"
     elif array.dtype.kind == "f":
         bad, problem = ~np.isfinite(array), "is not finite"
     else:
         return
     if bad.any():
         row = np.unravel_index(bad.argmax(), bad.shape)[0]
-        raise UserError(f"{where}, row {row} (counted from 0), has a value that {problem}.")
+        unlabelled = where.endswith(("y_train", "y_test")) and _missing(array).any()
+        remedy = " Leave such rows out with --drop_unlabelled." if unlabelled else ""
+        raise UserError(f"{where}, row {row} (counted from 0), has a value that {problem}.{remedy}")
 
 
 def _text(array: np.ndarray) -> np.ndarray:

@@ -87,6 +87,12 @@ class Table:
         else:
             self.problems.append(f"column {position + 1} has values but no name")
 
+    def keep(self, mask: np.ndarray) -> None:
+        """Leaves out all rows but those of a mask."""
+        self.rows = self.rows[mask]
+        self.columns = {name: cells.filter(mask) for name, cells in self.columns.items()}
+        self.frame = None if self.frame is None else self.frame[mask]
+
     def find(self, *names: str) -> list[str]:
         """The columns with any of these names, however they are spelled."""
         wanted = set(map(key, names))
@@ -115,7 +121,7 @@ def require_sound(*tables: Table) -> None:
     lines = [
         f"{table.where}{',' if problem.startswith('row') else ':'} {problem}."
         for table in tables
-        for problem in table.problems
+        for problem in dict.fromkeys(table.problems)
     ]
     if len(lines) > 1:
         more = ["..."] if len(lines) > _MOST_PROBLEMS else []

@@ -16,7 +16,7 @@ from tasks.readers import arrays, decoding, header, numerals
 from tasks.readers.cells import key, tidy
 from tasks.schema import CLIENT_NAMES, LABEL_NAMES, Column, Schema
 from tasks.settings import TaskSettings
-from tasks.source import ARRAY_NAMES, Source
+from tasks.source import EXAMPLE_ARRAYS, Source
 from tff_wide.errors import UserError
 
 
@@ -24,11 +24,12 @@ def read(path: Path, settings: TaskSettings, data_hash: str) -> Source | None:
     """The file as version 0.1 read it, if that gives `data_hash`."""
     with contextlib.suppress(UserError, OSError, csv.Error, ValueError, LookupError):
         if path.suffix.lower() == ".npz":
-            named = arrays.read_npz(path, [name for name in ARRAY_NAMES if name != "client_test"])
-            readings = [arrays.from_arrays(named, str(path), settings)]
+            known = (EXAMPLE_ARRAYS[:-1], EXAMPLE_ARRAYS)  # to versions 0.1 and 0.2
+            named = (arrays.read_npz(path, names) for names in known)
+            readings = (arrays.from_arrays(given, str(path), settings) for given in named)
         else:
             separator, cells = _cells(decoding.read_text(path, None), settings)
-            readings = [_source(cells, separator, mark, settings) for mark in ("point", "comma")]
+            readings = (_source(cells, separator, mark, settings) for mark in ("point", "comma"))
         return next((source for source in readings if source.digest() == data_hash), None)
     return None
 

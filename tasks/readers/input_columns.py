@@ -1,4 +1,4 @@
-"""Reads a table's input columns, each as numbers or as categories."""
+"""Reads a table's input columns, each as numbers, categories or dates."""
 
 import dataclasses
 import re
@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow.compute as pc
 
-from tasks.readers import numerals
+from tasks import repeating_ids
+from tasks.readers import dates, numerals
 from tasks.readers.cells import Cells, Table, distinct, is_text, key
 from tasks.schema import Column, Schema
 from tasks.wording import listed
@@ -65,7 +66,11 @@ def read_inputs(table: Table, schema: Schema) -> tuple[np.ndarray, Schema]:
     names = {key(name): name for name in table.columns}
     for position, column in enumerate(schema.columns):
         own = dataclasses.replace(column, name=names[key(column.name)])
-        if column.levels is None:
+        if column.date_order:
+            missing = numbers(table, own, "point")[1]
+            x[:, position], order = dates.read_dates(table, own.name, missing, column.date_order)
+            column = dataclasses.replace(column, date_order=order)
+        elif column.levels is None:
             x[:, position] = _quantities(table, own, schema.decimal or "point")
         else:
             x[:, position], levels = _categories(table, own)
@@ -93,7 +98,7 @@ def read_like(
         return None
     if decimal is None and table.separator == schema.separator:
         decimal = schema.decimal
-    numeric = [names[key(column.name)] for column in schema.columns if column.levels is None]
+    numeric = [names[key(column.name)] for column in schema.columns if column.is_numeric]
     decimal = decimal or numerals.decimal_mark(table, numeric, usual=schema.decimal)
     return read_inputs(table, dataclasses.replace(schema, decimal=decimal))
 
@@ -111,7 +116,15 @@ def check_categories(table: Table, x: np.ndarray, schema: Schema) -> None:
         seldom_repeats = (
             len(levels) > max(_FEW_CATEGORIES, present / 2) or len(levels) == present > 7
         )
-        if seldom_repeats and name not in table.declared:
+        too_many = (seldom_repeats and name not in table.declared) or len(levels) > MOST_CATEGORIES
+        if too_many and dates.look_like_dates(levels):
+            table.problems.append(_holds_dates(name, levels[0]))
+        elif too_many and repeating_ids.is_repeating_id(name, x[:, position]):
+            table.problems.append(
+                f"{has}, and looks like an id that repeats. Keep each id's rows together with "
+                "--group_column, or leave it out with --ignore_columns"
+            )
+        elif seldom_repeats and name not in table.declared:
             table.problems.append(
                 f"{has}, in {present:,} cells: names or free text, not categories. Leave it out "
                 "with --ignore_columns"
@@ -119,7 +132,7 @@ def check_categories(table: Table, x: np.ndarray, schema: Schema) -> None:
         elif len(levels) > MOST_CATEGORIES:
             table.problems.append(
                 f"{has}, and the limit is {MOST_CATEGORIES:,} categories. Merge some, or leave it "
-                "out with --ignore_columns"
+                "out with --ignore_columns. If they are ids, give it as --group_column"
             )
         else:
             total += len(levels)
@@ -151,10 +164,20 @@ def unmatched_markers(table: Table, schema: Schema) -> list[str]:
     ]
 
 
+def _holds_dates(name: str, example: str) -> str:
+    return (
+        f"column {name!r} holds dates, such as {example!r}. {dates.ADVICE}, or leave it out with "
+        "--ignore_columns"
+    )
+
+
 def _quantities(table: Table, column: Column, decimal: str) -> np.ndarray:
     values, missing = numbers(table, column, decimal)
     if (others := np.isnan(values) & ~missing).any():
         codes, texts = distinct(table.columns[column.name].filter(others))
+        if dates.look_like_dates(texts) and 2 * others.sum() > np.count_nonzero(~missing):
+            table.problems.append(_holds_dates(column.name, texts[0]))
+            return values
         values[others] = np.array([_BOOLEANS.get(text.lower(), np.nan) for text in texts])[codes]
     table.flag(
         column.name,

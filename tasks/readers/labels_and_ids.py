@@ -1,12 +1,15 @@
-"""Reads the two columns of a table that are not inputs: the labels and the client ids."""
+"""Reads the columns of a table that are not inputs: labels, clients, groups and times."""
+
+import dataclasses
 
 import numpy as np
 import pandas as pd
 
-from tasks.readers import input_columns, numerals
+from tasks.readers import dates, input_columns, numerals
 from tasks.readers.cells import Table, distinct
 from tasks.schema import Column
 from tasks.source import Label, number
+from tff_wide.errors import UserError
 
 _MOST_CLASSES = 100_000
 
@@ -14,7 +17,7 @@ _MOST_CLASSES = 100_000
 def read_labels(table: Table, column: Column, decimal: str, task: str) -> np.ndarray:
     """Numbers where all cells are numbers, and otherwise text. `task` is that of `--task`."""
     values, missing = input_columns.numbers(table, column, decimal)
-    remedy = "Fill in each label or delete its row"
+    remedy = "Fill in each label, or leave such rows out with --drop_unlabelled"
     if column.markers:
         remedy += ", or hold a marker to its column, as --missing_values=COLUMN:VALUE"
     table.flag(column.name, missing, "is a missing value", remedy)
@@ -26,6 +29,41 @@ def read_labels(table: Table, column: Column, decimal: str, task: str) -> np.nda
         remedy = "If it is a class, give --task=classification"
         table.flag(column.name, words, "is text among numbers", remedy)
     return as_text(table, column.name)
+
+
+def drop_unlabelled(table: Table, column: Column, decimal: str | None) -> np.ndarray:
+    """Leaves the rows with no label out of the table, and gives a mask of the others."""
+    decimal = decimal or numerals.decimal_mark(table, [column.name], usual="point") or "point"
+    labelled = ~input_columns.numbers(table, column, decimal)[1]
+    if not labelled.any():
+        raise UserError(f"{table.where}: no row has a label in the column {column.name!r}.")
+    table.keep(labelled)
+    return labelled
+
+
+def read_groups(table: Table, column: Column) -> np.ndarray:
+    """Ids as text, as those of clients are."""
+    codes, texts = distinct(table.cells(column.name))
+    missing = np.array([input_columns.is_absent(text, column.markers) for text in texts])
+    table.flag(column.name, missing[codes], "is a missing value", "Each row needs a group")
+    respelled = pd.Series(texts).str.casefold().duplicated().to_numpy()[codes]
+    table.flag(column.name, respelled, "is also written in other letter case", "Spell it one way")
+    return np.array(texts)[codes]
+
+
+def read_times(table: Table, column: Column, decimal: str | None) -> tuple[np.ndarray, Column]:
+    """Numbers as they are, or dates as seconds; and the column with its order of day and month."""
+    name, order = column.name, column.date_order or dates.OPEN
+    values, missing = input_columns.numbers(table, column, decimal or "point")
+    table.flag(name, missing, "is a missing value", "Each row needs a time")
+    if dates.look_like_dates(distinct(table.columns[name].filter(~missing)[:1000])[1]):
+        values, order = dates.read_dates(table, name, missing, order)
+        return values, dataclasses.replace(column, date_order=order)
+    if decimal is None and numerals.decimal_mark(table, [name]) == "comma":
+        values = input_columns.numbers(table, column, "comma")[0]
+    remedy = "--time_column takes numbers, or dates such as 2024-01-31 14:30"
+    table.flag(name, ~np.isfinite(values) & ~missing, "is no number and no date", remedy)
+    return values, column
 
 
 def as_text(table: Table, name: str) -> np.ndarray:

@@ -8,10 +8,12 @@ import pandas as pd
 import pytest
 
 from analysis import Settings, UserError
+from analysis.settings import effective
 from analysis.sweeps.from_flags import make_sweep, preset_sweeps
 from analysis.sweeps.grid import expand, idle_flags
 from analysis.sweeps.presets import PRESETS
 from tff_wide import fields
+from tff_wide.storage.config import RunConfig
 
 NUMBERS = [f.name for f in dataclasses.fields(Settings) if fields.value_type(f) in (int, float)]
 MAY_BE_ZERO = {
@@ -24,6 +26,7 @@ MAY_BE_ZERO = {
     "probe_client",
     "momentum",
     "test_seed",
+    "fold",
     "validation_fraction",
 }
 
@@ -234,3 +237,28 @@ def test_a_tilde_is_the_home_folder(monkeypatch):
     assert fields.folder("~/x") == Path("/home/someone/x")
     with pytest.raises(UserError, match="--output_dir must name a folder"):
         fields.folder(None)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "same"),
+    [
+        ({}, {"folds": 1}, True),
+        ({"folds": 5, "seed": 2}, {"folds": 5, "seed": 2, "test_seed": 0}, True),
+        ({"folds": 5, "seed": 2}, {"folds": 5, "seed": 2, "test_seed": 2}, False),
+        ({"folds": 5}, {"folds": 5, "test_fraction": 0.5}, True),
+        ({"folds": 5}, {"folds": 5, "fold": 1}, False),
+        ({"folds": 5}, {"folds": 1}, False),
+        ({}, {"test_fraction": 0.5}, False),
+        ({"class_weight": "b:1, a:5.0"}, {"class_weight": {"a": 5, "b": 1}}, True),
+        ({}, {"class_weight": "balanced"}, False),
+    ],
+)
+def test_which_held_out_rows_and_weights_make_the_same_run(first, second, same):
+    decided = {"task": "classification", "loss": "mse", "clients": 10}
+    runs = [Settings(**decided, **values) for values in (first, second)]
+    configs = [
+        RunConfig(settings=run.resolved(), width=None, parameters=None, data_hash="")
+        for run in runs
+    ]
+    assert (effective(configs[0]) == effective(configs[1])) == same
+    assert (not runs[0].differences(configs[1])) == (not runs[1].differences(configs[0])) == same

@@ -132,5 +132,5 @@ def test_the_summary_counts_what_was_read(task):
         "80 rows (60 training, 20 test). 8 inputs from 3 columns of numbers and 1 of categories, "
         f"one-hot encoded (ward). {both.dose.isna().sum()} missing numbers filled with the "
         f"column's median. {both.ward.isna().sum()} missing cells of categories kept as a level. "
-        "2 classes: ill, well. 3 clients."
+        "2 classes: ill (51%), well (49%). The rarest, ill, has 10 test rows. 3 clients."
     )

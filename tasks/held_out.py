@@ -1,0 +1,156 @@
+"""Which splitter holds out the test and validation rows, what it refuses, and what that means."""
+
+import logging
+
+import numpy as np
+
+from tasks import splitters
+from tasks.settings import TaskSettings
+from tasks.source import Source
+from tasks.wording import counted
+from tff_wide import streams
+from tff_wide.errors import UserError
+
+_LOG = logging.getLogger(__name__)
+
+
+def parts(
+    kept: np.ndarray, strata: np.ndarray, source: Source, settings: TaskSettings
+) -> np.ndarray:
+    """A part for each row. Those of part `settings.fold` are the test rows.
+
+    Args:
+        kept: [examples], indices into the source's training and then test rows.
+        strata: [examples], their classes, or their bins under regression.
+        source: The data, for its clients, groups and times.
+        settings: Those of the split.
+    """
+    if source.x_test is not None:
+        if settings.fold_count > 1:
+            raise UserError(
+                f"--folds={settings.folds} cuts test rows from the data, but {settings.dataset} "
+                "has a test set of its own. Leave --folds out, or give all rows as one set."
+            )
+        return np.where(kept >= len(source.x_train), 0, 1)
+    clients = np.zeros_like(kept) if source.clients is None else source.clients.numbers[kept]
+    rows = _rows(kept, strata, clients, source)
+    rng = streams.generator(settings.holdout_seed, streams.Stream.HOLDOUT)
+    if settings.fold_count > 1:
+        _require(rows, settings.fold_count, f"--folds={settings.folds}", settings)
+        return splitters.folds(rows, settings.fold_count, rng, settings.task == "classification")
+    if rows.groups is None and rows.times is None:
+        held = _single_rows(rows, source, settings, rng)
+    else:
+        held = _whole(rows, settings.test_fraction, "Holding out test rows", settings, rng)
+    _LOG.info(
+        "The data has no test set: held out %d of its %d examples, %s.",
+        *(held.sum(), len(kept)),
+        f"chosen by the seed {settings.holdout_seed}" if rows.times is None else "the latest",
+    )
+    return np.where(held, 0, 1)
+
+
+def validation(
+    train: np.ndarray,
+    strata: np.ndarray,
+    clients: np.ndarray,
+    source: Source,
+    settings: TaskSettings,
+) -> np.ndarray:
+    """A mask of the validation rows among the rows `train`, which have these strata and clients."""
+    if not (fraction := settings.validation_fraction):
+        return np.zeros(len(train), bool)
+    rows, flag = _rows(train, strata, clients, source), f"--validation_fraction={fraction}"
+    rng = streams.generator(settings.seed, streams.Stream.VALIDATION)
+    if rows.groups is not None or rows.times is not None:
+        return _whole(rows, fraction, f"Beside the test rows, {flag}", settings, rng)
+    if not (held := splitters.share_of_clients(rows, fraction, rng)).any():
+        raise UserError(
+            f"{flag} holds out no row, as the largest client has {np.bincount(clients).max()}. "
+            "Raise it, or lower --clients."
+        )
+    return held
+
+
+def blocks(rows: np.ndarray, source: Source) -> np.ndarray | None:
+    """For some held-out rows, their stretch of time or else their group, if they have one."""
+    if source.times is not None and rows.max() < len(source.times):
+        return splitters.stretches(source.times[rows])
+    if source.groups is not None and rows.max() < len(source.groups):
+        return source.groups[rows]
+    return None
+
+
+def meaning(source: Source, settings: TaskSettings) -> str:
+    """One sentence on what the test rows are, and so on what a score is for."""
+    groups = f"whole groups of {_group_name(settings)!r}"
+    if source.x_test is not None:
+        return "Test rows are the data's own test set, so a score is for rows like those."
+    if source.times is not None and source.groups is not None:
+        return (
+            f"Test rows are the {groups} that begin latest by {settings.time_column!r}, so a "
+            "score is for new ones that come later."
+        )
+    if source.times is not None:
+        return (
+            f"Test rows are the latest by {settings.time_column!r}, so a score is for times after "
+            "those of training."
+        )
+    if source.groups_are_clients:
+        return (
+            "Test rows are whole clients that no training row has, so a score is for new clients."
+        )
+    if source.groups is not None:
+        return f"Test rows are {groups} that no training row has, so a score is for new ones."
+    return "Test rows are drawn at random, so a score is for new rows from the same sources."
+
+
+def _rows(
+    rows: np.ndarray, strata: np.ndarray, clients: np.ndarray, source: Source
+) -> splitters.Rows:
+    groups, times = (None if v is None else v[rows] for v in (source.groups, source.times))
+    return splitters.Rows(strata, clients, groups, times)
+
+
+def _single_rows(
+    rows: splitters.Rows, source: Source, settings: TaskSettings, rng: np.random.Generator
+) -> np.ndarray:
+    strata = rows.strata if settings.task == "classification" else np.zeros_like(rows.strata)
+    order = rng.permutation(len(strata))
+    held = splitters.share_of_classes(strata, settings.test_fraction, order)
+    # Stored runs on plain numbers rest on the draw as it is, so those keep it.
+    if source.clients is not None and source.needs_encoding:
+        held[order] = splitters.reach_every_client(held[order], strata[order], rows.clients[order])
+    return held
+
+
+def _whole(
+    rows: splitters.Rows,
+    fraction: float,
+    purpose: str,
+    settings: TaskSettings,
+    rng: np.random.Generator,
+) -> np.ndarray:
+    _require(rows, 2, purpose, settings)
+    if rows.times is not None:
+        return splitters.latest(rows.times, fraction)
+    return splitters.share_of_groups(rows, fraction, rng)
+
+
+def _require(rows: splitters.Rows, needed: int, purpose: str, settings: TaskSettings) -> None:
+    """Refuses rows that cannot be cut into that many parts."""
+    if rows.times is not None:
+        values, noun, flag = rows.times, "time", f"--time_column={settings.time_column}"
+        if rows.groups is not None:
+            flag += f", with each group of {_group_name(settings)!r} at its first time,"
+    elif rows.groups is not None:
+        flag = f"--group_column={settings.group_column}" if settings.group_column else "group_train"
+        values, noun = rows.groups, "group"
+    else:
+        values, noun, flag = np.arange(len(rows.strata)), "row", settings.dataset
+    if (found := len(np.unique(values))) < needed:
+        raise UserError(f"{purpose} needs {counted(needed, noun)} or more, but {flag} has {found}.")
+
+
+def _group_name(settings: TaskSettings) -> str:
+    return settings.group_column or "group_train"

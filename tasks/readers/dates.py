@@ -1,0 +1,71 @@
+"""Reads dates as people write them, and asks where day and month could be swapped."""
+
+import re
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from tasks.readers.cells import Table, distinct
+
+OPEN = "open"  # the order of day and month, where neither a flag nor a cell has shown it
+ADVICE = (
+    "Name it in --date_columns to make it inputs, or as --time_column to test on the latest rows"
+)
+
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_DAY = r"\d\d?(st|nd|rd|th)?"
+_YEAR_LAST = r"^(\d\d?)(?:[/-]|\. ?)(\d\d?)(?:[/-]|\. ?)(\d{4}|\d\d)(?![\d.]),?"
+# pandas would complete anything less, such as 10:30 or March, with today's date.
+_DATE = re.compile(
+    rf"(\d{{4}}[-/.]\d\d?[-/.]\d\d?|{_YEAR_LAST}|([a-z]+,? )?({_DAY}[ .-]*{_MONTH}[ ,-]*\d\d(\d\d)?"
+    rf"|{_MONTH}[ -]{_DAY},?[ -]\d{{4}}))([ T,:_].*)?|{_MONTH}[ -]\d{{4}}|(19|20)\d\d-(0\d|1[012])",
+    re.IGNORECASE,
+)
+_COMPACT = re.compile(r"[12]\d{3}([01]\d[0-3]\d(T?\d{6}Z?)?)?")  # dates only if a flag says so
+
+
+def look_like_dates(texts: Sequence[str]) -> bool:
+    """Whether most of some different cells are dates."""
+    sample = [text for text in texts[:200] if text]
+    return 2 * sum(bool(_DATE.fullmatch(text)) for text in sample) > len(sample)
+
+
+def read_dates(table: Table, name: str, missing: np.ndarray, order: str) -> tuple[np.ndarray, str]:
+    """A column as seconds since 1970 in UTC, and the order of its days and months.
+
+    Args:
+        table: It is given a problem for cells that are no dates, or that could be two.
+        name: The column's.
+        missing: A mask of the cells that become NaN.
+        order: `day_first`, `month_first` or `OPEN`.
+    """
+    codes, found = distinct(table.cells(name))
+    texts = pd.Series(found, dtype=object)
+    texts[codes[missing]] = ""
+    first, second, year = (part for _, part in texts.str.extract(_YEAR_LAST).astype(float).items())
+    if order == OPEN and (shown := (first > 12).sum() - (second > 12).sum()):
+        order = "day_first" if shown > 0 else "month_first"
+    if order == OPEN and not (first > 12).any():
+        table.flag(
+            name,
+            (first.notna() & (first != second)).to_numpy()[codes],
+            "could have its day or its month first",
+            "Give --date_order=day_first or --date_order=month_first, or write the year first",
+        )
+    day, month = (first, second) if order == "day_first" else (second, first)
+    year += np.select([year < 69, year < 100], [2000, 1900])
+    readable = [bool(_DATE.fullmatch(text) or _COMPACT.fullmatch(text)) for text in texts]
+    for i in np.flatnonzero(year.notna()):
+        texts[i] = re.sub(_YEAR_LAST, f"{year[i]:.0f}-{month[i]:02.0f}-{day[i]:02.0f}", texts[i])
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of names of time zones, which are left out
+        times = pd.to_datetime(
+            texts.where(readable & ~(month > 12)), format="mixed", utc=True, errors="coerce"
+        )
+    seconds = (times - pd.Timestamp(0, tz="UTC")).dt.total_seconds().to_numpy()[codes]
+    kind = "a date" if order == OPEN else f"a date with its {order.replace('_', ' ')}"
+    remedy = "Write it like 2024-01-31 or 2024-01-31 14:30, or add it to --missing_values"
+    table.flag(name, np.isnan(seconds) & ~missing, f"is not {kind}", remedy)
+    return seconds, order
