@@ -9,11 +9,11 @@ from tasks.source import DEFAULT_CLIENTS
 from tff_wide import losses, machine
 from tff_wide.errors import UserError
 from tff_wide.fields import Stored, setting, stored
-from tff_wide.settings import FAMILIES
+from tff_wide.settings import FAMILIES, PERSONAL
 from tff_wide.storage.config import RunConfig
 
 # These may differ when a run is started again. A different `threads` gives a warning.
-_FREE_ON_RESUME = ("rounds", "checkpoint_every", "threads")
+_FREE_ON_RESUME = ("rounds", "checkpoint_every", "threads", *PERSONAL)
 # These vanish at infinite width, but still say of which finite runs that is the limit.
 _KEPT_AT_THE_LIMIT = ("weight_decay", "prox_mu")
 

@@ -9,7 +9,9 @@ from tff_wide.errors import UserError
 from tff_wide.fields import Checked, InMemory, setting
 from tff_wide.losses import CROSS_ENTROPY, LOSSES, Loss
 
-FAMILIES = ("fnn", "cnn", "resnet")
+FAMILIES = ("fnn", "cnn", "resnet", "linear")
+# These act after the last round, so they can change without the run being trained again.
+PERSONAL = ("personalize", "personalize_steps", "personalize_rate")
 
 
 def in_final_stretch(round_: int, rounds: int) -> bool:
@@ -22,7 +24,7 @@ class ModelSettings(Checked):
     """Which network to build, and how to draw θ⁰."""
 
     model: str = setting(
-        "fnn", "fnn, cnn, resnet, or your own as package.module:function.", objects=True
+        "fnn", "fnn, cnn, resnet, linear, or your own as package.module:function.", objects=True
     )
     width_factor: int = setting(
         4,
@@ -58,12 +60,13 @@ class ModelSettings(Checked):
         given = isinstance(self.model, InMemory) and callable(self.model.value)
         if not (self.model in FAMILIES or (module and function) or given):
             raise UserError(
-                f"--model must be fnn, cnn, resnet or package.module:function, not {self.model!r}."
+                f"--model must be {', '.join(FAMILIES)} or package.module:function, not "
+                f"{self.model!r}."
             )
 
     @property
     def infinite(self) -> bool:
-        return self.width_factor == math.inf
+        return self.width_factor == math.inf and self.model != "linear"
 
     def at_finite_width(self) -> Self:
         """These settings; in place of inf, the width whose kernel stands in for the limit."""
@@ -99,6 +102,8 @@ class ModelSettings(Checked):
             causes |= dict.fromkeys(("normalization", "blocks"), f"on --model={self.model}")
         if self.model not in FAMILIES:
             causes["activation"] = f"on --model={self.model}"
+        if self.model == "linear":
+            causes |= dict.fromkeys(("width_factor", "activation"), "on --model=linear")
         if self.initialization in (None, "uniform"):
             causes |= dict.fromkeys(("sigma_w", "sigma_b"), "without a Gaussian --init")
         if not self.infinite:
@@ -149,6 +154,18 @@ class TrainingSettings(ModelSettings):
         None, "Clients sampled for each round. Default: all.", at_least=1
     )
     rounds: int = setting(100, "Rounds to train. A larger value extends a run.", at_least=1)
+    personalize: str | None = setting(
+        None,
+        "After the last round, each client trains this part of the model on its own rows: all "
+        "of it, its last layer, or that layer's bias. A finished run is not trained again.",
+        choices=("none", "all", "head", "bias"),
+    )
+    personalize_steps: int = setting(
+        20, "The plain SGD steps of --personalize.", at_least=1, below=10**6
+    )
+    personalize_rate: float | None = setting(
+        None, "The rate of those steps; an η₀ under --eta0. Default: the run's.", above=0
+    )
     runtime: str = setting(
         "graph",
         "graph runs in this process. native is TFF's executor, whose worker listens on all "
@@ -171,6 +188,8 @@ class TrainingSettings(ModelSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.personalize == "none":  # as a grid spells it
+            object.__setattr__(self, "personalize", None)
         if self.learning_rate is not None and self.eta0 is not None:
             raise UserError("--learning_rate and --eta0 both set the rate. Give one of them.")
         if self.local_epochs and self.local_steps != TrainingSettings.local_steps:
@@ -221,6 +240,17 @@ class TrainingSettings(ModelSettings):
             return self.eta0 / width
         return self.learning_rate or (0.001 if self.adam else 0.1)
 
+    @property
+    def personalizes(self) -> bool:
+        """Whether the run ends with a personal model for each client."""
+        return bool(self.personalize) and not self.method.isolates
+
+    def personal_rate(self, width: int) -> float:
+        """The rate η of the personal steps, for a network of width n."""
+        if self.personalize_rate is None:
+            return self.rate(width)
+        return self.personalize_rate / (width if self.eta0 else 1)
+
     def obstacle_to_limit(self) -> str | None:
         """Why these settings have no infinite-width limit, whatever their own width."""
         flags = {
@@ -230,6 +260,7 @@ class TrainingSettings(ModelSettings):
             "augment": self.augment,
             "init": self.init == "fan_out",
             "normalization": self.model == "resnet" and self.normalization == "batch",
+            "personalize": self.personalizes and self.personalize != "all",
         }
         found = [f"--{name}={getattr(self, name)}" for name, applies in flags.items() if applies]
         return f"there is no infinite-width limit with {' and '.join(found)}" if found else None
@@ -238,6 +269,10 @@ class TrainingSettings(ModelSettings):
         causes = super()._idle()
         if self.local_epochs:
             causes["local_steps"] = "under --local_epochs"
+        if self.method.isolates:
+            causes |= dict.fromkeys(PERSONAL, f"under --algorithm={self.algorithm}")
+        elif not self.personalize:
+            causes |= dict.fromkeys(PERSONAL[1:], "without --personalize")
         if self.infinite:
             vanishing = "at --width_factor=inf, where it vanishes with the rate η₀/n"
             causes |= dict.fromkeys(("weight_decay", "prox_mu"), vanishing)

@@ -1,4 +1,4 @@
-"""FNN-k, CNN-k and ResNet-k (Tables 1 to 3) as Keras models. Outputs are logits.
+"""FNN-k, CNN-k and ResNet-k (Tables 1 to 3) and a linear model, as Keras models. Outputs are logits.
 
 Weights start at zero here; `models.build_model` draws θ⁰.
 """
@@ -20,15 +20,20 @@ _SMALLEST_UNPADDED_IMAGE = 16
 def build_family(
     settings: ModelSettings, input_shape: tuple[int, ...], outputs: int
 ) -> tf.keras.Model:
-    if settings.model != "fnn" and len(input_shape) != 3:
+    if settings.model in ("cnn", "resnet") and len(input_shape) != 3:
         raise UserError(
             f"--model={settings.model} needs images (height, width, channels), but an example "
             f"has shape {input_shape}. Use --model=fnn."
         )
     inputs = tf.keras.Input(input_shape)
-    features = {"fnn": _fnn, "cnn": _cnn, "resnet": _resnet}[settings.model](inputs, settings)
+    bodies = {"fnn": _fnn, "cnn": _cnn, "resnet": _resnet, "linear": _linear}
+    features = bodies[settings.model](inputs, settings)
     name = f"{settings.model}{settings.width_factor}"
     return tf.keras.Model(inputs, _dense(outputs)(features), name=name)
+
+
+def _linear(x: tf.Tensor, settings: ModelSettings) -> tf.Tensor:
+    return layers.Flatten()(x)
 
 
 def _fnn(x: tf.Tensor, settings: ModelSettings) -> tf.Tensor:
