@@ -71,6 +71,7 @@ def require_run_fits(task: Task[Settings]) -> None:
     what = f"Training --model={settings.model} at --width_factor={settings.width_factor}"
     remedy = "Lower --width_factor, --clients_per_round, --batch_size or --local_steps."
     if settings.infinite:
+        what = f"--width_factor=inf with --model={settings.model}"
         remedy = "Lower --kernel_rank or --train_per_class."
     machine.require_memory(needed, what, remedy)
     if backend.device().startswith("GPU") or not machine.gpus():  # they may be left to workers

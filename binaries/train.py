@@ -6,7 +6,10 @@ from absl import flags
 
 import analysis
 from binaries.common import cli, printing
-from tff_wide.storage.run_folder import RunFolder
+from tff_wide import metrics
+from tff_wide.losses import LOSSES
+from tff_wide.storage import files
+from tff_wide.storage.run_folder import CONFIG, TEST_OUTPUTS, RunFolder
 
 _PRINTED = ("train_loss", "test_", "validation_", "local_test_", "model_divergence")
 
@@ -26,6 +29,12 @@ def main(values: flags.FlagValues) -> None:
     for name, value in row.items():
         if value is not None and name.startswith(_PRINTED):
             print(f"  {name:30}{value:.4g}")
+    if settings.personalizes:
+        test = files.read_arrays(folder / TEST_OUTPUTS)
+        config = files.read_json(folder / CONFIG)
+        for metric in metrics.for_task(config["task"]):
+            score = metric.score(test["personal_outputs"], test["targets"], LOSSES[config["loss"]])
+            print(f"  {metric.column('personal'):30}{score:.4g}")
     print(f"Run folder: {folder}")
 
 

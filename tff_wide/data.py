@@ -6,10 +6,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tff_wide import streams
+from tff_wide import metrics, streams
 from tff_wide.settings import TrainingSettings
 
 NO_EXAMPLE = -1
+
+
+class HeldOut(NamedTuple):
+    """The test or the validation examples. An owner of -1 is no client."""
+
+    x: np.ndarray
+    y: np.ndarray
+    owners: np.ndarray
+    rows: np.ndarray | None
+    blocks: np.ndarray | None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -38,7 +48,28 @@ class FederatedData:
     @functools.cached_property
     def test_owners(self) -> np.ndarray:
         """`client_test`. Where there is none, no client owns a test example."""
-        return np.full(len(self.x_test), -1) if self.client_test is None else self.client_test
+        return self.held_out["test"].owners
+
+    @functools.cached_property
+    def held_out(self) -> dict[str, HeldOut]:
+        """The `test` examples, and the `validation` examples if there are any."""
+        parts = {}
+        for part in ("test", "validation"):
+            fields = ("x", "y", "client", "rows", "blocks")
+            x, y, owners, *others = (getattr(self, f"{field}_{part}") for field in fields)
+            if x is not None:
+                parts[part] = HeldOut(
+                    x, y, np.full(len(x), -1) if owners is None else owners, *others
+                )
+        return parts
+
+    @functools.cached_property
+    def examples(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The training inputs, their targets, and the factor on each one's loss."""
+        factors = np.ones(len(self.y_train))
+        if self.class_weights is not None:
+            factors = self.class_weights[metrics.class_of(self.y_train)]
+        return self.x_train, self.y_train, factors.astype(self.y_train.dtype)
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -79,7 +110,13 @@ class Plan(NamedTuple):
 
 def plan_round(data: FederatedData, settings: TrainingSettings, round_: int) -> Plan:
     """The plan of a round, counted from 1. It depends on the seed, the round and the split."""
-    clients = cohort(data, settings, round_)
+    return plan_clients(data, settings, round_, cohort(data, settings, round_))
+
+
+def plan_clients(
+    data: FederatedData, settings: TrainingSettings, round_: int, clients: np.ndarray
+) -> Plan:
+    """These clients' part of a round. A client's does not depend on who else takes part."""
     seeds, batches = [], []
     for client in clients.tolist():
         rng = streams.generator(settings.seed, streams.Stream.BATCHES, round_, client)

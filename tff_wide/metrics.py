@@ -52,6 +52,24 @@ def _auc(outputs: np.ndarray, targets: np.ndarray, loss: Loss) -> float:
     return sum(map(against_rest, present)) / len(present)
 
 
+def _average_precision(outputs: np.ndarray, targets: np.ndarray, loss: Loss) -> float:
+    """Of the rarer of two classes, the second in a tie. Of more, the mean over those present."""
+    truth, outputs = class_of(targets), loss.ranks(outputs)
+    present, counts = np.unique(truth, return_counts=True)
+    if len(present) < 2:
+        return math.nan
+    if outputs.shape[1] == 2:
+        present = present[[int(counts[1] <= counts[0])]]
+
+    def against_rest(label: int) -> float:
+        """The mean over the class's examples of its share among those that rank as high."""
+        own, everyone = np.sort(outputs[truth == label, label]), np.sort(outputs[:, label])
+        hits, named = (len(ranks) - np.searchsorted(ranks, own) for ranks in (own, everyone))
+        return (hits / named).mean()
+
+    return sum(map(against_rest, present)) / len(present)
+
+
 def _r2(outputs: np.ndarray, targets: np.ndarray, loss: Loss) -> float:
     """The mean over the targets that vary of the share of their variance that is explained."""
     varying = np.ptp(targets, axis=0) > 0
@@ -88,12 +106,12 @@ class Metric:
     gap_unit: str = "points"
 
     def column(self, part: str = "test") -> str:
-        """Its column for `test`, `validation`, `local_test` or `last_client_test`."""
+        """Its column for `test`, `validation`, `personal`, `local_test` or `last_client_test`."""
         return f"{part}_{self.name}"
 
     def score(self, outputs: np.ndarray, targets: np.ndarray, loss: Loss) -> float:
-        """The score in float64. It is NaN where there are no examples."""
-        if not len(targets):
+        """The score in float64. It is NaN where there are no examples, or outputs are NaN."""
+        if not len(targets) or np.isnan(outputs).any():
             return math.nan
         with np.errstate(over="ignore", invalid="ignore"):  # of a run that diverges
             return float(self.compute(np.asarray(outputs, float), np.asarray(targets, float), loss))
@@ -124,6 +142,14 @@ ACCURACY = Metric(name="accuracy", title="accuracy", compute=_accuracy)
 _OTHERS = (
     Metric(name="balanced_accuracy", title="balanced accuracy", compute=_balanced_accuracy),
     Metric(name="auc", title="AUC", compute=_auc, scale=1, form=".3f", unit=""),
+    Metric(
+        name="average_precision",
+        title="average precision",
+        compute=_average_precision,
+        scale=1,
+        form=".3f",
+        unit="",
+    ),
     Metric(name="r2", title="R²", compute=_r2, tasks=("regression",), scale=1, form=".3f", unit=""),
 )
 METRICS = {metric.name: metric for metric in (LOSS, ACCURACY, *_OTHERS)}

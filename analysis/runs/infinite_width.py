@@ -19,6 +19,7 @@ from analysis.theory import analytic, limit
 from tasks.task import Task
 from tff_wide.data import FederatedData
 from tff_wide.errors import DamagedError, UserError
+from tff_wide.machine import CrowdedError
 from tff_wide.settings import ModelSettings
 from tff_wide.storage import files
 from tff_wide.storage.manifest import MANIFEST
@@ -36,6 +37,17 @@ _ROWS_PER_BLOCK = 2048
 Arrays = dict[str, np.ndarray]
 
 
+@contextlib.contextmanager
+def _refusing() -> Iterator[None]:
+    """Gives every failure that no retry can change the opening by which a study knows it."""
+    try:
+        yield
+    except CrowdedError:
+        raise
+    except (UserError, np.linalg.LinAlgError) as error:
+        raise UserError(f"--width_factor=inf cannot be trained: {error}") from error
+
+
 def analytic_kernel(settings: ModelSettings) -> limit.Kernel:
     """Eq. 19, which is alike for all outputs."""
     between = functools.partial(analytic.analytic_ntk, settings, outputs=1, limit=True)
@@ -48,8 +60,8 @@ def estimated_kernel(network: "Network") -> limit.Kernel:
 
     for layer in network.modal_layers:
         raise UserError(
-            f"--width_factor=inf cannot be trained: the {type(layer).__name__} layer "
-            f"{layer.name!r} acts differently in training, and has no infinite-width limit."
+            f"the {type(layer).__name__} layer {layer.name!r} acts differently in training, and "
+            "has no infinite-width limit."
         )
     ntk, weights = EmpiricalNTK(network, averaged=True), network.initial_weights()
 
@@ -67,10 +79,11 @@ class Limit:
         description: Which kernel is used, in words.
     """
 
+    @_refusing()
     def __init__(self, task: Task[Settings]) -> None:
         self._settings, self._data = settings, data = task.settings, task.data
         if reason := limit.obstacle(settings):
-            raise UserError(f"--width_factor=inf cannot be trained: {reason}.")
+            raise UserError(f"{reason}.")
         self.stand_in: Assembled | None = None
         if settings.has_analytic_kernel:
             self._kernel, self.description = analytic_kernel(settings), "the analytic limit kernel"
@@ -105,6 +118,7 @@ class Limit:
         inputs = {name: arrays.get(name) for name in _SETS}
         return dataclasses.replace(self._data, **inputs), arrays["rows"]  # type: ignore[arg-type]
 
+    @_refusing()
     def _compute(self, rows: np.ndarray | None, progress: bool) -> Arrays:
         _LOG.info("Computing the features of the infinitely wide network: %s.", self.description)
         x, candidates = (
@@ -113,8 +127,10 @@ class Limit:
         )
         chosen = x[candidates]
         gram = self._kernel.between(chosen, chosen)
+        if not np.isfinite(gram).all():
+            raise UserError("the kernel is not finite. Scale the inputs.")
         if not gram.diagonal().max() > 0:
-            raise UserError("--width_factor=inf: the kernel is zero, so this model cannot learn.")
+            raise UserError("the kernel is zero, so this model cannot learn.")
         if rows is None:
             rows = candidates[limit.independent_rows(gram, self._kernel.noise)]
         columns = np.searchsorted(candidates, rows)

@@ -6,15 +6,15 @@ from pathlib import Path
 
 import numpy as np
 
-from analysis.runs import infinite_width
+from analysis.runs import infinite_width, prepare
 from analysis.runs.identity import require_unchanged
 from analysis.settings import Settings
 from analysis.theory.limit import Basis
 from tasks.encoding import Encoding
-from tasks.task import load_task, read_source
+from tasks.task import Task, load_task, read_source
 from tff_wide import backend, limit_model, metrics
 from tff_wide.backend import tf
-from tff_wide.errors import UserError
+from tff_wide.errors import DivergedError, UserError
 from tff_wide.losses import LOSSES
 from tff_wide.models import assembly
 from tff_wide.models.network import Network
@@ -23,6 +23,7 @@ from tff_wide.storage import files, run_folder
 from tff_wide.storage.config import RunConfig
 from tff_wide.storage.run_folder import RunFolder
 from tff_wide.storage.status import State
+from tff_wide.training.personal import PersonalModels
 
 _ROWS_PER_BATCH = 256
 
@@ -91,7 +92,8 @@ def load_model(
         run_dir: A run folder, or one cell of a sweep or a study.
         model: The model's function or its `module:function`, where the run's own no longer finds
             it or it was given as a function. It must build the same model.
-        client: Under `--algorithm=local`, the name or the number of the client whose model to load.
+        client: The name or the number of the client whose model to load: its personal model under
+            `--personalize`, or its own under `--algorithm=local`.
 
     Returns:
         An object with `keras_model`, `predict(rows)`, `predict_proba(rows)`, `classes` and
@@ -151,26 +153,68 @@ def _encoding(folder: RunFolder, config: RunConfig) -> tuple[Encoding, tuple[int
     if config.example_shape and config.outputs:
         encoding = Encoding.from_json(files.read_json(folder.path / run_folder.ENCODING))
         return encoding, tuple(config.example_shape), config.outputs
-    settings = Settings().replace(**config.settings)
+    task = _task(folder, config)
+    return task.encoding, task.data.input_shape, task.data.outputs
+
+
+def _task(folder: RunFolder, config: RunConfig, **changes: object) -> Task[Settings]:
+    """The run's data, read again."""
+    settings = Settings().replace(**{**config.settings, **changes})
     task = load_task(settings, read_source(settings, config.data_hash))
     require_unchanged(folder, config, settings, data_hash=task.data_hash)
-    return task.encoding, task.data.input_shape, task.data.outputs
+    return task
 
 
 def _final_arrays(
     folder: RunFolder, config: RunConfig, settings: TrainingSettings, client: int | str | None
 ) -> list[np.ndarray]:
     arrays = list(files.read_arrays(folder.path / run_folder.FINAL_WEIGHTS).values())
-    if not settings.method.isolates:
-        if client is not None:
-            raise UserError(f"Under --algorithm={settings.algorithm} all clients share one model.")
+    if settings.method.isolates:
+        number = _number_of(client, folder, config)
+        return [array[number] for array in arrays]
+    if client is None:
         return arrays
+    if not settings.personalizes:
+        raise UserError(
+            f"Under --algorithm={settings.algorithm} all clients share one model. Run the same "
+            "command with --personalize to give each its own."
+        )
+    number = _number_of(client, folder, config)
+    if message := folder.status().message:
+        raise DivergedError(message)
+    if (path := folder.path / run_folder.PERSONAL_WEIGHTS).exists():
+        own = files.read_arrays(path)
+        return [own[f"arr_{i}"][number] if f"arr_{i}" in own else a for i, a in enumerate(arrays)]
+    return _personalized_again(folder, config, settings, number) or arrays
+
+
+def _personalized_again(
+    folder: RunFolder, config: RunConfig, settings: TrainingSettings, client: int
+) -> list[np.ndarray] | None:
+    """A personal model that was too large to store, or None for a client with no examples."""
+    try:
+        task = _task(folder, config, model=settings.model)
+    except UserError as error:
+        raise UserError(
+            f"{folder.path} has no {run_folder.PERSONAL_WEIGHTS}, so a personal model is made "
+            f"from the run's data: {error}"
+        ) from error
+    if not task.data.sizes[client]:
+        return None
+    run = prepare.prepare(task, folder, config, config.threads_per_operation)
+    require_unchanged(folder, config, task.settings, model_hash=run.config.model_hash)
+    trainer = run.finished(folder)
+    ((_, weights),) = PersonalModels(trainer).of([client])
+    return trainer.network.to_keras(weights)
+
+
+def _number_of(client: int | str | None, folder: RunFolder, config: RunConfig) -> int:
     names = list(config.client_names)
     if client in names:
-        client = names.index(str(client))
+        return names.index(str(client))
     if client not in range(len(names)):
         raise UserError(
             f"Each client of {folder.path} has its own model. Give client= a number below "
             f"{len(names)} or a name such as {names[0]!r}, not {client!r}."
         )
-    return [array[client] for array in arrays]
+    return int(client or 0)

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -16,11 +16,16 @@ from analysis.settings import Settings
 from tasks.task import Task
 from tff_wide import backend, limit_model
 from tff_wide.errors import DamagedError, UserError
+from tff_wide.fields import InMemory
 from tff_wide.models.assembly import Assembled
+from tff_wide.settings import FAMILIES
 from tff_wide.storage import files, run_folder
 from tff_wide.storage.config import RunConfig
 from tff_wide.storage.run_folder import RunFolder
-from tff_wide.training import loop, measurements
+from tff_wide.storage.status import State, Status
+from tff_wide.training import loop, measurements, personal
+from tff_wide.training.measurements import Meter
+from tff_wide.training.results import Results, final_results
 from tff_wide.training.trainer import Trainer
 
 _LOG = logging.getLogger(__name__)
@@ -41,18 +46,15 @@ class PreparedRun:
     begin: Callable[[bool], tuple[Trainer, Arrays]]
     probes: Sequence[measurements.Probe] = ()
 
-    def train_into(self, folder: RunFolder, progress: bool) -> None:
-        """Trains to the end. The caller holds the folder's lock."""
+    def train_into(self, folder: RunFolder, progress: bool, until: float) -> bool:
+        """Trains, and says whether it finished before `until`. The caller holds the lock."""
         task, (trainer, features) = self.task, self.begin(progress)
-        config = dataclasses.replace(self.config, compiled=trainer.compiled)
-        if config.limit_kernel:
-            model = f"the infinitely wide network from zero outputs, by {config.limit_kernel},"
+        if self.config.limit_kernel:
+            model = f"the infinitely wide network from zero outputs, by {self.config.limit_kernel},"
         else:
-            model = f"{config.parameters:,} parameters (n = {config.width})"
+            model = f"{self.config.parameters:,} parameters (n = {self.config.width})"
         _LOG.info("Training %s on %s, %d threads.", model, backend.device(), task.settings.threads)
-        backend.make_repeatable()
-        folder.write_config(config)
-        files.write_json(folder.path / run_folder.ENCODING, task.encoding.to_json())
+        self._describe(trainer, folder)
         files.write_arrays(
             folder.path / run_folder.PARTITION,
             client_train=task.data.client_train,
@@ -60,13 +62,53 @@ class PreparedRun:
         )
         if features:
             files.write_arrays(folder.path / run_folder.FEATURES, **features)
-        try:
-            loop.train_in_folder(
-                trainer, folder, task.client_names, probes=self.probes, progress=progress
-            )
-        except backend.tf.errors.OpError as error:
-            cause = error.message.strip().splitlines()[-2:]
-            raise UserError(f"TensorFlow stopped the run: {' '.join(cause)}") from error
+        with _computing():
+            meter, names = Meter(trainer, self.probes, progress), task.client_names
+            if not loop.train_in_folder(
+                trainer, folder, meter, names, progress=progress, until=until
+            ):
+                return False
+            results = self._results(trainer, meter)
+        results.write(folder)
+        folder.finish(trainer.round, results.message)
+        return True
+
+    def personalize(self, folder: RunFolder, progress: bool) -> None:
+        """Gives a finished run the results of these `--personalize` flags, under the same lock."""
+        trainer = self.finished(folder, progress)
+        with _computing():
+            results = self._results(trainer, Meter(trainer, progress=progress))
+        # Cut short from here on, the run resumes after its last round.
+        folder.write_status(Status(State.RUNNING, self.config.rounds))
+        self._describe(trainer, folder)
+        results.write(folder)
+        folder.finish(self.config.rounds, results.message)
+
+    def finished(self, folder: RunFolder, progress: bool = False) -> Trainer:
+        """A trainer whose aggregate is the folder's final model."""
+        trainer, _ = self.begin(progress)
+        arrays = list(files.read_arrays(folder.path / run_folder.FINAL_WEIGHTS).values())
+        trainer.state = trainer.state._replace(weights=trainer.network.from_keras(arrays))
+        return trainer
+
+    def _describe(self, trainer: Trainer, folder: RunFolder) -> None:
+        folder.write_config(dataclasses.replace(self.config, compiled=trainer.compiled))
+        files.write_json(folder.path / run_folder.ENCODING, self.task.encoding.to_json())
+
+    def _results(self, trainer: Trainer, meter: Meter) -> Results:
+        sources = self.task.settings.dataset, self.task.settings.test_dataset
+        in_files = not any(isinstance(source, InMemory) for source in sources)
+        return final_results(trainer, meter, self.task.client_names, can_recompute=in_files)
+
+
+@contextlib.contextmanager
+def _computing() -> Iterator[None]:
+    backend.make_repeatable()
+    try:
+        yield
+    except backend.tf.errors.OpError as error:
+        cause = error.message.strip().splitlines()[-2:]
+        raise UserError(f"TensorFlow stopped the run: {' '.join(cause)}") from error
 
 
 def prepare(
@@ -105,6 +147,8 @@ def _finite(
     initial = _arrays_if_whole(folder.path / run_folder.INITIAL_WEIGHTS) if stored else {}
     experiment = Experiment.of(task, stored, list(initial.values()) or None)
     network = experiment.network
+    if task.settings.personalizes and task.settings.model not in FAMILIES:
+        personal.trained_part(network, task.settings.personalize)  # refuses before any training
     trainable = {variable.ref() for variable in network.variables.trainable}
     config = dataclasses.replace(
         _with_model(config, experiment.assembled),
@@ -169,12 +213,14 @@ def _config(task: Task[Settings], per_operation: int) -> RunConfig:
         outputs=data.outputs,
         train_examples=len(data.x_train),
         test_examples=len(data.x_test),
+        validation_examples=0 if data.x_validation is None else len(data.x_validation),
         class_names=task.class_names,
         client_names=task.client_names,
         default_clients=task.default_clients,
         empty_clients=int((data.sizes == 0).sum()),
         data_hash=task.data_hash,
         test_hash=task.test_hash,
+        held_out=task.held_out,
         constant_scores=measurements.constant_scores(data, task.settings.criterion),
         warnings=task.warnings,
         threads_per_operation=per_operation,

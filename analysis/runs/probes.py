@@ -25,7 +25,7 @@ def probe_memory(task: Task[Settings]) -> int:
     settings, data = task.settings, task.data
     if settings.probes and (settings.method.isolates or settings.infinite):
         flag = "--width_factor=inf" if settings.infinite else f"--algorithm={settings.algorithm}"
-        raise UserError(f"--probes look at a finite network's aggregate, and {flag} has none.")
+        raise UserError(f"{flag} has no finite network's aggregate for --probes to look at.")
     examples = min(settings.probe_examples or len(data.x_train), len(data.x_train))
     copies = 4 if "ntk" in settings.probes else 0
     solvable = examples == len(data.x_train) and not beyond_theory(settings, data)

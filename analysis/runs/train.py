@@ -2,6 +2,8 @@
 
 import dataclasses
 import logging
+import math
+import time
 from pathlib import Path
 
 from analysis.runs.identity import check_resumable, require_unchanged
@@ -24,20 +26,32 @@ def train(settings: Settings, output_dir: str | Path, *, progress: bool = False)
     Args:
         settings: The run.
         output_dir: The run folder (docs/run-format.md). Damaged files in it are restored, and a
-            run that is finished and whole is left as it is.
+            run that is finished and whole is left as it is, but for new `personalize` settings.
         progress: Whether to show a progress bar.
 
     Raises:
         UserError: For bad settings or data, or a folder that holds another run.
-        DivergedError: If a loss or a weight stops being finite.
+        DivergedError: If a loss or a weight stops being finite. If only a personal model's does,
+            the run is finished all the same.
     """
     train_from(None, settings, output_dir, progress=progress)
 
 
 def train_from(
-    source: Source | None, settings: Settings, output_dir: str | Path, *, progress: bool = False
+    source: Source | None,
+    settings: Settings,
+    output_dir: str | Path,
+    *,
+    progress: bool = False,
+    until: float | None = None,
 ) -> None:
-    """`train`, on data that may have been read already."""
+    """`train`, on data that may have been read already.
+
+    At the `time.time()` of `until` it saves a checkpoint and returns, with the run unfinished.
+    """
+    until = math.inf if until is None else until
+    if time.time() >= until:
+        return
     folder = RunFolder(output_dir)
     stored = check_resumable(settings, folder)
     for sentence in settings.idle_flags():
@@ -55,28 +69,30 @@ def train_from(
     threads, per_operation = _configure_threads(settings, stored)
     task = dataclasses.replace(task, settings=task.settings.replace(threads=threads))
     run = prepare(task, folder, stored, per_operation)
+    if time.time() >= until:
+        return
     with files.exclusive(folder.path):
-        if not _has_work(folder, settings, run.config):
-            return
+        _require_trainable(folder, settings, run.config)
         _set_aside_if_lost(folder)
-        if folder.is_whole():
-            run.train_into(folder.begin_extension(settings.rounds), progress)
+        if not folder.is_whole():
+            run.train_into(folder, progress, until)
+        elif folder.status().round != settings.rounds:
+            if not run.train_into(folder.begin_extension(settings.rounds), progress, until):
+                return
             folder.adopt_extension()
-        else:
-            run.train_into(folder, progress)
+        elif not folder.is_done(settings):
+            run.personalize(folder, progress)
+        if message := folder.status().message:
+            raise DivergedError(message)
 
 
-def _has_work(folder: RunFolder, settings: Settings, config: RunConfig) -> bool:
-    """False for a run that is finished and whole. A folder of another run is refused."""
+def _require_trainable(folder: RunFolder, settings: Settings, config: RunConfig) -> None:
+    """Refuses a folder of another run, and a run that has diverged by these rounds."""
     stored = check_resumable(settings, folder)
     hashes = {"data_hash": config.data_hash, "model_hash": config.model_hash}
     require_unchanged(folder, stored, settings, **hashes)
-    if stored is None:
-        return True
-    status = folder.outcome(settings.rounds)
-    if status.state is State.DIVERGED:
+    if stored and (status := folder.outcome(settings.rounds)).state is State.DIVERGED:
         raise DivergedError(status.message)
-    return status.state is not State.FINISHED or stored.rounds != settings.rounds
 
 
 def thread_plan(settings: Settings, stored: RunConfig | None) -> tuple[int, int]:

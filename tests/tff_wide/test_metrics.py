@@ -33,6 +33,21 @@ def test_class_scores_are_scikit_learns(seed, classes, absent):
     )
 
 
+@given(seed=st.integers(0, 999), classes=st.integers(2, 4))
+def test_average_precision_is_the_rarer_class_or_the_mean_of_many(seed, classes):
+    rng = np.random.default_rng(seed)
+    y = np.r_[:classes, rng.choice(classes, 31, p=rng.dirichlet(np.ones(classes)))]
+    logits = rng.normal(size=(8, classes))[rng.integers(8, size=len(y))]  # with ties
+    p = scipy.special.softmax(logits, axis=1)
+    each = [sk.average_precision_score(y == label, p[:, label]) for label in range(classes)]
+    expected = each[np.bincount(y).argmin()] if classes == 2 else np.mean(each)
+    found = score("average_precision", logits, np.eye(classes)[y])
+    assert found == pytest.approx(expected, abs=1e-12)
+    if classes == 2:
+        found = score("average_precision", p[:, 1:], y[:, np.newaxis], "mse")
+        assert found == pytest.approx(expected, abs=1e-12)
+
+
 def test_one_output_under_mse_serves_two_classes():
     rng = np.random.default_rng(0)
     y = rng.integers(2, size=(40, 1))
@@ -49,7 +64,9 @@ def test_regression_scores_are_scikit_learns(seed, outputs):
     assert score("loss", y + noise, y, "mse") == pytest.approx(squares / 2, abs=1e-12)
 
 
-@pytest.mark.parametrize(("name", "rows"), [("auc", 3), ("r2", 3), ("accuracy", 0)])
+@pytest.mark.parametrize(
+    ("name", "rows"), [("auc", 3), ("average_precision", 3), ("r2", 3), ("accuracy", 0)]
+)
 def test_a_score_that_does_not_exist_is_nan(name, rows):
     assert np.isnan(score(name, np.ones((rows, 2)), np.eye(2)[[0] * rows]))
 

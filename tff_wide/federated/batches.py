@@ -16,6 +16,7 @@ class Batch(NamedTuple):
 
     x: tf.Tensor
     y: tf.Tensor
+    factors: tf.Tensor
     size: tf.Tensor
     real: tf.Tensor | None
 
@@ -47,7 +48,7 @@ class Batches:
         x = tf.gather(data.x, rows)
         if self._draws is not None:
             x = flip_and_crop(x, self._draws[step, : tf.size(rows)])
-        return Batch(x, tf.gather(data.y, rows), size, real)
+        return Batch(x, tf.gather(data.y, rows), tf.gather(data.factors, rows), size, real)
 
 
 def draw_augmentations(shape: list[tf.Tensor], seed: tf.Tensor) -> tf.Tensor:

@@ -6,7 +6,7 @@ keep · θ − η clip(∇Φᵢ) + offset, and a term that a run lacks is not in
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from tff_wide.backend import tf
@@ -21,7 +21,7 @@ _ByIndex = dict[int, tf.Tensor]  # some of the tensors of θ
 
 
 class _Local(NamedTuple):
-    """A client's model between steps. Each index of θ is in `tensors` or in `kernels`."""
+    """A client's model between steps. Each trained index of θ is in `tensors` or in `kernels`."""
 
     tensors: _ByIndex
     kernels: dict[int, FactoredKernel]
@@ -59,6 +59,8 @@ class ClientUpdate:
         rows: The most examples that a client processes in a round. Where it is given, wide
             kernels may be factored (see `factored`).
         fixed_shape: See `Batches`.
+        part: The indices of the only tensors of θ to train. The model then runs as in inference,
+            and keeps its statistics.
     """
 
     def __init__(
@@ -67,10 +69,11 @@ class ClientUpdate:
         settings: TrainingSettings,
         rows: int | None = None,
         fixed_shape: bool = False,
+        part: Collection[int] | None = None,
     ) -> None:
         self._network, self._settings, self._fixed_shape = network, settings, fixed_shape
         self._method, self._optimizer = settings.method, optimizers.optimizer(settings)
-        self._mu = self._method.pull(settings.options)
+        self._mu, self._part = self._method.pull(settings.options), part
         self._shrinks = bool(settings.weight_decay or self._mu)
         self._pools = any(isinstance(x, tf.keras.layers.MaxPool2D) for x in network.layers)
         self._factored = {}
@@ -118,7 +121,7 @@ class ClientUpdate:
             offsets.append(each(lambda w: w * terms.pull, start.trainable))
         offset = each(lambda *parts: tf.add_n(parts), *offsets)
 
-        theta = dict(enumerate(start.trainable))
+        theta = {i: w for i, w in enumerate(start.trainable) if not self._part or i in self._part}
         kernels = {i: FactoredKernel.unchanged(theta.pop(i)) for i in self._factored}
         count = self._optimizer.moments if self._optimizer else 0
         moments = {i: (tf.zeros_like(w),) * count for i, w in theta.items() if count}
@@ -142,7 +145,7 @@ class ClientUpdate:
         change = tuple(
             local.kernels[i].change(w, scaled=self._shrinks)
             if i in local.kernels
-            else local.tensors[i] - w
+            else local.tensors.get(i, w) - w
             for i, w in enumerate(start.trainable)
         )
         return change, local.statistics
@@ -197,10 +200,14 @@ class ClientUpdate:
         with tf.GradientTape() as tape, observed(list(self._factored.values()), factored_dense):
             tape.watch(local.tensors)
             weights = Weights(theta, local.statistics)
-            outputs, statistics = self._network.train(weights, batch.x, seed)
+            if self._part:
+                outputs, statistics = self._network.predict(weights, batch.x), local.statistics
+            else:
+                outputs, statistics = self._network.train(weights, batch.x, seed)
         # scale · ∇Φᵢ = J (scale · g / |batch|): the rate is applied to the small residual.
         residual = self._settings.criterion.residual(tf.nn, outputs, batch.y)
-        residual *= terms.scale / tf.cast(batch.size, residual.dtype)
+        scale = terms.scale / tf.cast(batch.size, residual.dtype)
+        residual *= tf.expand_dims(batch.factors * scale, 1)
         if batch.real is not None:
             residual = tf.where(batch.real[:, tf.newaxis], residual, tf.zeros_like(residual))
         gradients = tape.gradient(outputs, local.tensors | products, residual, "zero")

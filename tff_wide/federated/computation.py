@@ -38,6 +38,7 @@ def round_specs(network: Network, settings: TrainingSettings) -> RoundSpecs:
     data = ClientData(
         x=network.input_spec,
         y=tf.TensorSpec([None, network.outputs], network.dtype),
+        factors=tf.TensorSpec([None], network.dtype),
         batches=tf.TensorSpec([None, None], tf.int32),
         steps=tf.TensorSpec([], tf.int32),
         share=tf.TensorSpec([], network.dtype),

@@ -21,6 +21,7 @@ class ClientData(NamedTuple):
 
     x: tf.Tensor  # [examples, ...]
     y: tf.Tensor  # [examples, outputs]
+    factors: tf.Tensor  # [examples], on each one's loss
     batches: tf.Tensor  # [batches, size] rows of x and y; NO_EXAMPLE fills up a short batch
     steps: tf.Tensor
     share: tf.Tensor  # pᵢ = |Dᵢ| / |D|

@@ -1,4 +1,4 @@
-"""FNN-k, CNN-k and ResNet-k (Tables 1 to 3) and a linear model, as Keras models. Outputs are logits.
+"""FNN-k, CNN-k and ResNet-k (Tables 1 to 3) and a linear model, in Keras. Outputs are logits.
 
 Weights start at zero here; `models.build_model` draws θ⁰.
 """

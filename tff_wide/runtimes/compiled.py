@@ -50,15 +50,27 @@ class _Shape(NamedTuple):
     @classmethod
     def of(cls, problem: Problem) -> "_Shape":
         data, settings = problem.data, problem.settings
-        steps, size = int(step_counts(data, settings).max()), int(batch_sizes(data, settings).max())
+        steps = int(step_counts(data, settings).max())
         return cls(
             int(cohort_size(data, settings)),
-            _rounded_up(steps) if settings.local_epochs else steps,
-            size if size == settings.batch_size else _rounded_up(size),
+            rounded_up(steps) if settings.local_epochs else steps,
+            batch_size(problem),
         )
 
 
-def _rounded_up(count: int) -> int:
+def batch_size(problem: Problem) -> int:
+    """The size to which every batch is filled up."""
+    size = int(batch_sizes(problem.data, problem.settings).max())
+    return size if size == problem.settings.batch_size else rounded_up(size)
+
+
+def resident(problem: Problem) -> Tensors:
+    """`data.examples` as tensors, filled up."""
+    rows = rounded_up(len(problem.data.x_train))
+    return tuple(tf.constant(np.resize(a, (rows, *a.shape[1:]))) for a in problem.data.examples)
+
+
+def rounded_up(count: int) -> int:
     """The next number with at most three significant bits."""
     unit = 1 << max(count.bit_length() - 3, 0)
     return -(-count // unit) * unit
@@ -90,16 +102,12 @@ class CompiledRuntime:
     def __init__(self, problem: Problem) -> None:
         self._problem, self._shape = problem, _Shape.of(problem)
         self._specs = round_specs(problem.network, problem.settings)
-        rows = len(problem.data.x_train)
-        self._resident = [
-            tf.constant(np.resize(array, (_rounded_up(rows), *array.shape[1:])))
-            for array in (problem.data.x_train, problem.data.y_train)
-        ]
+        self._resident = resident(problem)
         self._rounds = traces.shared(problem, self._trace, "xla", self._shape, problem.data.clients)
 
     def __call__(self, state: ServerState, plans: Sequence[Plan], memory: Memory) -> Advance:
         arrays = np.int32(len(plans)), self._packed(plans), tuple(memory)
-        last = self._rounds(state, *self._resident, *tf.nest.map_structure(tf.constant, arrays))
+        last = self._rounds(state, self._resident, *tf.nest.map_structure(tf.constant, arrays))
         for kept, tensor in zip(memory, last.memory, strict=True):
             kept[...] = tensor
         clients = lowering.ClientStore(self._specs.result, last.clients)
@@ -119,13 +127,14 @@ class CompiledRuntime:
         computation = build_round(problem.network, problem.settings, fixed_shape=True)
         lowered = lowering.lower(computation, clients=cohort)
 
-        def one_round(x: tf.Tensor, y: tf.Tensor, plans: _Plans, last: _Progress) -> _Progress:
+        def one_round(examples: Tensors, plans: _Plans, last: _Progress) -> _Progress:
             plan = _Plans(*(tf.gather(part, last.rounds) for part in plans))
 
             def read(i: tf.Tensor) -> ClientData:
                 client, steps, share, batches = (tf.gather(part, i) for part in plan)
                 memory = tuple(tf.gather(kept, client) for kept in last.memory)
-                return ClientData(x, y, batches, steps, share, tf.zeros(2, tf.int64), memory)
+                seed = tf.zeros(2, tf.int64)
+                return ClientData._make((*examples, batches, steps, share, seed, memory))
 
             output = lowered(last.state, lowering.AtClients(read))
             results = lowering.ClientStore.collect(output.clients, specs.result, cohort).stacked(
@@ -143,8 +152,7 @@ class CompiledRuntime:
 
         def run(
             state: ServerState,
-            x: tf.Tensor,
-            y: tf.Tensor,
+            examples: Tensors,
             count: tf.Tensor,
             plans: _Plans,
             memory: Tensors,
@@ -154,8 +162,12 @@ class CompiledRuntime:
             )
             return tf.while_loop(
                 lambda last: (last.rounds < count) & tf.math.is_finite(last.divergence),
-                lambda last: [one_round(x, y, plans, last)],
-                [_Progress(0, state, tf.zeros([], y.dtype), state.weights, none, memory)],
+                lambda last: [one_round(examples, plans, last)],
+                [
+                    _Progress(
+                        0, state, tf.zeros([], specs.data.y.dtype), state.weights, none, memory
+                    )
+                ],
             )[0]
 
         def spec(shape: Sequence[int], dtype: tf.DType = tf.int32) -> tf.TensorSpec:
@@ -166,4 +178,4 @@ class CompiledRuntime:
             spec(each), spec(each), spec(each, specs.data.y.dtype), spec([_BLOCK, *self._shape])
         )
         memory = tuple(spec([problem.data.clients, *s.shape], s.dtype) for s in specs.data.memory)
-        return traces.traced(run, specs.state, *specs.data[:2], spec([]), plans, memory, xla=True)
+        return traces.traced(run, specs.state, specs.data[:3], spec([]), plans, memory, xla=True)

@@ -10,7 +10,7 @@ import numpy as np
 from tff_wide.backend import tf
 from tff_wide.data import NO_EXAMPLE, FederatedData, Plan, round_examples
 from tff_wide.federated.values import ClientData, ServerState
-from tff_wide.models.network import Network, Weights
+from tff_wide.models.network import Network, Tensors, Weights
 from tff_wide.runtimes.lowering import ClientStore
 from tff_wide.settings import TrainingSettings
 
@@ -39,9 +39,9 @@ class Problem:
     architecture: str | None = None
 
     @functools.cached_property
-    def resident(self) -> tuple[tf.Tensor, tf.Tensor]:
-        """The training inputs and targets as tensors."""
-        return as_tensor(self.data.x_train), as_tensor(self.data.y_train)
+    def resident(self) -> Tensors:
+        """`data.examples` as tensors."""
+        return tuple(map(as_tensor, self.data.examples))
 
     @property
     def rows(self) -> int:
@@ -68,14 +68,15 @@ class Runtime(Protocol):
 
 def own_data(data: FederatedData, plan: Plan, memory: Memory) -> list[ClientData]:
     """Each planned client's data as arrays, with only the examples that it uses in the round."""
-    held = []
+    held, (x, y, factors) = [], data.examples
     for client, seed, steps, batches in zip(*plan, strict=True):
         used = np.unique(batches[batches != NO_EXAMPLE])
         rows = np.where(batches == NO_EXAMPLE, NO_EXAMPLE, np.searchsorted(used, batches))
         held.append(
             ClientData(
-                x=data.x_train[used],
-                y=data.y_train[used],
+                x=x[used],
+                y=y[used],
+                factors=factors[used],
                 batches=rows.astype(np.int32),
                 steps=np.int32(steps),
                 share=data.shares[client],

@@ -50,7 +50,7 @@ class GraphRuntime:
             memory=tuple(kept[plan.clients] for kept in memory),
         )
         tensors = tf.nest.map_structure(tf.constant, cohort)
-        output = self._round(state, *self._problem.resident, tensors)
+        output = self._round(state, self._problem.resident, tensors)
         clients = lowering.ClientStore(self._specs.result, output.clients)
         remember(memory, plan, clients)
         return Advance(1, output.state, float(output.divergence), state.weights, clients)
@@ -60,12 +60,13 @@ class GraphRuntime:
         computation = build_round(problem.network, problem.settings, problem.rows)
         lowered = lowering.lower(computation, clients=clients, parallel=parallelism())
 
-        def run(state: ServerState, x: tf.Tensor, y: tf.Tensor, cohort: _Cohort) -> RoundOutput:
+        def run(state: ServerState, resident: Tensors, cohort: _Cohort) -> RoundOutput:
             def read(i: tf.Tensor) -> ClientData:
                 steps, share, seed, shape, start = (tf.gather(part, i) for part in cohort[:5])
                 examples = tf.slice(cohort.examples, [start], [tf.reduce_prod(shape)])
                 memory = tuple(tf.gather(kept, i) for kept in cohort.memory)
-                return ClientData(x, y, tf.reshape(examples, shape), steps, share, seed, memory)
+                batches = tf.reshape(examples, shape)
+                return ClientData._make((*resident, batches, steps, share, seed, memory))
 
             output = lowered(state, lowering.AtClients(read))
             store = lowering.ClientStore.collect(output.clients, specs.result, clients)
@@ -84,4 +85,4 @@ class GraphRuntime:
             examples=tf.TensorSpec([None], tf.int32),
             memory=tuple(map(for_each, data.memory)),
         )
-        return traces.traced(run, specs.state, data.x, data.y, cohort)
+        return traces.traced(run, specs.state, data[:3], cohort)

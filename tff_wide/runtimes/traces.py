@@ -1,12 +1,14 @@
 """Traces graphs, and keeps them so that runs which differ in seed, split or rate trace once."""
 
 import collections
+import dataclasses
 from collections.abc import Callable, Collection, Hashable
 from typing import TypeVar, cast
 
 from tff_wide.backend import tf
 from tff_wide.models.network import Network
 from tff_wide.runtimes.contract import Problem
+from tff_wide.settings import PERSONAL, TrainingSettings
 
 _layers = tf.keras.layers
 # These treat each example on its own and draw no random numbers, which XLA would draw differently.
@@ -17,11 +19,12 @@ KNOWN_LAYERS = DENSE_LAYERS | {_layers.Dropout, _layers.GaussianNoise, _layers.B
 KNOWN_LAYERS |= {_layers.Reshape, _layers.Conv1D, _layers.Conv2D, _layers.MaxPool2D}
 _MOST_TRACES = 48
 _MOST_PARAMETERS = 10**6  # a trace keeps its first run's model alive
-_IN_GRAPH = (
-    *("algorithm", "prox_mu", "server_learning_rate", "server_momentum", "loss", "dtype"),
-    *("client_optimizer", "momentum", "learning_rate_decay", "local_epochs"),
-    *("weight_decay", "clip_norm", "augment"),
+# Runs that differ in any other setting share no trace. The architecture stands for the model.
+OUTSIDE_GRAPH = (
+    *("model", "seed", "learning_rate", "eta0", "threads", *PERSONAL),
+    *("rounds", "eval_every", "final_eval_every", "checkpoint_every"),
 )
+_KEYED = [f.name for f in dataclasses.fields(TrainingSettings) if f.name not in OUTSIDE_GRAPH]
 _TRACES: collections.OrderedDict[Hashable, object] = collections.OrderedDict()
 _T = TypeVar("_T")
 
@@ -45,14 +48,14 @@ def shared(problem: Problem, trace: Callable[[], _T], *details: Hashable) -> _T:
     """The result of `trace()`, or of an earlier call for the same graph.
 
     Args:
-        problem: Gives the architecture and the settings that end up in a graph.
+        problem: Gives the architecture and the settings.
         trace: Traces the graph. Weights, data and the rate must be its arguments, not constants.
         details: Whatever else `trace` depends on, and a name for the kind of graph.
     """
     network = problem.network
     if problem.architecture is None or network.parameters > _MOST_PARAMETERS:
         return trace()
-    options = (getattr(problem.settings, name) for name in _IN_GRAPH)
+    options = (getattr(problem.settings, name) for name in _KEYED)
     key = (problem.architecture, network.input_shape, network.outputs, *options, *details)
     if key not in _TRACES:
         _TRACES[key] = trace()

@@ -9,7 +9,7 @@ from tff_wide.errors import DamagedError, NewerFormatError, UserError
 from tff_wide.fields import Stored
 from tff_wide.storage.files import Json
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -26,6 +26,7 @@ class RunConfig:
         test_hash: Of the test rows, so that runs which share them can be told.
         model_hash: Of a user's model at this width.
         family_hash: Of a user's model at width factor 1, so that it is alike for all widths.
+        held_out: A sentence on what the test rows are, and so on what a score means.
         constant_scores: By metric name, the test score of the best guess that ignores the inputs.
         warnings: What a reader of the results must know about the data.
         limit_kernel: At infinite width, which kernel was used, in words for the reader.
@@ -42,6 +43,7 @@ class RunConfig:
     outputs: int | None = None
     train_examples: int | None = None
     test_examples: int | None = None
+    validation_examples: int | None = None
     class_names: Sequence[str] = ()
     client_names: Sequence[str] = ()
     default_clients: int | None = None
@@ -50,6 +52,7 @@ class RunConfig:
     test_hash: str | None = None
     model_hash: str | None = None
     family_hash: str | None = None
+    held_out: str = ""
     constant_scores: Mapping[str, float] = dataclasses.field(default_factory=dict)
     warnings: Sequence[str] = ()
     limit_kernel: str | None = None

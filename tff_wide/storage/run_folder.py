@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tff_wide.errors import DamagedError, UserError
+from tff_wide.settings import PERSONAL, TrainingSettings
 from tff_wide.storage import checkpoints, csv_files, files
 from tff_wide.storage.checkpoints import Checkpoint
 from tff_wide.storage.config import RunConfig
@@ -23,11 +24,11 @@ from tff_wide.storage.status import State, Status
 CONFIG, STATUS, ENCODING, ERROR = "config.json", "status.json", "encoding.json", "error.txt"
 METRICS, CLIENT_METRICS, CLIENT_SCORES = "metrics.csv", "client_metrics.csv", "client_scores.csv"
 INITIAL_WEIGHTS, FINAL_WEIGHTS = "initial_weights.npz", "final_weights.npz"
-PARTITION, TEST_OUTPUTS = "partition.npz", "test_outputs.npz"
-FEATURES = "features.npz"
+TEST_OUTPUTS, VALIDATION_OUTPUTS = "test_outputs.npz", "validation_outputs.npz"
+PARTITION, FEATURES, PERSONAL_WEIGHTS = "partition.npz", "features.npz", "personal_weights.npz"
 EVENTS = "events.out.tfevents.*.tff-wide"
 
-_FINAL = (FINAL_WEIGHTS, CLIENT_SCORES, TEST_OUTPUTS)
+_FINAL = (FINAL_WEIGHTS, PERSONAL_WEIGHTS, CLIENT_SCORES, TEST_OUTPUTS, VALIDATION_OUTPUTS)
 # A folder with one of these and no config belongs to someone else.
 _OWN: tuple[str, ...] = (METRICS, CLIENT_METRICS, STATUS, ENCODING, PARTITION, FEATURES, *_FINAL)
 _OWN += (checkpoints.CURRENT, checkpoints.PREVIOUS)
@@ -129,6 +130,8 @@ class RunFolder:
             }
             if config.limit_kernel:
                 archives.add(FEATURES)
+            if config.validation_examples:  # from format 3 on
+                archives.add(VALIDATION_OUTPUTS)
             if config.test_hash:  # format 1 has none of these
                 archives.add(TEST_OUTPUTS)
                 files.read_json(self.path / ENCODING)
@@ -141,6 +144,15 @@ class RunFolder:
             )
         except (FileNotFoundError, DamagedError):
             return False
+
+    def is_done(self, settings: TrainingSettings) -> bool:
+        """Whether the run is finished and whole, at these rounds and `--personalize` flags."""
+        if not (self.is_whole() and (config := self.config())):
+            return False
+        return all(
+            config.settings.get(name, getattr(TrainingSettings, name)) == getattr(settings, name)
+            for name in {"rounds", *PERSONAL}.difference(settings.unused())
+        )
 
     def _ends_at(self, name: str, round_: int) -> bool:
         text = (self.path / name).read_bytes()
@@ -167,8 +179,8 @@ class RunFolder:
             kept = [line for line in lines[1:] if keeps_row(int(line.partition(b",")[0]))]
             files.write_bytes(self.path / name, b"".join(lines[:1] + kept))
 
-    def finish(self, round_: int) -> None:
-        self.write_status(Status(State.FINISHED, round_))
+    def finish(self, round_: int, message: str = "") -> None:
+        self.write_status(Status(State.FINISHED, round_, message))
         for name in (checkpoints.PREVIOUS, ERROR):
             (self.path / name).unlink(missing_ok=True)
 
@@ -190,8 +202,8 @@ class RunFolder:
     def adopt_extension(self) -> None:
         """Takes over a finished extension's files. Cut short, it leaves a run that resumes."""
         self.write_status(Status(State.RUNNING, self.status().round))
-        for old in self.path.glob(EVENTS):
-            old.unlink()
+        for old in (*self.path.glob(EVENTS), self.path / PERSONAL_WEIGHTS):
+            old.unlink(missing_ok=True)
         for path in sorted(self.extension.path.iterdir(), key=lambda path: path.name == STATUS):
             path.replace(self.path / path.name)
         self.extension.path.rmdir()

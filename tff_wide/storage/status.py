@@ -16,7 +16,7 @@ class State(enum.StrEnum):
 
 
 class Status(NamedTuple):
-    """A state, the round that was reached, and for a run that did not finish, why."""
+    """A state, the round reached, and what went wrong with the run or its personal models."""
 
     state: State
     round: int = 0

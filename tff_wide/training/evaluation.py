@@ -1,5 +1,6 @@
 """Compiled, batched scores of one model or of all of a round's clients."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from tff_wide.models.run_costs import ModelSize
 from tff_wide.runtimes import traces
 from tff_wide.runtimes.contract import Problem
 from tff_wide.runtimes.lowering import ClientStore
+from tff_wide.settings import TrainingSettings
 
 _NUMBERS_PER_BATCH = 2**22  # keeps a batch's activations near the processor's cache
 _FLOPS_PER_CALL = 10**11  # about a second, so that progress can be shown
@@ -51,14 +53,16 @@ def _batched_outputs(network: Network, weights: Weights, x: tf.Tensor, batch: in
 
 class Evaluator:
     def __init__(self, problem: Problem, size: ModelSize, progress: bool = False) -> None:
-        self._problem, self._progress = problem, progress
-        self._specs = round_specs(problem.network, problem.settings)
+        # Runs that are trained otherwise share these traces, as no other setting is in sight.
+        read = TrainingSettings(dtype=problem.settings.dtype, loss=problem.settings.loss)
+        self._problem, self._progress = dataclasses.replace(problem, settings=read), progress
+        self._specs = round_specs(problem.network, read)
         self._batch = min(max(_NUMBERS_PER_BATCH // size.activations, 32), 2048)
         batches = math.ceil(_FLOPS_PER_CALL / (max(size.forward_flops, 1) * self._batch))
         self._rows_per_call = self._batch * max(batches, parallelism())
         rows = len(problem.data.x_train) + len(problem.data.x_test)
         self._at_once = rows * size.activations <= _NUMBERS_PER_BATCH // 4  # a loop would cost more
-        self._one = traces.shared(problem, self._trace_one, "one model", self._at_once)
+        self._one = traces.shared(self._problem, self._trace_one, "one model", self._at_once)
         self._clients: Callable[..., tf.Tensor] | None = None
 
     def __call__(self, weights: Weights, x: tf.Tensor, y: tf.Tensor) -> Evaluation:
@@ -82,11 +86,12 @@ class Evaluator:
         self, start: Weights, results: ClientStore, aggregate: Weights, x: tf.Tensor, y: tf.Tensor
     ) -> np.ndarray:
         """A row for each client of a round: its scores, and its distance from `aggregate`."""
+        tensors = results.tensors[: len(tf.nest.flatten(start))]  # without the clients' memory
         if self._clients is None:
-            held = tuple(map(tf.TensorSpec.from_tensor, results.tensors))
+            held = tuple(map(tf.TensorSpec.from_tensor, tensors))
             trace = functools.partial(self._trace_clients, held)
             self._clients = traces.shared(self._problem, trace, "clients", held, self._at_once)
-        return self._clients(start, results.tensors, aggregate, x, y).numpy()
+        return self._clients(start, tensors, aggregate, x, y).numpy()
 
     def _totals(self, weights: Weights, x: tf.Tensor, y: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """The sums of the scores over the examples, and the outputs."""

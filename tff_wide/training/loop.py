@@ -11,11 +11,11 @@ import tqdm
 
 from tff_wide.errors import DivergedError
 from tff_wide.settings import TrainingSettings
-from tff_wide.storage import csv_files, files, run_folder
+from tff_wide.storage import files, run_folder
 from tff_wide.storage.events import EventFile
 from tff_wide.storage.run_folder import RunFolder
 from tff_wide.storage.status import State, Status
-from tff_wide.training.measurements import Meter, Probe
+from tff_wide.training.measurements import Meter
 from tff_wide.training.trainer import Trainer
 
 _LOG = logging.getLogger(__name__)
@@ -27,16 +27,21 @@ _FARTHEST_STOP = 100
 def train_in_folder(
     trainer: Trainer,
     folder: RunFolder,
+    meter: Meter,
     client_names: Sequence[str],
     *,
-    probes: Sequence[Probe] = (),
     progress: bool = False,
-) -> None:
+    until: float = math.inf,
+) -> bool:
     """Trains to `settings.rounds`, from the folder's checkpoint if it has one.
 
     The caller holds the folder's lock and has checked that its settings are the trainer's.
+
+    Returns:
+        True after the last round, with the final weights written. False if the `time.time()` of
+        `until` came first, with a checkpoint saved.
     """
-    settings, meter = trainer.settings, Meter(trainer, probes, progress)
+    settings = trainer.settings
     _resume(trainer, folder)
     events = EventFile(folder.path, folder.rows())
 
@@ -68,12 +73,17 @@ def train_in_folder(
             bar.update(trainer.round - before)
             if settings.evaluates(trainer.round):
                 record()
-            overdue = time.monotonic() - saved > _CHECKPOINT_SECONDS
-            if _must_save(settings, trainer.round) or (overdue and not settings.checkpoint_every):
+            late = time.time() >= until and trainer.round < settings.rounds
+            overdue = (
+                time.monotonic() - saved > _CHECKPOINT_SECONDS and not settings.checkpoint_every
+            )
+            if late or overdue or _must_save(settings, trainer.round):
                 folder.save(trainer.checkpoint())
                 saved = time.monotonic()
-    _write_results(trainer, meter, folder, client_names)
-    folder.finish(trainer.round)
+            if late:
+                return False
+    _write_final_weights(trainer, folder)
+    return True
 
 
 def _must_save(settings: TrainingSettings, round_: int) -> bool:
@@ -95,7 +105,7 @@ def _resume(trainer: Trainer, folder: RunFolder) -> None:
     folder.rewind(checkpoint, trainer.settings.evaluates)
 
 
-def _write_results(trainer: Trainer, meter: Meter, folder: RunFolder, names: Sequence[str]) -> None:
+def _write_final_weights(trainer: Trainer, folder: RunFolder) -> None:
     data, to_keras = trainer.data, trainer.network.to_keras
     if trainer.settings.method.isolates:
         models = [to_keras(trainer.weights_of(client)) for client in range(data.clients)]
@@ -103,16 +113,6 @@ def _write_results(trainer: Trainer, meter: Meter, folder: RunFolder, names: Seq
     else:
         arrays = to_keras(trainer.state.weights)
     files.write_arrays(folder.path / run_folder.FINAL_WEIGHTS, *arrays)
-    outputs = meter.test_outputs()
-    files.write_arrays(
-        folder.path / run_folder.TEST_OUTPUTS,
-        outputs=outputs,
-        targets=data.y_test,
-        client_test=data.test_owners,
-    )
-    csv_files.write_rows(
-        folder.path / run_folder.CLIENT_SCORES, meter.client_scores(outputs, names)
-    )
 
 
 def _diverge(trainer: Trainer, folder: RunFolder, client_names: Sequence[str]) -> NoReturn:

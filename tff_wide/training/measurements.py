@@ -1,7 +1,7 @@
-"""A run's scores: the rows of its metrics files, and each client's at the end."""
+"""A run's scores: the rows of its metrics files."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -37,15 +37,12 @@ class Meter:
         self, trainer: Trainer, probes: Sequence[Probe] = (), progress: bool = False
     ) -> None:
         self._trainer, self._probes, data = trainer, probes, trainer.data
-        self._loss, self._metrics = trainer.settings.criterion, metrics_of(data)
+        self._loss, self.metrics = trainer.settings.criterion, metrics_of(data)
         self._evaluate = Evaluator(trainer.problem, trainer.size, progress)
         self._initial = [tensor.numpy() for tensor in trainer.initial.trainable]
-        self._sets = {"test": (tf.constant(data.x_test), tf.constant(data.y_test))}
-        if data.x_validation is not None:
-            self._sets["validation"] = (
-                tf.constant(data.x_validation),
-                tf.constant(data.y_validation),
-            )
+        self._sets = {
+            part: (tf.constant(held.x), tf.constant(held.y)) for part, held in data.held_out.items()
+        }
 
     def rows(self) -> tuple[Row, list[Row]]:
         """This round's row of metrics.csv, and its rows of client_metrics.csv."""
@@ -74,10 +71,10 @@ class Meter:
         """Of the aggregate or, where clients train alone, their mean by size."""
         trainer, data = self._trainer, self._trainer.data
         if not trainer.settings.method.isolates:
-            return self._model_scores(trainer.state.weights, *trainer.problem.resident)
+            return self._model_scores(trainer.state.weights, *trainer.problem.resident[:2])
         rows = []
         for client in np.flatnonzero(data.sizes).tolist():
-            own = (tf.gather(part, data.members[client]) for part in trainer.problem.resident)
+            own = (tf.gather(part, data.members[client]) for part in trainer.problem.resident[:2])
             scores = self._model_scores(trainer.weights_of(client), *own)
             rows.append({"examples": data.sizes[client], **scores})
         return {column: _mean_by_size(rows, column) for column in scores}
@@ -93,7 +90,7 @@ class Meter:
         for part, (inputs, targets) in self._sets.items():
             result = self._evaluate(weights, inputs, targets)
             known = dict(zip(metrics.OF_LOCAL_MODELS, result.scores, strict=True))
-            for metric in self._metrics:
+            for metric in self.metrics:
                 if metric not in known:
                     known[metric] = metric.score(result.outputs, targets.numpy(), self._loss)
                 scores[metric.column(part)] = known[metric]
@@ -111,7 +108,7 @@ class Meter:
                 "client": client,
                 "examples": int(trainer.data.sizes[client]),
                 **{
-                    metric.column(): score if metric in self._metrics else None
+                    metric.column(): score if metric in self.metrics else None
                     for metric, score in zip(metrics.OF_LOCAL_MODELS, scores, strict=True)
                 },
                 "distance": distance,
@@ -119,30 +116,19 @@ class Meter:
             for client, (*scores, distance) in zip(trainer.cohort.tolist(), table, strict=True)
         ]
 
-    def test_outputs(self) -> np.ndarray:
-        """For each test example, the outputs of the model that its client ends up with."""
-        trainer, test = self._trainer, self._sets["test"]
-        if not trainer.settings.method.isolates:
-            return self._evaluate(trainer.state.weights, *test).outputs
-        outputs = np.empty_like(trainer.data.y_test)
-        for client in np.unique(trainer.data.test_owners).tolist():
-            rows = np.flatnonzero(trainer.data.test_owners == client)
-            own = (tf.gather(part, rows) for part in test)
-            outputs[rows] = self._evaluate(trainer.weights_of(client), *own).outputs
-        return outputs
+    def outputs(self, models: Iterable[tuple[int, Weights]]) -> dict[str, np.ndarray]:
+        """For `test` and `validation`, each example's outputs by its own client's model.
 
-    def client_scores(self, outputs: np.ndarray, names: Sequence[str]) -> list[dict[str, object]]:
-        """The rows of client_scores.csv, from `test_outputs()`."""
-        data, table = self._trainer.data, []
-        for client, name in enumerate(names):
-            own = np.flatnonzero(data.test_owners == client)
-            row = {"client": client, "name": name}
-            row |= {"train_examples": data.sizes[client], "test_examples": len(own)}
-            for metric in self._metrics:
-                score = metric.score(outputs[own], data.y_test[own], self._loss)
-                row[metric.column()] = _or_none(score)
-            table.append(row)
-        return table
+        Where `models` has none, that is the aggregate, which stays θ⁰ if clients train alone.
+        """
+        shared, parts = self._trainer.state.weights, self._trainer.data.held_out
+        outputs = {part: self._evaluate(shared, *self._sets[part]).outputs for part in parts}
+        for client, weights in models:
+            for part, held in parts.items():
+                if len(rows := np.flatnonzero(held.owners == client)):
+                    own = tf.constant(held.x[rows]), tf.constant(held.y[rows])
+                    outputs[part][rows] = self._evaluate(weights, *own).outputs
+        return outputs
 
 
 def _or_none(score: float | None) -> float | None:

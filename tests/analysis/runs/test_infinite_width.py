@@ -149,9 +149,15 @@ def test_the_runs_of_a_study_share_their_features(settings, tmp_path, caplog):
 
 @pytest.mark.parametrize(
     ("changes", "message"),
-    [({"model": "tests.user_models:dropout"}, "Dropout layer"), ({"probes": "ntk"}, "--probes")],
+    [
+        ({"model": "tests.user_models:dropout"}, "Dropout layer"),
+        ({"probes": "ntk"}, "--probes"),
+        ({"personalize": "head"}, "--personalize=head"),
+        ({"model": "tests.user_models:wrong_outputs"}, "must give one output"),
+        ({"init": "width", "sigma_b": 0}, "the kernel is zero"),
+    ],
 )
 def test_what_has_no_limit_is_refused_by_name(settings, tmp_path, changes, message):
-    with pytest.raises(UserError, match=message):
+    with pytest.raises(UserError, match=f"^--width_factor=inf.*{message}"):
         analysis.train(settings.replace(**changes), tmp_path / "run")
-    assert not (tmp_path / "run").exists()
+    assert not list(tmp_path.glob("run/[!.]*"))

@@ -1,6 +1,7 @@
 import gc
 import json
 import shutil
+import time
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 
 import analysis
 from analysis import DivergedError, Settings, UserError
+from analysis.runs.train import train_from
 from tasks.readers import public_sets
 from tasks.source import Source
 from tests.helpers import results_of, snapshot
@@ -52,7 +54,7 @@ def test_the_run_folder(settings, reference):
         files.read_json(reference / "config.json"),
         pd.read_csv(reference / "metrics.csv"),
     )
-    assert (config["format_version"], config["clients"], config["loss"]) == (2, 4, "cross_entropy")
+    assert (config["format_version"], config["clients"], config["loss"]) == (3, 4, "cross_entropy")
     assert (config["learning_rate"], config["server_learning_rate"]) == (0.1, 1)
     assert files.read_json(reference / "status.json") == {"state": "finished", "round": 11}
     assert list(metrics["round"]) == [0, 2, 4, 6, 8, 10, 11]
@@ -74,6 +76,31 @@ def test_an_extended_run_equals_an_uninterrupted_one(settings, reference, tmp_pa
     for rounds in (5, 11):
         analysis.train(settings.replace(rounds=rounds), tmp_path)
     assert results_of(tmp_path) == results_of(reference)
+
+
+@pytest.mark.parametrize("finished_at", [None, 5])
+def test_a_deadline_leaves_a_run_that_resumes_bit_for_bit(
+    settings, reference, tmp_path, monkeypatch, finished_at
+):
+    folder, append, now = RunFolder(tmp_path), RunFolder.append, time.time()
+    train_from(None, settings, tmp_path, until=now)
+    assert not snapshot(tmp_path)
+    if finished_at:
+        analysis.train(settings.replace(rounds=finished_at), tmp_path)
+
+    def append_until_late(folder, name, rows):
+        append(folder, name, rows)
+        if rows and rows[0]["round"] == 8:
+            patch.setattr(time, "time", lambda: now + 2000)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(RunFolder, "append", append_until_late)
+        train_from(None, settings, tmp_path, until=now + 1000)
+    cut = folder.extension if finished_at else folder
+    assert cut.outcome()[:2] == ("running", 8) and cut.load().round == 8
+    assert folder.is_whole() == bool(finished_at) and not folder.is_done(settings)
+    analysis.train(settings, tmp_path)
+    assert results_of(tmp_path) == results_of(reference) and folder.is_done(settings)
 
 
 @pytest.mark.parametrize(
@@ -147,10 +174,10 @@ def test_a_second_process_is_refused(settings, copy):
 
 def test_a_newer_format_is_refused(settings, copy):
     files.write_json(
-        copy / "config.json", RunFolder(copy).config().to_json() | {"format_version": 3}
+        copy / "config.json", RunFolder(copy).config().to_json() | {"format_version": 4}
     )
     for use in (lambda: analysis.train(settings, copy), lambda: analysis.report(copy)):
-        with pytest.raises(UserError, match="format_version 3"):
+        with pytest.raises(UserError, match="format_version 4"):
             use()
 
 

@@ -3,10 +3,11 @@ import gc
 
 import numpy as np
 import pytest
+import scipy.special
 
 from tests.helpers import NumpyFNN, flat, network_for, numpy_training, random_data, trained
 from tff_wide.backend import tf, tff
-from tff_wide.data import plan_round
+from tff_wide.data import FederatedData, plan_round
 from tff_wide.federated import factored
 from tff_wide.federated.client import ClientUpdate
 from tff_wide.federated.computation import build_round
@@ -114,6 +115,48 @@ def test_factored_wide_kernels_match_numpy(changes):
     assert_matches_numpy(settings, data)
 
 
+@pytest.mark.parametrize(
+    ("changes", "compiled", "outputs"),
+    [
+        ({}, False, 3),
+        ({}, True, 3),
+        ({"loss": "mse"}, True, 1),
+        pytest.param({"runtime": "native"}, False, 3, marks=pytest.mark.tff),
+    ],
+    ids=str,
+)
+def test_class_weights_are_repeated_rows(changes, compiled, outputs):
+    """Each client has the classes in equal shares, so that repeats leave its share as it is."""
+    y, clients = np.tile([0, 1, 2][: max(outputs, 2)], 6), np.repeat([0, 1, 1], 2 * max(outputs, 2))
+    targets, repeats = np.eye(3)[y] if outputs == 3 else 1.0 * y[:, None], np.array([1, 4, 2])
+    x, rows = (
+        np.random.default_rng(0).normal(size=(len(y), 5)),
+        np.arange(len(y)).repeat(repeats[y]),
+    )
+    factors = repeats[: y.max() + 1] * len(y) / len(rows)
+    weighted = FederatedData(x, targets, x, targets, clients, 2, True, class_weights=factors)
+    repeated = FederatedData(x[rows], targets[rows], x, targets, clients[rows], 2, True)
+    settings = changed(batch_size=0, **changes)
+    trainer = trained(settings, weighted, compiled=compiled)
+    oracle = NumpyFNN(trainer.network.model.get_weights(), settings.loss)
+    expected = numpy_training(oracle, repeated, settings, 0.1)[0][0]
+    np.testing.assert_allclose(weights(trainer), expected, rtol=0, atol=1e-12)
+    row = Meter(trainer).rows()[0]
+    assert row["train_loss"] == row["test_loss"]  # the same rows, and no weights
+
+
+def test_the_linear_model_is_logistic_regression_at_any_width():
+    trainer = trained(
+        changed(model="linear", width_factor="inf", local_steps=1, batch_size=0), DATA
+    )
+    kernel, bias = trainer.network.model.get_weights()
+    for _ in range(3):
+        error = (scipy.special.softmax(DATA.x_train @ kernel + bias, axis=1) - DATA.y_train) / 24
+        kernel, bias = kernel - 0.1 * DATA.x_train.T @ error, bias - 0.1 * error.sum(0)
+    np.testing.assert_allclose(weights(trainer), flat([kernel, bias]), rtol=0, atol=1e-13)
+    assert trainer.network.width == 1 and "width_factor" in trainer.settings.unused()
+
+
 def test_a_factored_cnn_matches_its_plain_eager_steps():
     settings, data = changed(model="cnn", width_factor=6, rounds=1), random_data((16, 16, 1))
     network = network_for(settings, data)
@@ -187,7 +230,13 @@ def test_running_means_are_averaged_by_client_size():
     computation = build_round(network, settings)
     clients = [
         ClientData(
-            np.full((size, 1), mean), np.zeros((size, 1)), [range(size)], 1, size / 40, [0, 0]
+            np.full((size, 1), mean),
+            np.zeros((size, 1)),
+            np.ones(size),
+            [range(size)],
+            1,
+            size / 40,
+            [0, 0],
         )
         for mean, size in ((0.0, 10), (4.0, 30))
     ]
