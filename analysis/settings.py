@@ -1,10 +1,10 @@
 """Every setting of a run, in one frozen object, and which of them decide its result."""
 
 import dataclasses
-import os
 from collections.abc import Collection, Mapping
 
-from tasks.settings import READER_SETTINGS, Origin, TaskSettings
+from tasks.forms import reader_of
+from tasks.settings import READER_SETTINGS, TaskSettings
 from tasks.source import DEFAULT_CLIENTS
 from tff_wide import losses, machine
 from tff_wide.errors import UserError
@@ -135,13 +135,7 @@ def place_of(reference: str) -> str:
     """The same text for all spellings of a data file's path, or of a function's module."""
     if reference.startswith("<") or reference in FAMILIES:  # an object in memory has no place
         return str(reference)
-    origin = Origin.of(reference)
-    if origin is Origin.FUNCTION:
-        module, _, function = reference.rpartition(":")
-        file = module if module.endswith(".py") else module.replace(".", "/") + ".py"
-        return f"{os.path.realpath(os.path.expanduser(file))}:{function}"
-    named = origin in (Origin.EMBEDDED, Origin.TFDS)
-    return reference if named else os.path.realpath(os.path.expanduser(reference))
+    return reader_of(reference).place(reference)
 
 
 def describe(changes: Mapping[str, tuple[Stored, Stored]]) -> list[str]:

@@ -119,7 +119,9 @@ def _natural(rows: np.ndarray, source: Source, settings: TaskSettings) -> Number
     if source.clients is None:
         raise UserError(
             f"--partition=natural needs client ids, and {settings.dataset} has none. Give a "
-            "table and --client_column, or arrays with client_train."
+            "table and --client_column, a folder with a file for each client, or arrays with "
+            "client_train."
+            + "".join(f" {hint}" for hint in source.warnings if "--client_column" in hint)
         )
     if settings.clients not in (None, source.default_clients):
         raise UserError(

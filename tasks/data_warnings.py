@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from tasks import repeating_ids
-from tasks.readers import dates
+from tasks.columns import dates
 from tasks.schema import Column
 from tasks.settings import TaskSettings
 from tasks.source import Source

@@ -1,7 +1,6 @@
 """The way from a user's raw rows to a model's inputs, and back from its outputs."""
 
 import dataclasses
-import os
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from tasks.features import Features
 from tasks.layout import Layout
-from tasks.readers import new_rows as table_rows
+from tasks.readers import rows_to_predict
 from tasks.scaling import Scaling
 from tasks.schema import Column, Schema
 from tasks.settings import TaskSettings
@@ -72,12 +71,14 @@ class Encoding:
             rows: For a table: a DataFrame, a dict of columns, a list of dicts or a file's path,
                 with the input columns in any order and any others; or an array of the input
                 columns in their order. For any other source: an array of examples, each in the
-                shape that the source gave them.
+                shape that the source gave them, or a list of image files if it had those. Any
+                other form of `--dataset` is taken too, and needs no labels.
         """
         shaped = len(self.layout.shape) > 1
-        if self.features is None or (shaped and not table_rows.has_names(rows)):
-            return self.encode(self._examples(rows), None)
-        x, schema = table_rows.read_rows(rows, self.features.schema)
+        if self.features is None or (shaped and not rows_to_predict.has_names(rows)):
+            x = self._examples(rows_to_predict.read_examples(rows, self.layout))
+            return self.encode(x, None)
+        x, schema = rows_to_predict.read_rows(rows, self.features.schema)
         return self.encode(self._examples(x) if shaped else x, schema)
 
     def labels(self, class_numbers: ArrayLike) -> np.ndarray:
@@ -117,8 +118,6 @@ class Encoding:
     def _examples(self, rows: object) -> np.ndarray:
         given, shape = self.layout.given, self.layout.shape
         needed = f"The model takes an array of examples that each have the shape {given}"
-        if isinstance(rows, str | os.PathLike):
-            raise UserError(f"{needed}, not a path.")
         try:
             x = np.asarray(rows)
             x = x if x.dtype.kind in "biuf" else x.astype(float)

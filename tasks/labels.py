@@ -45,14 +45,24 @@ def encode_labels(source: Source, settings: TaskSettings) -> Labels:
     values, names = number(y)
     if len(names) < 2:
         raise UserError(f"{where} has only the class {names[0]!r}.")
-    unseen = ~np.isin(values, values[: len(source.y_train)])
-    if unseen.any():
-        raise UserError(
-            f"{where}: {_row(unseen.argmax(), source)} has the class "
-            f"{names[values[unseen.argmax()]]!r}, which no training example has. They have: "
-            f"{listed([names[i] for i in np.unique(values[~unseen])])}."
-        )
     return Labels(values, names)
+
+
+def require_trained(
+    y: np.ndarray, names: tuple[str, ...], source: Source, settings: TaskSettings
+) -> None:
+    """Refuses test rows of classes that no training row has. Those left out are below 0 in `y`."""
+    if not names or source.x_test is None:
+        return
+    trained = np.unique(y[: len(source.y_train)])
+    if (unseen := ~np.isin(y, trained) & (y >= 0)).any():
+        others = [repr(names[i]) for i in np.unique(y[unseen]) if i != y[unseen.argmax()]]
+        raise UserError(
+            f"{settings.test_dataset or settings.dataset}: {_row(unseen.argmax(), source)} has the "
+            f"class {names[y[unseen.argmax()]]!r}, which no training example has"
+            f"{f', and nor has any {listed(others)}' if others else ''}. Keep the others with "
+            f"--classes={','.join(names[i] for i in trained[trained >= 0][:30])}."
+        )
 
 
 def in_own_terms(names: tuple[str, ...], source: Source) -> tuple[Label, ...]:

@@ -16,12 +16,15 @@ class Layout:
     given: tuple[int, ...]
     shape: tuple[int, ...]
     channels_first: bool = False
+    decoded: bool = False  # from image files
+    resized: bool = False  # by `--image_size`
 
     @classmethod
-    def of(cls, given: tuple[int, ...], settings: TaskSettings) -> "Layout":
+    def of(cls, given: tuple[int, ...], settings: TaskSettings, decoded: bool = False) -> "Layout":
         """The layout that `--input_shape` and `--sequences` give examples of shape `given`."""
         wanted = tuple(map(int, settings.input_shape))
-        usual = cls(given, *_for_keras(given, settings.sequences))
+        origin = (decoded, decoded and settings.image_size is not None)
+        usual = cls(given, *_for_keras(given, settings.sequences), *origin)
         if wanted in ((), usual.shape):
             return usual
         if math.prod(wanted) != math.prod(given):
@@ -29,7 +32,7 @@ class Layout:
                 f"--input_shape={','.join(settings.input_shape)} holds {math.prod(wanted):,} "
                 f"values, but an example of {settings.dataset} has {math.prod(given):,}."
             )
-        return cls(given, *_for_keras(wanted, settings.sequences))
+        return cls(given, *_for_keras(wanted, settings.sequences), *origin)
 
     def arrange(self, x: np.ndarray) -> np.ndarray:
         """[examples, *given] as [examples, *shape]."""

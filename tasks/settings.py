@@ -1,31 +1,16 @@
 """The settings of the data and of its split among clients."""
 
 import dataclasses
-import enum
 import math
 import re
 from collections.abc import Mapping
 
+from tasks import forms
 from tff_wide.errors import UserError
-from tff_wide.fields import InMemory, setting
+from tff_wide.fields import setting
 from tff_wide.settings import TrainingSettings
 
 PARTITIONS = ("iid", "dirichlet", "dirichlet_per_client", "shards", "class_exclusive", "natural")
-
-_COLUMN_SETTINGS = (
-    "label_column",
-    "client_column",
-    "group_column",
-    "time_column",
-    "date_columns",
-    "date_order",
-    "ignore_columns",
-    "categorical_columns",
-    "missing_values",
-    "decimal",
-)
-_TEXT_SETTINGS = ("column_names", "encoding")
-TABLE_SETTINGS = (*_COLUMN_SETTINGS, *_TEXT_SETTINGS)
 
 # These only decide how the source is read, so `Source.digest()` reflects all that they change.
 READER_SETTINGS = (
@@ -34,40 +19,12 @@ READER_SETTINGS = (
     "data_dir",
     "sequences",
     "input_shape",
+    "image_size",
     "drop_unlabelled",
-    *TABLE_SETTINGS,
+    *forms.TABLE_FLAGS,
 )
 
 ADDRESS = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:/")  # such as gs://, but not the drive C:/
-
-
-class Origin(enum.Enum):
-    """What a value of `--dataset` points to."""
-
-    EMBEDDED = enum.auto()
-    TFDS = enum.auto()
-    ARCHIVE = enum.auto()
-    TEXT = enum.auto()
-    PARQUET = enum.auto()
-    FUNCTION = enum.auto()
-    OBJECT = enum.auto()
-
-    @classmethod
-    def of(cls, dataset: str) -> "Origin":
-        """Tells by the name alone, and opens nothing."""
-        if isinstance(dataset, InMemory):
-            return cls.OBJECT
-        if dataset == "mnist5k":
-            return cls.EMBEDDED
-        name = dataset.lower()
-        if name.endswith(".npz"):
-            return cls.ARCHIVE
-        if name.endswith((".parquet", ".pq")):
-            return cls.PARQUET
-        if name.removesuffix(".gz").endswith((".csv", ".tsv", ".data", ".test", ".txt")):
-            return cls.TEXT
-        module, _, function = dataset.rpartition(":")
-        return cls.FUNCTION if module and function.isidentifier() else cls.TFDS
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -76,12 +33,13 @@ class TaskSettings(TrainingSettings):
 
     dataset: str = setting(
         "mnist5k",
-        "mnist5k, a tensorflow-datasets name, a table (.csv, .tsv, .data, .txt, their .gz, or "
-        ".parquet), a .npz, or package.module:function.",
+        f"The data: {forms.FORMS}.",
         objects=True,
     )
     test_dataset: str | None = setting(
-        None, "A second table as the test set. Default: see --test_fraction.", objects=True
+        None,
+        "The test set, in a form like that of --dataset. Default: see --test_fraction.",
+        objects=True,
     )
     data_dir: str | None = setting(None, "TFDS's folder. Default: ~/tensorflow_datasets.")
     classes: tuple[str, ...] = setting((), "Keep only these classes, in this order, e.g. 0,1.")
@@ -149,6 +107,9 @@ class TaskSettings(TrainingSettings):
     input_shape: tuple[str, ...] = setting(
         (), "The shape of one example, e.g. 28,28,1 for a table of pixels."
     )
+    image_size: int | None = setting(
+        None, "Resizes image files to this many pixels on each side.", at_least=1
+    )
     sequences: bool = setting(False, "Reads inputs of shape [N, T, F] as sequences, not images.")
     task: str = setting(
         "auto", "auto decides from the labels.", choices=("auto", "classification", "regression")
@@ -192,7 +153,7 @@ class TaskSettings(TrainingSettings):
     @property
     def reads_tfds(self) -> bool:
         """Whether reading the data may start TensorFlow's threads."""
-        return Origin.of(self.dataset) is Origin.TFDS
+        return forms.reader_of(self.dataset) in (forms.PUBLIC, forms.REGISTERED)
 
     @property
     def fold_count(self) -> int:
@@ -227,15 +188,11 @@ class TaskSettings(TrainingSettings):
                     f"--{name}={value} is an address, and only local paths are read. Copy or "
                     "mount it on this machine."
                 )
-        origin = Origin.of(self.dataset)
-        # A name with a dot may be a file of another format, which reading explains better.
-        named = origin is Origin.TFDS and not re.search(r"\.[A-Za-z]", self.dataset)
-        if named or origin in (Origin.EMBEDDED, Origin.ARCHIVE):
-            for name in (*TABLE_SETTINGS, "test_dataset"):
-                if getattr(self, name):
-                    raise UserError(
-                        f"--{name} needs a table such as a .csv, not --dataset={self.dataset}."
-                    )
+        for name in forms.reader_of(self.dataset).refuses:
+            if getattr(self, name):
+                raise UserError(
+                    f"--{name} needs a table such as a .csv, not --dataset={self.dataset}."
+                )
         if not all(re.fullmatch("[1-9][0-9]*", size) for size in self.input_shape):
             raise UserError(
                 "--input_shape must be positive whole numbers such as 28,28,1, not "
@@ -258,16 +215,11 @@ class TaskSettings(TrainingSettings):
             causes["test_fraction"] = f"with --folds={self.folds}"
         if not (self.date_columns or self.time_column):
             causes["date_order"] = "without --date_columns or --time_column"
-        origins = {Origin.of(name) for name in (self.dataset, self.test_dataset) if name}
-        if origins & {Origin.FUNCTION, Origin.OBJECT}:  # only reading tells what these hold
-            return causes
-        on_data = f"on --dataset={self.dataset}"
-        if Origin.TFDS not in origins:
-            causes["data_dir"] = on_data
-        if Origin.TEXT not in origins:
-            causes |= dict.fromkeys(_TEXT_SETTINGS, on_data)
-        if Origin.ARCHIVE not in origins and len(self.input_shape) != 2:
-            causes["sequences"] = on_data
+        readers = [forms.reader_of(name) for name in (self.dataset, self.test_dataset) if name]
+        for name in readers[0].ignores:
+            shaped = name == "sequences" and len(self.input_shape) == 2
+            if name in readers[-1].ignores and not shaped:
+                causes[name] = f"on --dataset={self.dataset}"
         return causes
 
 

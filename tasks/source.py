@@ -55,6 +55,7 @@ class Source:
     labelled_train: np.ndarray | None = None
     labelled_test: np.ndarray | None = None
     warnings: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()  # for the summary, on how the data was taken
     # What `data_warnings` found in the whole data, so that a study's runs need not look again.
     findings: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict, init=False)
 
@@ -174,15 +175,16 @@ class Source:
         return digest.hexdigest()
 
 
+def natural(text: str) -> list[int | str]:
+    """A key by which texts sort as people sort them: c2 before c10."""
+    pieces = re.split(r"([0-9]+)", text)
+    return [int(piece) if i % 2 else piece for i, piece in enumerate(pieces)]
+
+
 def number(ids: np.ndarray) -> Numbered:
-    """Numbers a vector's distinct values. Text sorts as people do: c2 before c10."""
+    """Numbers a vector's distinct values. Text is in its `natural` order."""
     distinct, values = np.unique(ids, return_inverse=True)
     if ids.dtype.kind != "U":
         return Numbered(values, tuple(str(int(v) if v == int(v) else v) for v in distinct))
-
-    def natural(index: int) -> list[int | str]:
-        pieces = re.split(r"([0-9]+)", distinct[index])
-        return [int(piece) if i % 2 else piece for i, piece in enumerate(pieces)]
-
-    order = sorted(range(len(distinct)), key=natural)
+    order = sorted(range(len(distinct)), key=lambda index: natural(distinct[index]))
     return Numbered(np.argsort(order)[values], tuple(distinct[order].tolist()))

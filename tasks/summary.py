@@ -37,7 +37,7 @@ def describe(
     named = f": {listed(clients)}" if settings.partition == "natural" else ""
     return (
         f"{counted(sum(sizes.values()), 'row')} ({rows}). {_inputs(source, data)}. {labels}. "
-        f"{counted(data.clients, 'client')}{named}."
+        f"{counted(data.clients, 'client')}{named}.{''.join(f' {note}' for note in source.notes)}"
     )
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from tasks import clients, data_warnings, held_out, labels, subsets, summary
 from tasks.encoding import Encoding
-from tasks.readers.sources import read_source
+from tasks.readers.read import read_source
 from tasks.settings import TaskSettings
 from tasks.source import Source
 from tasks.wording import listed
@@ -53,6 +53,7 @@ def load_task(settings: _S, source: Source | None = None) -> Task[_S]:
     y, all_classes = labels.encode_labels(source, settings)
     settings = _with_task(settings, source, classification=bool(all_classes))
     y, classes = subsets.keep_classes(y, all_classes, settings)
+    labels.require_trained(y, classes, source, settings)
     everything = y if classes else _bins(y[:, 0], np.arange(len(y)))[0]
     chosen = subsets.choose_examples(everything, classes, source, settings)
     strata, stratum_names = (y, classes) if classes else _bins(y[:, 0], chosen.train)

@@ -77,6 +77,19 @@ def given_settings(values: flags.FlagValues) -> dict[str, Any]:
     """The settings that the command line or its flag files name."""
     given = {name: values[name].value for name in NAMES if values[name].present}
     refuse_both_lengths(given)
+    for field in dataclasses.fields(Settings):
+        if field.name in ("dataset", "test_dataset"):
+            remedy = "For a file for each client, give their folder or a quoted pattern, as in "
+            remedy += f"--{field.name}='sites/*.csv'"
+        elif fields.value_type(field) is tuple:
+            remedy = "Join the items with commas"
+        else:
+            continue
+        if (times := values[field.name].present) > 1:
+            logging.getLogger("analysis").warning(
+                "--%s is given %d times, and only the last is read: %s. %s.",
+                *(field.name, times, given[field.name], remedy),
+            )
     return given
 
 
@@ -103,7 +116,10 @@ def _parse_and_run(
     work: Callable[[flags.FlagValues], None], values: flags.FlagValues, arguments: list[str]
 ) -> None:
     if stray := values(["tff-wide", *flag_files.expanded(arguments)])[1:]:
-        raise UserError(f"{stray[0]!r} is not a flag. Write flags as --name=value.")
+        quote = (
+            " Put a pattern in quotes: --dataset='sites/*.csv'." * Path(stray[0][:255]).is_file()
+        )
+        raise UserError(f"{stray[0]!r} is not a flag. Write flags as --name=value.{quote}")
     for package in ("analysis", "tasks", "tff_wide"):
         logger = logging.getLogger(package)
         logger.handlers, logger.propagate = [_Notes()], False

@@ -1,1 +1,1 @@
-"""From a file, a name or a Python object to examples."""
+"""From a file, a folder, a name or a Python object to cells or arrays."""

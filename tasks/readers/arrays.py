@@ -10,7 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from tasks import images
+from tasks.columns.cells import key
 from tasks.layout import Layout
+from tasks.reading import Examples, Reading
+from tasks.schema import CLIENT_NAMES
 from tasks.settings import TaskSettings
 from tasks.source import ARRAY_NAMES, MOST_OBVIOUS_CLASSES, Source
 from tasks.wording import listed
@@ -20,8 +24,51 @@ from tff_wide.errors import UserError
 _LOG = logging.getLogger(__name__)
 
 
+def read_archive(name: str, reading: Reading) -> Examples:
+    path = Path(name).expanduser()
+    return Examples(str(path), read_npz(path))
+
+
+def to_source(train: Examples, test: Examples | None, settings: TaskSettings) -> Source:
+    """Checks and arranges examples, and any others as their test set."""
+    given, where = dict(train.arrays), train.where
+    if test:
+        given |= _as_test_set(test, train)
+    if train.decoded and (x_test := given.get("x_test")) is not None:
+        given["x_train"], given["x_test"] = images.alike(np.asarray(given["x_train"]), x_test)
+    if settings.group_column:
+        named = key(settings.group_column).removesuffix("_train")
+        ids = "client" if named in CLIENT_NAMES else "group"
+        if named not in (*CLIENT_NAMES, "group") or given.get(f"{ids}_train") is None:
+            raise UserError(
+                f"--group_column={settings.group_column}: {where} has no such ids. Where it has "
+                "clients, --group_column=client holds out whole ones; arrays may have group_train."
+            )
+        given |= {f"group_{part}": given.get(f"{ids}_{part}") for part in ("train", "test")}
+    source = from_arrays(given, where, settings, train.decoded).warned(*train.warnings)
+    _require_one_label(source, where, settings)
+    return source.warned(*(w for w in (test.warnings if test else ()) if w not in train.warnings))
+
+
+def _as_test_set(test: Examples, train: Examples) -> dict[str, np.ndarray]:
+    has = {name: array for name, array in test.arrays.items() if array is not None}
+    if train.arrays.get("x_test") is not None or {"x_train", "x_test"} <= set(has):
+        twice = test if train.arrays.get("x_test") is None else train
+        raise UserError(f"{twice.where} holds a training and a test set, so there are two of one.")
+    if train.decoded != test.decoded:
+        raise UserError(f"Only one of {train.where} and {test.where} is of image files.")
+    kinds = {name.partition("_")[0]: array for name, array in has.items()}
+    known = ["x", "y", *(n for n in kinds if train.arrays.get(f"{n}_train") is not None)]
+    if lacking := {"x", "y"} - set(kinds):
+        raise UserError(f"{test.where} has no array {min(lacking)}_test.")
+    return {f"{name}_test": kinds[name] for name in known}
+
+
 def from_arrays(
-    given: Mapping[str, np.ndarray | None], where: str, settings: TaskSettings
+    given: Mapping[str, np.ndarray | None],
+    where: str,
+    settings: TaskSettings,
+    decoded: bool = False,
 ) -> Source:
     """Checks and arranges arrays.
 
@@ -29,6 +76,7 @@ def from_arrays(
         given: Arrays by lower-case name. Those not in `ARRAY_NAMES` only appear in messages.
         where: Their origin, for messages.
         settings: Those of reading.
+        decoded: Whether they are from folders of images.
     """
     arrays = {name: array for name in ARRAY_NAMES if (array := given.get(name)) is not None}
     required = ["x_train", "y_train"]
@@ -56,14 +104,14 @@ def from_arrays(
         if name.startswith(("client", "group")) and arrays[name].ndim != 1:
             raise UserError(f"{where}: {name} must hold one id for each example.")
     shapes = [arrays[name].shape[1:] for name in ("x_train", "x_test") if name in arrays]
-    layouts = [Layout.of(shape, settings) for shape in shapes]
+    layouts = [Layout.of(shape, settings, decoded) for shape in shapes]
     if layouts[0].shape != layouts[-1].shape:
         raise UserError(
             f"{where}: an example has shape {shapes[0]} in x_train, but {shapes[-1]} in x_test."
         )
     if len(shapes[0]) == 2 and not (settings.sequences or settings.input_shape):
         _LOG.info("%s: x_train is read as grey images. For sequences, give --sequences.", where)
-    source = dataclasses.replace(Source.of_arrays(arrays), **labelled)
+    source = dataclasses.replace(Source.of_arrays(arrays, decoded), **labelled)
     return source.arranged(layouts[0], layouts[-1])
 
 
@@ -83,7 +131,7 @@ def _missing(array: np.ndarray) -> np.ndarray:
     return array != array
 
 
-def require_one_label(source: Source, where: str, settings: TaskSettings) -> None:
+def _require_one_label(source: Source, where: str, settings: TaskSettings) -> None:
     """Refuses to take several classes for each example, such as next tokens, for regression."""
     x, y = source.x_train, source.y_train
     if settings.task != "auto" or y.ndim != 2 or np.isin(y, (0, 1)).all() or (y % 1).any():

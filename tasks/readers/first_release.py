@@ -12,23 +12,25 @@ from pathlib import Path
 
 import numpy as np
 
-from tasks.readers import arrays, decoding, header, numerals
-from tasks.readers.cells import key, tidy
+from tasks.columns import numerals
+from tasks.columns.cells import key, tidy
+from tasks.readers import arrays, text_encoding, text_header
 from tasks.schema import CLIENT_NAMES, LABEL_NAMES, Column, Schema
 from tasks.settings import TaskSettings
 from tasks.source import EXAMPLE_ARRAYS, Source
 from tff_wide.errors import UserError
 
 
-def read(path: Path, settings: TaskSettings, data_hash: str) -> Source | None:
+def read(settings: TaskSettings, data_hash: str) -> Source | None:
     """The file as version 0.1 read it, if that gives `data_hash`."""
+    path = Path(settings.dataset).expanduser()
     with contextlib.suppress(UserError, OSError, csv.Error, ValueError, LookupError):
         if path.suffix.lower() == ".npz":
             known = (EXAMPLE_ARRAYS[:-1], EXAMPLE_ARRAYS)  # to versions 0.1 and 0.2
             named = (arrays.read_npz(path, names) for names in known)
             readings = (arrays.from_arrays(given, str(path), settings) for given in named)
         else:
-            separator, cells = _cells(decoding.read_text(path, None), settings)
+            separator, cells = _cells(text_encoding.read_text(path, None), settings)
             readings = (_source(cells, separator, mark, settings) for mark in ("point", "comma"))
         return next((source for source in readings if source.digest() == data_hash), None)
     return None
@@ -39,16 +41,16 @@ def _cells(content: str, settings: TaskSettings) -> tuple[str, dict[str, list[st
     labels = set(map(key, [settings.label_column] if settings.label_column else LABEL_NAMES))
 
     def rows(separator: str, limit: int | None) -> list[list[str]]:
-        tidied = (list(map(tidy, row.cells)) for row in header.read_rows(content, separator))
+        tidied = (list(map(tidy, row.cells)) for row in text_header.read_rows(content, separator))
         return list(itertools.islice(filter(any, tidied), limit))
 
     found = []
     for separator in ("\t", ";", "|", ",", " "):
         sample = rows(separator, 200)
-        widths = collections.Counter(map(header.filled, sample[len(sample) // 2 :]))
+        widths = collections.Counter(map(text_header.filled, sample[len(sample) // 2 :]))
         agreeing, width = max((count, width) for width, count in widths.items())
         for position, row in enumerate(sample):
-            if header.filled(row) >= max(width, 2) and labels & set(map(key, row)):
+            if text_header.filled(row) >= max(width, 2) and labels & set(map(key, row)):
                 found.append((agreeing if width > 1 else 0, separator, position))
                 break
     _, separator, position = max(found, key=lambda candidate: candidate[0])

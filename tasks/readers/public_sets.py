@@ -12,6 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from tasks.layout import Layout
+from tasks.reading import Reading
 from tasks.settings import ADDRESS
 from tasks.source import Source
 from tff_wide import machine
@@ -20,6 +22,22 @@ from tff_wide.storage import files
 
 _LOG = logging.getLogger(__name__)
 _NETWORK_SECONDS = 4
+
+
+def read_mnist5k(name: str, reading: Reading) -> Source:
+    return _shaped(load_mnist5k(), reading)
+
+
+def read_tfds(name: str, reading: Reading) -> Source:
+    if os.path.isdir(name):
+        _LOG.info("%s is a public set's name. For the folder, give ./%s.", name, name)
+    return _shaped(load_tfds(name, reading.settings.data_dir), reading)
+
+
+def _shaped(source: Source, reading: Reading) -> Source:
+    if not reading.settings.input_shape:
+        return source
+    return source.arranged(Layout.of(source.x_train.shape[1:], reading.settings))
 
 
 def load_mnist5k() -> Source:
@@ -65,8 +83,8 @@ def _prepared_builder(name: str, root: Path) -> Any:
         builder = tfds.builder(name, data_dir=root)
     except Exception as error:
         raise UserError(
-            f"--dataset={name} is not mnist5k, a table, a .npz, package.module:function, or a name "
-            "that tensorflow-datasets knows."
+            f"--dataset={name} is no file or folder here, and not mnist5k, package.module:function "
+            "or a name that tensorflow-datasets knows."
         ) from error
     info = builder.info
     features = [info.features[key] for key in info.supervised_keys or () if isinstance(key, str)]

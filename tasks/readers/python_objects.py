@@ -1,59 +1,88 @@
-"""Reads what a Python program gives as `dataset`: DataFrames, arrays and TFF's `ClientData`."""
+"""Reads what a Python program gives as `dataset`: functions, dicts of arrays, and pairs."""
 
-import logging
-from collections.abc import Mapping
-from pathlib import Path
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
 
 import numpy as np
 import pandas as pd
 
-from tasks.readers import arrays, client_data, tables
-from tasks.settings import TABLE_SETTINGS, TaskSettings
-from tasks.source import ARRAY_NAMES, Source
+from tasks.columns.cells import Table, key
+from tasks.readers import dataframes
+from tasks.reading import Examples, Pair, Reading
+from tasks.source import ARRAY_NAMES
 from tff_wide.errors import UserError
-
-_LOG = logging.getLogger(__name__)
-_READ_BY_CLIENT_DATA = ("label_column", "ignore_columns")
-
-
-def read_objects(train: object, test: object, settings: TaskSettings) -> Source:
-    """A source from `train`, and from `test` unless that is None. Either may be a table's path."""
-    given = (train, test)
-    train, test = (
-        client_data.read(part, settings) if isinstance(part, client_data.ClientData) else part
-        for part in given
-    )
-    if isinstance(train, pd.DataFrame | Path) and isinstance(test, pd.DataFrame | Path | None):
-        if not any(isinstance(part, Path) for part in given):
-            _warn_of_idle(settings, ("column_names", "encoding"), "a DataFrame")
-        return tables.read_tables(train, test, settings)
-    if all(isinstance(part, client_data.ClientData | None) for part in given):
-        if isinstance(train, dict) and isinstance(test, dict | None):
-            idle = tuple(name for name in TABLE_SETTINGS if name not in _READ_BY_CLIENT_DATA)
-            _warn_of_idle(settings, idle, "a ClientData of arrays")
-            tested = test if isinstance(test, dict) else {}
-            named = {f"{name}_train": array for name, array in train.items()}
-            named |= {f"{name}_test": array for name, array in tested.items()}
-            return _from_dict(named, "The ClientData", settings)
-    elif isinstance(train, Mapping) and test is None:
-        _warn_of_idle(settings, TABLE_SETTINGS, "a dict of arrays")
-        return _from_dict(train, "The dict of arrays", settings)
-    kinds = " with a ".join(type(part).__name__ for part in given[: 1 if test is None else 2])
-    raise UserError(
-        "--dataset takes a DataFrame, a dict with the arrays x_train and y_train, a ClientData, "
-        f"or a (train, test) pair of DataFrames or of ClientData. It cannot read a {kinds}."
-    )
+from tff_wide.fields import InMemory
+from tff_wide.models.user_code import load_function
 
 
-def _from_dict(given: Mapping[str, object], where: str, settings: TaskSettings) -> Source:
+def unwrap(held: InMemory, reading: Reading) -> object:
+    return held.value
+
+
+def spell_path(path: os.PathLike, reading: Reading) -> str:
+    return os.fsdecode(path)
+
+
+def load(reference: str, reading: Reading) -> object:
+    return load_function(reference, reading.flag)
+
+
+def call(function: Callable[[], object], reading: Reading) -> object:
+    try:
+        return function()
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(
+            f"The function of --{reading.flag} failed: {type(error).__name__}: {error}"
+        ) from error
+
+
+def read_dict(given: Mapping, reading: Reading, where: str = "The dict of arrays") -> Examples:
+    """Arrays under the names that a .npz has."""
     named: dict[str, np.ndarray | None] = {}
     for name, value in given.items():
         name = str(name).lower()
         ours = name in ARRAY_NAMES and value is not None
         named[name] = _array(value, f"{where}: {name}") if ours else None
-    source = arrays.from_arrays(named, where, settings)
-    arrays.require_one_label(source, where, settings)
-    return source
+    return Examples(where, named)
+
+
+def read_pair(pair: Sequence[Any], reading: Reading) -> Examples | Table | Pair:
+    """Inputs and their labels; or else a training and a test set."""
+    x, y = pair
+    if isinstance(x, pd.DataFrame) and _is_array(y):
+        if np.shape(y)[1:] in ((), (1,)):
+            return _labelled(x, np.asarray(y).ravel(), reading)
+        if not isinstance(y, pd.DataFrame):
+            return read_dict({"x_train": x, "y_train": y}, reading, "The pair (x, y)")
+    elif _is_array(x) and (_is_array(y) or isinstance(y, list)):
+        return read_dict({"x_train": x, "y_train": y}, reading, "The pair (x, y)")
+    return Pair(x, y)
+
+
+def refuse(given: object, reading: Reading) -> NoReturn:
+    raise UserError(
+        f"--{reading.flag} takes a DataFrame, a dict of DataFrames by client, a pair (x, y), a "
+        "dict with the arrays x_train and y_train, a tf.data.Dataset, a ClientData, or a (train, "
+        f"test) pair of these. It cannot read a {type(given).__name__}."
+    )
+
+
+def _is_array(given: object) -> bool:
+    return hasattr(given, "shape") or (isinstance(given, list) and len(given) != 2)
+
+
+def _labelled(frame: pd.DataFrame, y: np.ndarray, reading: Reading) -> Table:
+    if len(y) != len(frame):
+        raise UserError(f"The pair (x, y) has {len(frame):,} rows of x, but {len(y):,} of y.")
+    name = "label"
+    while name in (key(str(column)) for column in frame.columns):
+        name = f"own_{name}"
+    table = dataframes.read_frame(frame.assign(**{name: y}), reading)
+    table.label = name
+    return table
 
 
 def _array(value: object, where: str) -> np.ndarray:
@@ -65,9 +94,3 @@ def _array(value: object, where: str) -> np.ndarray:
     except (ValueError, TypeError) as error:
         raise UserError(f"{where} is not an array of examples of one shape: {error}") from error
     return array
-
-
-def _warn_of_idle(settings: TaskSettings, names: tuple[str, ...], what: str) -> None:
-    for name in names:
-        if getattr(settings, name):
-            _LOG.warning("--%s has no effect on %s.", name, what)

@@ -3,7 +3,6 @@
 import csv
 import itertools
 import re
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,41 +10,55 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from tasks.readers.cells import Table, distinct, tidy
-from tasks.readers.decoding import read_text
-from tasks.readers.header import LINE, Header, filled, find_header, read_rows
+from tasks.columns.cells import Table, distinct, tidy
+from tasks.readers.text_encoding import read_text
+from tasks.readers.text_header import LINE, SEPARATORS, Header, filled, find_header, read_rows
+from tasks.reading import Reading
 from tasks.wording import counted
 from tff_wide.errors import UserError
 
 _BLOCK_BYTES = 2**24  # and so the longest row
+_SAMPLE_CHARACTERS = 10_000
 
 
-def read_cells(
-    path: Path, wanted: Sequence[str], encoding: str | None, column_names: Sequence[str]
-) -> Table:
+def read(name: str, reading: Reading) -> Table:
+    """The cells of a text file."""
+    path = Path(name).expanduser()
+    text = read_text(path, reading.settings.encoding)
+    lines = text[:_SAMPLE_CHARACTERS].splitlines()
+    if 2 * sum(bool(re.fullmatch(r"[^;]*\d; *", line)) for line in lines) > len(lines):
+        text = re.sub(r"; *(?![^\r\n])", "", text)  # loggers end each record so
+    return parse(text, str(path), reading)
+
+
+def parse(text: str, where: str, reading: Reading, typed: np.ndarray | None = None) -> Table:
     """The table as text, without titles, blank rows, empty columns and repeats of the header.
 
     Args:
-        path: The file.
-        wanted: Names that the header is likely to hold, such as the label's.
-        encoding: `--encoding`.
-        column_names: `--column_names`.
+        text: The whole file.
+        where: Its name, for messages.
+        reading: To predict, a row of empty cells is kept, and only an empty line is not.
+        typed: For a sheet written with tabs, a mask [lines, columns] of the cells that are numbers.
     """
-    text = read_text(path, encoding)
-    header = find_header(text, str(path), wanted, column_names)
+    header = find_header(text, where, reading, SEPARATORS if typed is None else ("\t",))
     try:
         cells, lines, problems = _parse(text, header)
     except (csv.Error, pa.ArrowInvalid) as error:
-        raise UserError(f"{path} cannot be read as a table: {error}.") from error
+        raise UserError(f"{where} cannot be read as a table: {error}.") from error
     blank = _rows_like(cells, [""] * cells.num_columns)
-    dropped = blank | _rows_like(cells, _padded(header.names, cells.num_columns))
-    if dropped.any():
+    if reading.predicting and blank.any():
+        written = [*LINE.findall(text), ""]
+        blank[blank] = [not written[line - 1].strip(" \r\n") for line in lines[blank]]
+    names = _padded(header.names, cells.num_columns)
+    if (dropped := blank | _rows_like(cells, names)).any():
         cells, lines = cells.filter(~dropped), lines[~dropped]
     if not len(lines):
         cause = problems[0] if problems else f"there is no data under {header.origin}"
-        raise UserError(f"{path}: {cause}.")
-    table = Table(str(path), lines, header.separator, problems=problems)
-    table.add_columns(_padded(header.names, cells.num_columns), cells.columns)
+        raise UserError(f"{where}: {cause}.")
+    table = Table(where, lines, header.separator, problems=problems)
+    table.add_columns(names, cells.columns)
+    if typed is not None:
+        table.pointed = dict(reversed(list(zip(names, typed[lines - 1].T, strict=False))))
     return table
 
 

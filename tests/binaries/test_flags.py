@@ -48,3 +48,10 @@ def test_an_idle_flag_is_named_even_at_its_default(caplog):
 def test_plus_joins_the_items_of_any_list_in_a_grid():
     axes = sweeping.grid(parsed("--grid=categorical_columns=a+b,c", "--grid=eta0=1e+3"))
     assert axes == {"categorical_columns": ["a,b", "c"], "eta0": ["1e+3"]}
+
+
+def test_a_repeated_flag_for_data_or_a_list_is_warned_of(caplog):
+    cli.given_settings(parsed("--dataset=a.csv", "--dataset=b.csv", "--classes=1", "--classes=2,3"))
+    data, classes = caplog.messages
+    assert "only the last is read: b.csv" in data and "folder" in data
+    assert "Join the items with commas" in classes

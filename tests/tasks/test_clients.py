@@ -161,7 +161,7 @@ def test_idle_flags_are_named(changes, idle):
     [
         ({"data_dir": "gs://bucket/data"}, "--data_dir=gs://bucket/data is an address"),
         ({"dataset": "s3://bucket/d.csv"}, "--dataset=s3://bucket/d.csv is an address"),
-        ({"dataset": "d.npz", "test_dataset": "t.csv"}, "--test_dataset needs a table"),
+        ({"dataset": "mnist", "test_dataset": "t.csv"}, "--test_dataset needs a table"),
         ({"missing_values": "-9"}, "--missing_values needs a table"),
         ({"input_shape": "8x8"}, "--input_shape must be"),
     ],

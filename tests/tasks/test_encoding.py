@@ -134,3 +134,18 @@ def test_the_summary_counts_what_was_read(task):
         f"column's median. {both.ward.isna().sum()} missing cells of categories kept as a level. "
         "2 classes: ill (51%), well (49%). The rarest, ill, has 10 test rows. 3 clients."
     )
+
+
+@pytest.mark.parametrize("columns", [["a", "b"], ["a"]])
+@pytest.mark.parametrize("empty", [0, 2, 4])
+def test_a_row_of_empty_cells_gets_a_result(tmp_path, columns, empty):
+    encoding = stored(task_of(noise()[[*columns, "label"]]))
+    rows = noise(5)[columns]
+    rows.loc[empty] = np.nan
+    (tmp_path / "new.csv").write_text(rows.to_csv(index=False) + "\n\n")
+    np.testing.assert_array_equal(encoding.inputs(tmp_path / "new.csv"), encoding.inputs(rows))
+
+
+def test_unseen_categories_are_warned_of(task, caplog):
+    stored(task).inputs(TEST.assign(ward=["Day"] * 3 + ["day"] * 17))
+    assert "'ward' has 'Day' in 3 rows" in caplog.text

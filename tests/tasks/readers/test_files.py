@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tasks.readers import numerals
+from tasks.columns import numerals
 from tasks.settings import TaskSettings
 from tasks.task import load_task
 from tff_wide import machine

@@ -94,9 +94,9 @@ def test_pandas_own_types_read_like_plain_ones():
     ("dataset", "message"),
     [
         (X, "cannot read a ndarray"),
-        ((noise(), ARRAYS), "cannot read a DataFrame with a dict"),
+        ((noise(), ARRAYS), "training set is a table and the test set is arrays"),
         (noise(0), "holds no data"),
-        (noise(c=[[1, 2]] * 100), "column 'c' holds several values in a cell"),
+        (noise(c=[["u", "v"]] * 100), "column 'c' holds several values in a cell"),
         ({"images": X, "labels": Y}, "no array x_train. It has: images, labels"),
         ({"x_train": [[1], [1, 2]], "y_train": [0, 1]}, "x_train is not an array"),
         (ARRAYS | {"y_train": ["a", None, "b"] * 10}, "y_train, row 1 .* is missing"),
@@ -125,3 +125,39 @@ def test_a_source_survives_pickling_with_what_it_has_cached():
     again = load_task(settings, pickle.loads(pickle.dumps(source)))
     assert_same_run(task, again)
     assert again.warnings == task.warnings != ()
+
+
+def full_batches(dataset):
+    return dataset.batch(5, drop_remainder=True).prefetch(1)
+
+
+@pytest.mark.parametrize("y", [Y, X[:, 1, 1]], ids=["classes", "targets"])
+def test_full_batches_are_batches(y):
+    arrays = ARRAYS | {"x_train": X[:, 0], "y_train": y}
+    assert source_of(Clients((X[:, 0], y), full_batches)).digest() == source_of(arrays).digest()
+
+
+def test_elements_that_may_be_batches_are_asked_about():
+    assert "unbatch()" in source_of(Clients((X, X[:, 0]))).warnings[0]
+    assert not source_of(Clients((X, X[:, 0])), sequences=True).warnings
+
+
+def test_pairs_and_datasets_are_read_and_predicted_from():
+    dataset = Clients((X, Y)).create_tf_dataset_for_client("a")
+    task = task_of({"x_train": X[:10], "y_train": Y[:10]}, clients=2, folds=2)
+    for form in ((X[:10], Y[:10]), dataset, dataset.batch(4)):
+        assert source_of(form).digest() == task.data_hash
+        np.testing.assert_array_equal(task.encoding.inputs(form), task.encoding.inputs(X[:10]))
+    assert "shuffled" in source_of(dataset.shuffle(10)).warnings[0]
+    with pytest.raises(UserError, match="shuffled"):
+        task.encoding.inputs(dataset.shuffle(10))
+
+
+def test_a_frame_may_come_with_its_labels_apart():
+    frame = patients().rename(columns={"age": "y"})
+    pair = (frame.drop(columns="label"), frame.label)
+    assert source_of(pair).digest() == source_of(frame, label_column="label").digest()
+
+
+def test_two_frames_are_said_to_be_the_pair():
+    assert "two clients, give a dict" in task_of([noise(), noise(20)]).summary

@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tasks.readers import decoding, input_columns
+from tasks.columns import input_columns
+from tasks.readers import text_encoding
 from tests.tasks.tables import (
     assert_same_run,
     names_of,
@@ -57,12 +58,12 @@ def test_files_full_of_accents_are_read_as_they_were_written(tmp_path_factory, d
     rows = data.draw(st.lists(st.tuples(words, words), min_size=1, max_size=40))
     content = lines("a;label", map(";".join, rows))
     path = written(tmp_path_factory.mktemp("accents"), content.encode(encoding))
-    assert decoding.read_text(path, None) == content
+    assert text_encoding.read_text(path, None) == content
 
 
 def test_utf8_is_preferred_where_cp1252_looks_more_like_a_language(tmp_path):
     content = lines("x;client;label", ["1;ÀÉÎÕÜ;Ñandú", "2;ÀÉÎÕÜ;a\u00a0b"] * 20)
-    assert decoding.read_text(written(tmp_path, content), None) == content
+    assert text_encoding.read_text(written(tmp_path, content), None) == content
 
 
 def test_another_encoding_is_named(tmp_path):
@@ -289,12 +290,13 @@ def test_a_table_of_pixels_takes_a_shape():
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("d.json", b"{}", "format is not read.*--dataset=module:function"),
+        ("d.json", b"{}", "is not LEAF.*--dataset=module:function"),
+        ("d.xls", b"", "format is not read.*--dataset=module:function"),
         ("d.csv", b"PK\x03\x04\x00\x00\x81", "is not text.*--encoding"),
         ("d.csv.gz", gzip.compress(b"a,label\n" * 99)[:-9], "not a readable gzip file"),
         ("d.parquet", b"PAR1", "not a readable Parquet file"),
     ],
-    ids=["json", "binary", "gzip", "parquet"],
+    ids=["json", "xls", "binary", "gzip", "parquet"],
 )
 def test_a_file_that_cannot_be_read_is_explained(tmp_path, name, content, message):
     with pytest.raises(UserError, match=message):
@@ -340,3 +342,19 @@ def test_a_stored_run_on_an_archive_keeps_its_reading(tmp_path):
     np.savez(tmp_path / "d.npz", **arrays, client_test=[1])
     stored = source_of(arrays, task="regression").digest()
     assert source_of(tmp_path / "d.npz", stored).digest() == stored
+
+
+def test_what_follows_each_number_is_dropped_or_named(tmp_path):
+    log = noise()[["label", "a", "b"]].to_csv(index=False, header=False, lineterminator=";\r\n")
+    source = source_of(written(tmp_path, log), column_names="label,a,b")
+    assert source.digest() == source_of(noise()).digest()
+    with pytest.raises(UserError, match="column 'c' has 'kg' after each number"):
+        source_of(noise(c=[f"{i}.5 kg" for i in range(100)]))
+
+
+def test_classes_that_only_the_test_set_has_can_be_left_out(tmp_path):
+    train = noise(label=["u", "v"] * 50)
+    path = written(tmp_path, noise(8, label=list("uvwx") * 2).to_csv(index=False))
+    with pytest.raises(UserError, match=r"d\.csv: example 3 .*'w'.*'x'.*--classes=u,v\."):
+        task_of(train, test_dataset=path)
+    assert list(task_of(train, test_dataset=path, classes="u,v").data.rows_test) == [0, 1, 4, 5]

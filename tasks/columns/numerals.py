@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tasks.readers.cells import Cells, Table, distinct, is_text
+from tasks.columns.cells import Cells, Table, distinct, is_text
 
 _MARKS = {"point": ".", "comma": ","}
 _MISSING = frozenset(("", "na", "n/a", "#n/a", "nan", "null", "?"))
@@ -81,25 +81,43 @@ def parse(cells: Cells, decimal: str) -> np.ndarray:
     return values
 
 
+def read(table: Table, name: str, decimal: str) -> np.ndarray:
+    """`parse` for a column. A number that had a type is not subject to the table's mark."""
+    cells = table.cells(name)
+    values = parse(cells, decimal)
+    if decimal != "point" and name in table.pointed:
+        values[table.pointed[name]] = parse(cells.filter(table.pointed[name]), "point")
+    return values
+
+
+def write_with_point(table: Table, names: Sequence[str], decimal: str | None) -> None:
+    """Rewrites the numbers in some columns so that no other table's mark can change them."""
+    for name in (name for name in names if is_text(table.columns[name])):
+        if decimal == "comma":
+            cells, values = table.columns[name].combine_chunks(), read(table, name, decimal)
+            marked = pc.match_substring_regex(cells, "[.,]").to_numpy(zero_copy_only=False)
+            exact = pa.array(values).cast(pa.string())
+            rewritten = pc.if_else(marked & np.isfinite(values), exact, cells)
+            table.columns[name] = pa.chunked_array([rewritten])
+        table.pointed[name] = np.ones(len(table.rows), bool)
+
+
+def shown_mark(table: Table, names: Sequence[str]) -> str | None:
+    """The mark that the numbers in some columns leave no doubt of, if there is one."""
+    mark, decided, _ = _election(_voters(table, names))
+    return mark if decided else None
+
+
 def decimal_mark(table: Table, names: Sequence[str], usual: str | None = None) -> str | None:
     """`point` or `comma`, as most numbers in some columns show it, or None if none has either.
 
     A number such as 1,234 can be read both ways. Odd cells never decide how those are read: unless
     there is a `usual` mark, the table is then given a problem.
     """
-    voters = {name: _marked(table.columns[name]) for name in names if is_text(table.columns[name])}
-    total = _votes(*voters.values())
-    mark, other = ("comma", "point") if total["comma"] > total["point"] else ("point", "comma")
-    if not total["open point"] + total["open comma"]:
-        return mark if total[mark] else None
-    if total[f"open {other}"]:  # these would become thousands
-        votes = map(_votes, voters.values()) if total[mark] else ()
-        beside = sum(column[f"open {other}"] for column in votes if column[mark])
-        decided = total[mark] > max(1, beside / _RARE)
-    else:
-        decided = total[mark] > 1 or total[f"three decimals {mark}"] > 0
-    if decided:
-        return mark
+    voters = _voters(table, names)
+    mark, decided, total = _election(voters)
+    if decided or not total["open point"] + total["open comma"]:
+        return mark if decided else None
     # In a comma-separated file, 1.234 is what it seems.
     doubt = "open comma" if total["open comma"] or table.separator == "," else "open point"
     if not total[doubt]:
@@ -108,15 +126,33 @@ def decimal_mark(table: Table, names: Sequence[str], usual: str | None = None) -
         name = next(name for name, cells in voters.items() if _votes(cells)[doubt])
         remedy = "Give --decimal=point or --decimal=comma"
         unclear = _matches(pc.utf8_trim_whitespace(table.columns[name]), _FORMS[doubt])
+        unclear = unclear & ~table.pointed.get(name, np.False_)
         table.flag(name, unclear, "could be a fraction or thousands", remedy)
     return usual or mark
 
 
-def _marked(cells: Cells) -> Cells:
-    """A column's first cells with a point or a comma."""
-    return cells.filter(pc.or_(pc.match_substring(cells, "."), pc.match_substring(cells, ",")))[
-        :_VOTERS
-    ]
+def _election(voters: dict[str, Cells]) -> tuple[str, bool, dict[str, int]]:
+    """The mark with most votes, whether they decide it, and the votes."""
+    total = _votes(*voters.values())
+    mark, other = ("comma", "point") if total["comma"] > total["point"] else ("point", "comma")
+    if not total["open point"] + total["open comma"]:
+        return mark, total[mark] > 0, total
+    if total[f"open {other}"]:  # these would become thousands
+        votes = map(_votes, voters.values()) if total[mark] else ()
+        beside = sum(column[f"open {other}"] for column in votes if column[mark])
+        return mark, total[mark] > max(1, beside / _RARE), total
+    return mark, total[mark] > 1 or total[f"three decimals {mark}"] > 0, total
+
+
+def _voters(table: Table, names: Sequence[str]) -> dict[str, Cells]:
+    """Each column's first cells with a point or a comma that a person or a program wrote."""
+    voters = {}
+    for name in (name for name in names if is_text(table.columns[name])):
+        cells = table.columns[name]
+        cells = cells.filter(~table.pointed[name]) if name in table.pointed else cells
+        marked = pc.or_(pc.match_substring(cells, "."), pc.match_substring(cells, ","))
+        voters[name] = cells.filter(marked)[:_VOTERS]
+    return voters
 
 
 def _votes(*columns: Cells) -> dict[str, int]:

@@ -5,8 +5,8 @@ import dataclasses
 import numpy as np
 import pandas as pd
 
-from tasks.readers import dates, input_columns, numerals
-from tasks.readers.cells import Table, distinct
+from tasks.columns import dates, input_columns, numerals
+from tasks.columns.cells import Table, distinct
 from tasks.schema import Column
 from tasks.source import Label, number
 from tff_wide.errors import UserError
@@ -24,6 +24,12 @@ def read_labels(table: Table, column: Column, decimal: str, task: str) -> np.nda
     table.flag(column.name, np.isinf(values), "is not finite", "Mend it")
     words = np.isnan(values) & ~missing
     if not words.any():
+        # Past 2⁵³ a float no longer tells whole numbers apart, and those are ids of classes.
+        long_ids = task != "regression" and np.nanmax(np.abs(values), initial=0) > 2**53
+        if long_ids and len(np.unique(texts := as_text(table, column.name))) > len(
+            np.unique(values)
+        ):
+            return texts
         return values
     if task == "regression" or (task == "auto" and words.sum() < np.isfinite(values).sum()):
         remedy = "If it is a class, give --task=classification"
@@ -71,20 +77,20 @@ def as_text(table: Table, name: str) -> np.ndarray:
     return np.array(texts)[codes]
 
 
-def read_clients(table: Table, name: str) -> tuple[np.ndarray, list[str]]:
-    """Ids, and warnings. They stay text: 01 is not 1, and a long id overflows a float's digits."""
+def read_clients(table: Table, name: str) -> np.ndarray:
+    """Ids. They stay text: 01 is not 1, and a long id overflows a float's digits."""
     codes, texts = distinct(table.cells(name))
     ids = pd.Series(texts)
     table.flag(name, (ids == "").to_numpy()[codes], "is a missing value", "Each row needs a client")
     respelled = ids.str.casefold().duplicated().to_numpy()[codes]
     table.flag(name, respelled, "is also written in other letter case", "Spell each client one way")
-    warnings = [
+    table.warnings += [
         f"{text!r} in the column {name!r} (--client_column) is read as a client's name. If it "
         "marks rows whose client is unknown, delete them."
         for text in texts
         if numerals.is_missing(text)
     ]
-    return np.array(texts)[codes], warnings
+    return np.array(texts)[codes]
 
 
 def own_labels(table: Table, name: str, y: np.ndarray) -> dict[str, Label]:

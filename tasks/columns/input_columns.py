@@ -1,15 +1,17 @@
 """Reads a table's input columns, each as numbers, categories or dates."""
 
+import collections
 import dataclasses
 import re
 from collections.abc import Sequence
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from tasks import repeating_ids
-from tasks.readers import dates, numerals
-from tasks.readers.cells import Cells, Table, distinct, is_text, key
+from tasks.columns import dates, numerals
+from tasks.columns.cells import Cells, Table, distinct, is_text, key
 from tasks.schema import Column, Schema
 from tasks.wording import listed
 from tff_wide import machine
@@ -25,18 +27,33 @@ _LIKE_A_NUMBER = (
 )
 
 
-def holds_numbers(cells: Cells, markers: Sequence[str]) -> bool:
-    """Whether at least half of a column's cells, or most of its different values, are numbers."""
+def kind_of(cells: Cells, markers: Sequence[str]) -> str:
+    """What a column holds: `nothing`, `text` or `numbers`.
+
+    It holds numbers if at least half of its cells, or most of its different values, are numbers.
+    """
     if not is_text(cells) or numerals.plain(cells) is not None:
-        return True
-    like = pc.match_substring_regex(cells, _LIKE_A_NUMBER).to_numpy()
-    codes, texts = distinct(cells.filter(~like))
+        return "numbers" if cells.null_count < len(cells) else "nothing"
+    counted = pc.value_counts(cells)
+    values, counts = counted.field("values"), counted.field("counts").to_numpy()
+    like = _like_numbers(values)
+    codes, texts = distinct(pa.chunked_array([values.filter(~like)]))
     words = np.array([not is_absent(text, markers) for text in texts], bool)
+    if not (words.any() or like.any()):
+        return "nothing"
     if all(text.lower() in _BOOLEANS for text, word in zip(texts, words, strict=True) if word):
-        return True
-    number_codes, numbers = distinct(cells.filter(like))
+        return "numbers"
+    number_codes, numbers = distinct(pa.chunked_array([values.filter(like)]))
     present = np.array([not is_absent(text, markers) for text in numbers], bool)
-    return present[number_codes].sum() >= words[codes].sum() or present.sum() > words.sum()
+    most_cells = counts[like][present[number_codes]].sum() >= counts[~like][words[codes]].sum()
+    return "numbers" if most_cells or present.sum() > words.sum() else "text"
+
+
+def _like_numbers(values: pa.Array) -> np.ndarray:
+    # The pattern is slow to compile, and most columns of text need none of it.
+    if len(values) < 100 and not any(re.match(r"\W*\d", text) for text in values.to_pylist()):
+        return np.zeros(len(values), bool)
+    return pc.match_substring_regex(values, _LIKE_A_NUMBER).to_numpy(zero_copy_only=False)
 
 
 def is_absent(text: str, markers: Sequence[str]) -> bool:
@@ -48,9 +65,13 @@ def is_absent(text: str, markers: Sequence[str]) -> bool:
 
 def numbers(table: Table, column: Column, decimal: str) -> tuple[np.ndarray, np.ndarray]:
     """A column's floats, with NaN for each cell that is no number, and a mask of missing cells."""
-    cells = table.cells(column.name)
-    values = numerals.parse(cells, decimal)
-    missing = np.isin(values, [numerals.number(marker, "point") for marker in column.markers])
+    cells, values = table.cells(column.name), numerals.read(table, column.name, decimal)
+    markers = np.array([numerals.number(marker, "point") for marker in column.markers])
+    missing = np.isin(values, markers)
+    with np.errstate(over="ignore"):
+        if len(markers) and np.array_equal(values.astype(np.float32), values, equal_nan=True):
+            # A float32 holds -99.9 only roughly.
+            missing |= np.isin(values, markers[markers % 1 != 0].astype(np.float32))
     if (others := np.isnan(values)).any():
         codes, texts = distinct(cells.filter(others))
         missing[others] = np.array([is_absent(text, column.markers) for text in texts])[codes]
@@ -119,6 +140,11 @@ def check_categories(table: Table, x: np.ndarray, schema: Schema) -> None:
         too_many = (seldom_repeats and name not in table.declared) or len(levels) > MOST_CATEGORIES
         if too_many and dates.look_like_dates(levels):
             table.problems.append(_holds_dates(name, levels[0]))
+        elif too_many and (unit := _unit(levels)):
+            table.problems.append(
+                f"column {name!r} has {unit!r} after each number, as in {levels[0]!r}. Remove it, "
+                "or leave the column out with --ignore_columns"
+            )
         elif too_many and repeating_ids.is_repeating_id(name, x[:, position]):
             table.problems.append(
                 f"{has}, and looks like an id that repeats. Keep each id's rows together with "
@@ -162,6 +188,13 @@ def unmatched_markers(table: Table, schema: Schema) -> list[str]:
             matches(column, marker) for column in schema.columns if marker in column.markers
         )
     ]
+
+
+def _unit(levels: Sequence[str]) -> str | None:
+    """What follows the number in most of some texts, such as kg."""
+    found = (re.fullmatch(r"[-+]?[\d.,]*\d ?(\D{1,8})", level) for level in levels)
+    units = collections.Counter(match[1] for match in found if match).most_common(1)
+    return units[0][0] if units and 2 * units[0][1] > len(levels) else None
 
 
 def _holds_dates(name: str, example: str) -> str:

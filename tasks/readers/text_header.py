@@ -8,11 +8,12 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tasks.readers import numerals
-from tasks.readers.cells import key, tidy
+from tasks.columns import numerals
+from tasks.columns.cells import key, tidy
+from tasks.reading import Reading
 from tff_wide.errors import UserError
 
-_SEPARATORS = ("\t", ";", "|", ",", " ")  # the earlier ones are less likely to be inside a value
+SEPARATORS = ("\t", ";", "|", ",", " ")  # the earlier ones are less likely to be inside a value
 _SAMPLE_ROWS = 200
 LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 
@@ -32,22 +33,28 @@ class Header(NamedTuple):
     origin: str  # of the names, for messages
 
 
-def find_header(text: str, where: str, wanted: Sequence[str], given: Sequence[str]) -> Header:
+def find_header(text: str, where: str, reading: Reading, separators: Sequence[str]) -> Header:
     """Only rows above all that looks like data can be a title or the header.
 
     Args:
         text: The whole file.
         where: Its name, for messages.
-        wanted: Names that the header is likely to hold, such as the label's.
-        given: `--column_names`.
+        reading: For `--column_names`, and the names that the header is likely to hold.
+        separators: Those that the text may have.
     """
-    keys = set(map(key, wanted))
-    sample = max((_Sample(text, separator, keys) for separator in _SEPARATORS), key=_Sample.merit)
+    keys, given = set(map(key, reading.wanted)), reading.settings.column_names
+    first = next((row for row in read_rows(text, "\t") if any(row.cells)), None)
+    if reading.predicting and first and [key(cell) for cell in first.cells] == list(keys):
+        return Header("\t", first.cells, first.line, 1, "the header")  # a model's one input
+    present = [separator for separator in separators if separator in text] or separators
+    sample = max((_Sample(text, separator, keys) for separator in present), key=_Sample.merit)
     if sample.filled < 2:
         raise UserError(f"{where} holds no table with a header and at least two columns.")
     above = list(itertools.takewhile(lambda row: not sample.is_data(row), sample.rows))
     header = sample.choose_header(above)
     if given:
+        if reading.predicting:  # a row that lacks most of its cells is no title
+            above = list(itertools.takewhile(lambda row: len(row.cells) < sample.width, above))
         return _with_given_names(sample, above, header, where, list(given))
     if header is None:
         raise UserError(

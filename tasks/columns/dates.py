@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
-from tasks.readers.cells import Table, distinct
+from tasks.columns.cells import Table, distinct, is_text
 
 OPEN = "open"  # the order of day and month, where neither a flag nor a cell has shown it
 ADVICE = (
@@ -44,10 +45,36 @@ def read_dates(table: Table, name: str, missing: np.ndarray, order: str) -> tupl
     codes, found = distinct(table.cells(name))
     texts = pd.Series(found, dtype=object)
     texts[codes[missing]] = ""
+    texts, order = _year_first(table, name, codes, texts, order, None)
+    readable = [bool(_DATE.fullmatch(text) or _COMPACT.fullmatch(text)) for text in texts]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of names of time zones, which are left out
+        times = pd.to_datetime(texts.where(readable), format="mixed", utc=True, errors="coerce")
+    seconds = (times - pd.Timestamp(0, tz="UTC")).dt.total_seconds().to_numpy()[codes]
+    kind = "a date" if order == OPEN else f"a date with its {order.replace('_', ' ')}"
+    remedy = "Write it like 2024-01-31 or 2024-01-31 14:30, or add it to --missing_values"
+    table.flag(name, np.isnan(seconds) & ~missing, f"is not {kind}", remedy)
+    return seconds, order
+
+
+def write_year_first(table: Table, name: str, usual: str | None) -> None:
+    """Rewrites a column in the order of day and month that it shows, or else in the `usual` one."""
+    if is_text(cells := table.columns[name]):
+        codes, found = distinct(cells)
+        if any(re.match(_YEAR_LAST, text) for text in found):
+            texts = _year_first(table, name, codes, pd.Series(found), OPEN, usual)[0]
+            texts = texts.where(texts != "", found)  # what is no date is refused as it was written
+            table.columns[name] = pa.chunked_array([texts.to_numpy()[codes]], pa.string())
+
+
+def _year_first(
+    table: Table, name: str, codes: np.ndarray, texts: pd.Series, order: str, usual: str | None
+) -> tuple[pd.Series, str]:
+    """A column's different `texts` with 31/01/24 as 2024-01-31, and the order that was taken."""
     first, second, year = (part for _, part in texts.str.extract(_YEAR_LAST).astype(float).items())
-    if order == OPEN and (shown := (first > 12).sum() - (second > 12).sum()):
-        order = "day_first" if shown > 0 else "month_first"
-    if order == OPEN and not (first > 12).any():
+    if order == OPEN and (first > 12).any() | (second > 12).any():
+        order = "day_first" if (first > 12).sum() >= (second > 12).sum() else "month_first"
+    if (order := (usual or OPEN) if order == OPEN else order) == OPEN:
         table.flag(
             name,
             (first.notna() & (first != second)).to_numpy()[codes],
@@ -56,16 +83,8 @@ def read_dates(table: Table, name: str, missing: np.ndarray, order: str) -> tupl
         )
     day, month = (first, second) if order == "day_first" else (second, first)
     year += np.select([year < 69, year < 100], [2000, 1900])
-    readable = [bool(_DATE.fullmatch(text) or _COMPACT.fullmatch(text)) for text in texts]
-    for i in np.flatnonzero(year.notna()):
-        texts[i] = re.sub(_YEAR_LAST, f"{year[i]:.0f}-{month[i]:02.0f}-{day[i]:02.0f}", texts[i])
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # of names of time zones, which are left out
-        times = pd.to_datetime(
-            texts.where(readable & ~(month > 12)), format="mixed", utc=True, errors="coerce"
-        )
-    seconds = (times - pd.Timestamp(0, tz="UTC")).dt.total_seconds().to_numpy()[codes]
-    kind = "a date" if order == OPEN else f"a date with its {order.replace('_', ' ')}"
-    remedy = "Write it like 2024-01-31 or 2024-01-31 14:30, or add it to --missing_values"
-    table.flag(name, np.isnan(seconds) & ~missing, f"is not {kind}", remedy)
-    return seconds, order
+    written = [
+        text if np.isnan(y) else re.sub(_YEAR_LAST, f"{y:.0f}-{m:02.0f}-{d:02.0f}", text)
+        for text, y, m, d in zip(texts, year, month, day, strict=True)
+    ]
+    return pd.Series(written, dtype=object).mask(month > 12, ""), order

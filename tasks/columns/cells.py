@@ -1,10 +1,11 @@
 """A table as named columns of cells, whether a file or a DataFrame held it."""
 
 import dataclasses
+import functools
 import logging
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -20,6 +21,7 @@ _MOST_PROBLEMS = 30
 Cells: TypeAlias = pa.ChunkedArray  # a column, of numbers or of text
 
 
+@functools.lru_cache(maxsize=100_000)
 def key(name: str) -> str:
     """A column name without the differences of case, spaces, hyphens and underscores."""
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
@@ -42,6 +44,11 @@ def distinct(cells: Cells) -> tuple[np.ndarray, list[str]]:
     return merged[encoded.indices.to_numpy()], list(kept)
 
 
+def as_text(cells: Cells) -> Cells:
+    """Any column as text, in which numbers keep all their digits."""
+    return cells if is_text(cells) else pa.chunked_array([list(map(_written, cells.to_pylist()))])
+
+
 def _written(cell: str | float | None) -> str:
     if isinstance(cell, float) and cell.is_integer():
         return str(int(cell))
@@ -60,6 +67,13 @@ class Table:
     declared: list[str] = dataclasses.field(default_factory=list)  # as categories, by flag or dtype
     problems: list[str] = dataclasses.field(default_factory=list)
     flaws: dict[str, str] = dataclasses.field(default_factory=dict)  # of a column, if it is used
+    warnings: list[str] = dataclasses.field(default_factory=list)
+    # By column, a mask of the text that stands for a number with a type, and so has a point.
+    pointed: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    # The cells of the columns of lists or images, which are empty in `columns`.
+    nested: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    sites: np.ndarray | None = None  # the name of each row's own table, if several were joined
+    label: str | None = None  # its column, if the labels were given apart from the inputs
 
     def add_columns(self, names: Sequence[str], columns: Sequence[Cells]) -> None:
         """Takes all but empty unnamed columns, row names, and copies under the same name."""
@@ -92,6 +106,25 @@ class Table:
         self.rows = self.rows[mask]
         self.columns = {name: cells.filter(mask) for name, cells in self.columns.items()}
         self.frame = None if self.frame is None else self.frame[mask]
+        self.sites = None if self.sites is None else self.sites[mask]
+        for held in (self.pointed, self.nested):
+            held.update({name: values[mask] for name, values in held.items()})
+
+    def rename(self, spellings: Mapping[str, str]) -> None:
+        """Spells each column's name as `spellings` has it under its `key`."""
+
+        def spelled(name: str) -> str:
+            return spellings.get(key(name), name)
+
+        for field in ("columns", "flaws", "pointed", "nested"):
+            setattr(self, field, {spelled(name): v for name, v in getattr(self, field).items()})
+        self.declared = list(map(spelled, self.declared))
+        self.frame = None if self.frame is None else self.frame.rename(columns=spelled)
+
+    def place(self, row: int) -> str:
+        """Where a row stands, for messages."""
+        site = "" if self.sites is None else f" of {self.sites[row].replace('The ', 'the ', 1)}"
+        return f"row {self.rows[row]}{'' if self.frame is None else ' (counted from 0)'}{site}"
 
     def find(self, *names: str) -> list[str]:
         """The columns with any of these names, however they are spelled."""
@@ -109,10 +142,9 @@ class Table:
         if count := np.count_nonzero(bad):
             first = int(bad.argmax())
             cell = _written(self.columns[name][first].as_py())
-            row = f"{self.rows[first]}{'' if self.frame is None else ' (counted from 0)'}"
             others = f" (and {counted(count - 1, 'more cell')})" if count > 1 else ""
             self.problems.append(
-                f"row {row}, column {name!r}: {cell[:60]!r} {problem}{others}. {remedy}"
+                f"{self.place(first)}, column {name!r}: {cell[:60]!r} {problem}{others}. {remedy}"
             )
 
 

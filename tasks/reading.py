@@ -1,0 +1,69 @@
+"""What a reader is given beside the data, and what it may give back beside a `Table`."""
+
+import dataclasses
+import itertools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from tasks.schema import LABEL_NAMES
+
+if TYPE_CHECKING:
+    from tasks.settings import TaskSettings
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    """The purpose for which data is read."""
+
+    settings: "TaskSettings"
+    flag: str = "dataset"  # that gave the data, for messages
+    predicting: bool = False  # then labels are not needed, and every row counts
+    inputs: tuple[str, ...] = ()  # the columns of the model that predicts
+
+    @property
+    def wanted(self) -> list[str]:
+        """Names that a table's header is likely to hold."""
+        if self.predicting:
+            return [*self.inputs, *(name.rpartition("[")[0] for name in self.inputs if "[" in name)]
+        given = self.settings
+        label = [given.label_column] if given.label_column else LABEL_NAMES
+        others = (given.client_column, given.group_column, given.time_column, *given.date_columns)
+        return [*label, *filter(None, others)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Examples:
+    """Arrays under the names that a .npz has. One that is not read is None."""
+
+    where: str  # their name in messages
+    arrays: Mapping[str, np.ndarray | None]
+    decoded: bool = False  # from image files, whose folders are classes
+    uses: tuple[str, ...] = ()  # those of a table's flags that were read
+    warnings: tuple[str, ...] = ()
+
+
+class Pair(NamedTuple):
+    """A training set and a test set, each in any form."""
+
+    train: object
+    test: object
+
+
+@dataclasses.dataclass(frozen=True)
+class Files:
+    """Files of one kind, each with the names of its folders and its stem."""
+
+    where: str
+    kind: str  # tables, images or LEAF
+    names: Mapping[Path, tuple[str, ...]]
+    warnings: tuple[str, ...] = ()
+    is_test: bool = False  # of a folder that has a training set too
+
+    @property
+    def shared_folders(self) -> int:
+        """How many folders, from the top, hold all of the files, as an unpacked archive's does."""
+        levels = zip(*(names[:-1] for names in self.names.values()), strict=False)
+        return len(list(itertools.takewhile(lambda level: len(set(level)) == 1, levels)))
