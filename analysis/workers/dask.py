@@ -68,7 +68,6 @@ class DaskPool(Pool):
     def __init__(self, address: str) -> None:
         super().__init__()
         self._address, self._token = address, uuid.uuid4().hex
-        self._published: set[str] = set()
         self._had_workers = True
         try:
             self._client = distributed.Client(
@@ -133,9 +132,6 @@ class DaskPool(Pool):
 
     def close(self) -> None:
         self._end_processes()
-        with contextlib.suppress(UserError), self._connected():
-            for name in self._published:
-                self._client.unpublish_dataset(name)
         logger = logging.getLogger("distributed.client")
         was_disabled, logger.disabled = logger.disabled, True  # cutting a reconnection is logged
         try:
@@ -145,10 +141,10 @@ class DaskPool(Pool):
 
     def _portable(self, job: Job) -> Job:
         """The job with its data kept on the scheduler, where no lost worker takes it along."""
-        name = f"tff-wide-{self._token}-{job.source}"
-        if name not in self._published:
+        name = dask_tasks.dataset_prefix(self._client.id) + str(job.source)
+        if name not in self._client.list_datasets():
+            self._client.register_plugin(dask_tasks.DataLeavesWithItsClient())
             self._client.publish_dataset(job.fetch(), name=name)
-            self._published.add(name)
         return job._replace(fetch=functools.partial(dask_tasks.fetch, name), kind=None)
 
     def _result(self, future: distributed.Future) -> object:

@@ -1,4 +1,4 @@
-"""What runs on Dask's workers. Each of their threads hands its jobs to a process of its own."""
+"""What runs on a Dask cluster. Each worker thread hands its jobs to a process of its own."""
 
 import functools
 import os
@@ -42,6 +42,21 @@ def _share(worker: distributed.Worker) -> Share:
     on_host = sum(count for address, count in threads.items() if get_address_host(address) == host)
     of_host = max(1, (os.cpu_count() or 1) // max(1, on_host))
     return Share(min(machine.thread_share(worker.state.nthreads), of_host))
+
+
+def dataset_prefix(client: str) -> str:
+    return f"tff-wide-{client}-"
+
+
+class DataLeavesWithItsClient(distributed.SchedulerPlugin):
+    """A published dataset would outlive a client that is killed."""
+
+    name, idempotent = "tff-wide-data", True
+
+    def remove_client(self, scheduler: distributed.Scheduler, client: str) -> None:
+        datasets = scheduler.extensions["publish"].datasets
+        for name in [name for name in datasets if str(name).startswith(dataset_prefix(client))]:
+            del datasets[name]
 
 
 def fetch(name: str) -> bytes:

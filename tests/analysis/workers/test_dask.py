@@ -95,6 +95,18 @@ def test_a_dead_scheduler_leaves_the_cells_pending(dask, endless, tmp_path, capl
     assert "Traceback" not in caplog.text
 
 
+def test_the_data_leaves_the_scheduler_with_a_client_that_is_killed(dask, blobs, tmp_path):
+    address = dask[0].address
+    sweep = command(
+        "sweep", f"--dataset={blobs}", f"--scheduler={address}", f"--output_dir={tmp_path}"
+    )
+    with dask_pool.distributed.Client(address, set_as_default=False) as other:
+        other.publish_dataset(b"kept", name="another's")
+        with started(sweep):
+            wait_until(lambda: len(other.list_datasets()) == 2)
+        assert wait_until(lambda: list(other.list_datasets()) == ["another's"], 30)
+
+
 def test_a_cell_takes_its_share_of_the_cores_and_ends_with_ctrl_c(dask, blobs, tmp_path):
     servers, folder = dask[0], RunFolder(tmp_path / "seed=0")
     worker = servers.add_worker(threads=machine.cores())
