@@ -5,6 +5,7 @@ The reference stack is TensorFlow Federated 0.87 with TensorFlow 2.14. The porta
 `tf-keras`. That language knows no TensorFlow, so the two missing functions are supplied here.
 """
 
+import atexit
 import os
 from collections.abc import Callable
 from typing import Any
@@ -20,16 +21,19 @@ import tensorflow as tf  # noqa: E402
 
 if HAS_TFF:
     import tensorflow_federated as tff
+    from tensorflow_federated.python.core.impl.context_stack import set_default_context
 
-    PACKAGES = ("tensorflow", "tensorflow-federated", "keras")
+    PACKAGES: tuple[str, ...] = ("tensorflow", "tensorflow-federated", "keras")
     tensorflow_computation = tff.tensorflow.computation
     tensorflow_to_type = tff.types.tensorflow_to_type
+    # The default context's finalizer fails, and says so, if it runs after its modules are gone.
+    atexit.register(set_default_context.set_no_default_context)
 else:
     import federated_language as tff
     import tf_keras
     from federated_language.proto import computation_pb2 as pb
 
-    PACKAGES = ("tensorflow", "federated-language", "tf-keras")
+    PACKAGES = ("tensorflow", "federated-language", "tf-keras", "keras")
     tf.keras = tf_keras  # the variable above comes too late for a script that has used tf.keras
 
     def tensorflow_to_type(specs: object) -> tff.Type:
