@@ -1,6 +1,7 @@
 """A task and its network, with every quantity of Theorems 1 to 3 on hand."""
 
 import functools
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
@@ -23,6 +24,7 @@ from tff_wide.federated.client import ClientUpdate, memory_like
 from tff_wide.federated.process import ProcessData, build_process
 from tff_wide.federated.values import each
 from tff_wide.models import assembly
+from tff_wide.models.layer_kinds import is_made_of, regularizers
 from tff_wide.models.network import Weights
 from tff_wide.runtimes import traces
 from tff_wide.runtimes.contract import own_data
@@ -30,6 +32,7 @@ from tff_wide.settings import FAMILIES
 from tff_wide.storage import files
 from tff_wide.storage.config import RunConfig
 
+_LOG = logging.getLogger(__name__)
 KERNELS = ("empirical", "analytic", "limit")
 
 
@@ -63,7 +66,13 @@ class Experiment:
     def of(
         cls, task: Task[Settings], stored: RunConfig | None, initial: Sequence[np.ndarray] | None
     ) -> Self:
-        """For a task at hand; with a stored run's config and θ⁰, the network that it began with."""
+        """The experiment of data that has been read already.
+
+        Args:
+            task: The data, with its settings.
+            stored: The config of a run, to get the network that it began with, or None.
+            initial: That run's θ⁰, or None if it was lost.
+        """
         experiment = cls.__new__(cls)
         experiment._build(task, stored, initial, DEFAULT_BUDGET)
         return experiment
@@ -76,6 +85,8 @@ class Experiment:
         memory_budget: int,
     ) -> None:
         self.task, self.settings, self.data = task, task.settings, task.data
+        if self.settings.model not in FAMILIES:
+            _LOG.info("Building and checking --model=%s.", self.settings.model)
         sizing.require_run_fits(task)
         self.assembled = assembly.assemble(self.settings, self.data, stored, initial)
         self.network, self._memory_budget = self.assembled.network, memory_budget
@@ -102,16 +113,21 @@ class Experiment:
             options = s.model, s.width_factor, s.activation, s.normalization, s.blocks
             return repr((*options, network.fast_convolutions))
         frozen = len(network.model.weights) > len(tf.nest.flatten(network.variables))
-        if frozen or not traces.is_made_of(network, traces.KNOWN_LAYERS):
+        if frozen or not is_made_of(network.model, traces.KNOWN_LAYERS):
             return None
-        return repr((self.assembled.model_hash, network.fast_convolutions))
+        strengths = [found.function.get_config() for found in regularizers(network.model)]
+        return repr((self.assembled.model_hash, network.fast_convolutions, strengths))
 
     def hashes(self) -> dict[str, str | None]:
         """What the settings only point to: the data, and a user's model."""
         return {"data_hash": self.task.data_hash, "model_hash": self.assembled.model_hash}
 
     def load_weights(self, path: str | Path) -> Weights:
-        """Reads a run's initial_weights.npz or final_weights.npz."""
+        """The weights of a run with these settings.
+
+        Args:
+            path: Its initial_weights.npz or final_weights.npz.
+        """
         arrays = list(files.read_arrays(Path(path).expanduser()).values())
         if [array.shape for array in arrays] != [w.shape for w in self.network.model.weights]:
             raise UserError(f"{path} does not hold the weights of one model of these settings.")
@@ -125,7 +141,11 @@ class Experiment:
         return build_process(self.network, self.settings, self._held.clients)
 
     def client_data(self, round: int) -> list[ProcessData]:
-        """What `process().next` takes in a round, counted from 1: an entry for each client."""
+        """What `process().next` takes: an entry for each client that takes part.
+
+        Args:
+            round: Counted from 1. It decides the clients, their batches and their noise.
+        """
         if round < 1:
             raise UserError(f"Rounds are counted from 1, so there is no round {round}.")
         plan = plan_round(self._held, self.settings, round)
@@ -162,31 +182,51 @@ class Experiment:
         return update(weights, (), tf.constant(rate, tf.float64), data).weights(weights)
 
     def outputs(self, weights: Weights, x: np.ndarray) -> np.ndarray:
-        """f(x, θ), of shape [examples, outputs]."""
+        """f(x, θ), of shape [examples, outputs].
+
+        Args:
+            weights: θ.
+            x: The inputs.
+        """
         return self._linearization.network_outputs(weights, x)
 
     def linear_outputs(self, weights: Weights, x: np.ndarray) -> np.ndarray:
-        """f_lin(x, θ) as [examples, outputs]: Eq. 34, or Eq. 35 for a client's θ and inputs."""
+        """f_lin(x, θ) = f(x, θ⁰) + J(x, θ⁰)ᵀ(θ − θ⁰), of shape [examples, outputs].
+
+        Args:
+            weights: θ. The server's gives Eq. 34, and a client's Eq. 35.
+            x: The inputs.
+        """
         return self._linearization.linear_outputs(weights, x)
 
     def linear_weights(self, coefficients: np.ndarray) -> Weights:
-        """θ⁰ + Ja/n, for coefficients a [training examples, outputs] from `dynamics()`.
+        """θ⁰ + Ja/n.
 
-        With those of `flow`, this is Eqs. 38 and 40.
+        Args:
+            coefficients: a, of shape [training examples, outputs], from a method of `dynamics()`.
+                With those of `flow`, this is Eqs. 38 and 40.
         """
         return self._linearization.weights_from(coefficients, self.data.x_train)
 
     def ntk(self, weights: Weights, x: np.ndarray, other: np.ndarray | None = None) -> np.ndarray:
-        """The empirical kernel of Eq. 18 at `weights`.
+        """The empirical kernel of Eq. 18, of shape [len(x) · outputs, len(other) · outputs].
 
-        Its shape is [len(x) · outputs, len(other) · outputs], where `other` defaults to `x`.
+        Args:
+            weights: The θ at which the Jacobians are taken.
+            x: The inputs of its rows.
+            other: The inputs of its columns. Default: `x`.
         """
         rows, columns = (len(a) * self.data.outputs for a in (x, x if other is None else other))
         sizing.require_kernels_fit(rows, columns, 1, "Take fewer examples.")
         return self._ntk(weights, x, other)
 
     def local_ntk(self, weights: Weights, client: int) -> np.ndarray:
-        """Eq. 20 at a client's weights: the training kernel, zero outside that client's columns."""
+        """Eq. 20: the kernel of the training inputs, zero outside one client's columns.
+
+        Args:
+            weights: That client's θᵢ, as from `local_weights`.
+            client: Its number, from 0.
+        """
         x, members = self.data.x_train, self.data.members[client]
         rows = len(x) * self.data.outputs
         sizing.require_kernels_fit(rows, rows, 2, "Take fewer examples.")
@@ -198,10 +238,13 @@ class Experiment:
     def initial_kernel(
         self, kind: str, x: np.ndarray, other: np.ndarray | None = None
     ) -> np.ndarray:
-        """Θ⁰ between `x` and `other`, which defaults to `x`.
+        """Θ⁰, the kernel at θ⁰.
 
-        `kind` is empirical, analytic or limit. The last two are alike for all outputs, so they have
-        one row for each example.
+        Args:
+            kind: empirical, analytic or limit. The last two are alike for all outputs, so they
+                have one row for each example.
+            x: The inputs of its rows.
+            other: The inputs of its columns. Default: `x`.
         """
         if kind not in KERNELS:
             raise UserError(f"--kernel must be one of {', '.join(KERNELS)}, not {kind!r}.")
@@ -215,7 +258,11 @@ class Experiment:
         )
 
     def dynamics(self, kind: str = "empirical") -> LinearDynamics:
-        """Linearized training from this network's initial outputs, under the chosen kernel."""
+        """Linearized training from this network's initial outputs.
+
+        Args:
+            kind: The kernel, as in `initial_kernel`.
+        """
         if reason := self.obstacle_to_theory():
             raise UserError(f"The theory covers plain full-batch MSE FedAvg only, and {reason}.")
         data = self.data
@@ -231,6 +278,7 @@ class Experiment:
         """What takes this run outside the reach of the linearized dynamics, if anything does."""
         found = beyond_theory(self.settings, self.data)
         found += [f"the {type(x).__name__} layer {x.name!r}" for x in self.network.modal_layers[:1]]
+        found += ["a model with a regularizer or add_loss"] * self.network.penalized
         return "this run has " + ", ".join(found) if found else None
 
     def probe_indices(self) -> np.ndarray:
@@ -249,6 +297,7 @@ def beyond_theory(settings: Settings, data: FederatedData) -> list[str]:
         "algorithm": settings.method is not FEDAVG,
         "loss": not settings.criterion.quadratic,
         "batch_size": (batch_sizes(data, settings) < data.sizes).any(),
+        "class_weight": settings.class_weight,
         "weight_decay": settings.weight_decay,
         "clip_norm": settings.clip_norm,
         "augment": settings.augment,

@@ -8,6 +8,7 @@ from tasks.task import Task
 from tff_wide import backend, limit_model, machine
 from tff_wide.data import cohort, step_counts
 from tff_wide.models import keras_models, run_costs
+from tff_wide.models.size_counts import ModelSize, model_size
 from tff_wide.settings import FAMILIES, ModelSettings
 
 # A laptop's rates for each thread. They only have to give the order of magnitude.
@@ -32,7 +33,7 @@ def estimate(task: Task[Settings]) -> Estimate:
     clients = cohort(data, settings, 1)
     if settings.infinite:  # one linear layer on the kernel's features
         rank = min(settings.kernel_rank, len(data.x_train))
-        size = run_costs.ModelSize(rank * data.outputs, data.outputs, 2 * rank * data.outputs)
+        size = ModelSize(rank * data.outputs, data.outputs, 2 * rank * data.outputs)
         memory, flops = limit_model.memory(settings, data), 4 * len(data.x_train) * rank**2
     else:
         size = _model_size(settings, data.input_shape, data.outputs)
@@ -46,9 +47,7 @@ def estimate(task: Task[Settings]) -> Estimate:
     return Estimate(size.parameters, memory, seconds + _SET_UP_SECONDS)
 
 
-def _model_size(
-    settings: Settings, input_shape: tuple[int, ...], outputs: int
-) -> run_costs.ModelSize:
+def _model_size(settings: Settings, input_shape: tuple[int, ...], outputs: int) -> ModelSize:
     """A built-in model is sketched once for all the cells of a worker. A user's may be edited."""
     if settings.model not in FAMILIES:
         return _sketched_size.__wrapped__(settings, input_shape, outputs)
@@ -59,10 +58,8 @@ def _model_size(
 @functools.cache
 def _sketched_size(
     settings: ModelSettings, input_shape: tuple[int, ...], outputs: int
-) -> run_costs.ModelSize:
-    return run_costs.model_size(
-        keras_models.sketch_model(settings, input_shape, outputs), input_shape
-    )
+) -> ModelSize:
+    return model_size(keras_models.sketch_model(settings, input_shape, outputs), input_shape)
 
 
 def require_run_fits(task: Task[Settings]) -> None:

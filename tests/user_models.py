@@ -62,16 +62,6 @@ def recurrent(k, shape, outputs):
     return tf.keras.Sequential([layers.Reshape((5, 1)), layers.LSTM(2 * k), layers.Dense(outputs)])
 
 
-class Penalty(layers.Layer):
-    def call(self, x):
-        self.add_loss(tf.reduce_sum(x))
-        return x
-
-
-def penalized(k, shape, outputs):
-    return _around(Penalty(name="culprit"), k=k, outputs=outputs)
-
-
 def closure(k, shape, outputs):
     scale = tf.ones(4 * k, tf.float64)
     return _around(layers.Lambda(lambda x: x * scale, name="culprit"), k=k, outputs=outputs)
@@ -106,10 +96,6 @@ def unseeded(k, shape, outputs):
         lambda x: x + tf.random.normal(tf.shape(x), dtype=x.dtype), name="culprit"
     )
     return _around(noise, k=k, outputs=outputs)
-
-
-def regularized(k, shape, outputs):
-    return _around(layers.Dense(4, kernel_regularizer="l2", name="culprit"), k=k, outputs=outputs)
 
 
 def softmax(k, shape, outputs):

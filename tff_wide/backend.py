@@ -51,6 +51,9 @@ with _quietly(), _without_collections():
     from tff_wide import stack
     from tff_wide.stack import tf, tff
 
+# isort: split
+from tensorflow.python.framework import config as tf_config  # noqa: E402
+
 __all__ = ["configure", "device", "parallelism", "stack", "tf", "tff", "versions"]
 _LOG = logging.getLogger(__name__)
 
@@ -103,10 +106,14 @@ def _is_built_for(major: int, minor: int) -> bool:
     return any(number // 10 == major and number % 10 <= minor for number in numbers)
 
 
-def make_repeatable() -> None:
-    """Has a GPU add in a fixed order, as the CPU does, so that a run resumes bit for bit."""
-    if not device().startswith("CPU"):
-        tf.config.experimental.enable_op_determinism()
+@contextlib.contextmanager
+def repeatable(wanted: bool) -> Iterator[None]:
+    """In this scope a GPU adds in a fixed order, as the CPU does, so a run resumes bit for bit."""
+    with contextlib.ExitStack() as after:
+        if wanted and device() != "CPU:0" and not tf_config.is_op_determinism_enabled():
+            tf_config.enable_op_determinism()
+            after.callback(tf_config.disable_op_determinism)
+        yield
 
 
 def parallelism() -> int:

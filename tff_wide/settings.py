@@ -178,6 +178,11 @@ class TrainingSettings(ModelSettings):
         at_least=1,
         below=4096,
     )
+    deterministic: bool = setting(
+        True,
+        "On a GPU, use only operations that add in a fixed order, so that a run resumes bit for "
+        "bit. A few layers have no such gradient.",
+    )
     eval_every: int = setting(10, "Rounds between rows of metrics.csv.", at_least=1)
     final_eval_every: int | None = setting(
         None, "Adds rows this often in the last 5% of rounds, which the gap averages.", at_least=1

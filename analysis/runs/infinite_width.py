@@ -22,6 +22,7 @@ from tff_wide.errors import DamagedError, UserError
 from tff_wide.machine import CrowdedError
 from tff_wide.settings import ModelSettings
 from tff_wide.storage import files
+from tff_wide.storage.config import RunConfig
 from tff_wide.storage.manifest import MANIFEST
 
 if TYPE_CHECKING:
@@ -35,6 +36,7 @@ _KERNEL_SETTINGS = ("activation", "initialization", "sigma_w", "sigma_b", "dtype
 _ROWS_PER_BLOCK = 2048
 
 Arrays = dict[str, np.ndarray]
+Begun = tuple[RunConfig, list[np.ndarray]]  # a config with the stand-in's n, and its θ⁰
 
 
 @contextlib.contextmanager
@@ -63,6 +65,8 @@ def estimated_kernel(network: "Network") -> limit.Kernel:
             f"the {type(layer).__name__} layer {layer.name!r} acts differently in training, and "
             "has no infinite-width limit."
         )
+    if network.penalized:
+        raise UserError("the model has a regularizer or add_loss, which the limit leaves out.")
     ntk, weights = EmpiricalNTK(network, averaged=True), network.initial_weights()
 
     def between(x: np.ndarray, z: np.ndarray) -> np.ndarray:
@@ -71,8 +75,20 @@ def estimated_kernel(network: "Network") -> limit.Kernel:
     return limit.Kernel(between, noise=max(1e-11, 10 * float(np.finfo(network.dtype).eps)))
 
 
+def stand_in_of(config: RunConfig | None, features: Arrays) -> Begun | None:
+    """The network whose kernel a stored run took, from its config and its features.npz."""
+    if config is None or "width" not in features:
+        return None
+    theta = [array for name, array in features.items() if name.startswith("arr_")]
+    return dataclasses.replace(config, width=int(features["width"])), theta
+
+
 class Limit:
     """A task at infinite width.
+
+    Args:
+        task: The data, with its settings.
+        begun: A stored run's stand-in, whose n is kept.
 
     Attributes:
         stand_in: The network whose kernel is used, or None where the kernel is analytic.
@@ -80,7 +96,7 @@ class Limit:
     """
 
     @_refusing()
-    def __init__(self, task: Task[Settings]) -> None:
+    def __init__(self, task: Task[Settings], begun: Begun | None = None) -> None:
         self._settings, self._data = settings, data = task.settings, task.data
         if reason := limit.obstacle(settings):
             raise UserError(f"{reason}.")
@@ -91,6 +107,8 @@ class Limit:
             from tff_wide.models import assembly
 
             self.stand_in = assembly.assemble(settings.at_finite_width(), data)
+            if begun and begun[0].width != self.stand_in.network.width:
+                self.stand_in = assembly.assemble(settings.at_finite_width(), data, *begun)
             self._kernel = estimated_kernel(self.stand_in.network)
             self.description = f"an estimate from width factor {settings.kernel_width_factor}"
         if len(data.x_train) > settings.kernel_rank:
@@ -158,7 +176,7 @@ class Limit:
         arrays = [getattr(data, name) for name in _SETS if getattr(data, name) is not None]
         arrays.append(limit.candidates(len(data.x_train), settings))
         if self.stand_in:
-            facts.append(self.stand_in.model_hash or settings.model)
+            facts += [self.stand_in.model_hash or settings.model, self.stand_in.network.width]
             arrays += self.stand_in.network.model.get_weights()
         digest = hashlib.sha256(repr([facts, [array.shape for array in arrays]]).encode())
         for array in arrays:

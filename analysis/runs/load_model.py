@@ -17,6 +17,7 @@ from tff_wide.backend import tf
 from tff_wide.errors import DivergedError, UserError
 from tff_wide.losses import LOSSES
 from tff_wide.models import assembly
+from tff_wide.models.adapters import Model
 from tff_wide.models.network import Network
 from tff_wide.settings import TrainingSettings
 from tff_wide.storage import files, run_folder
@@ -30,11 +31,7 @@ _ROWS_PER_BATCH = 256
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TrainedModel:
-    """A run's final model, with the encoding of its inputs and labels.
-
-    Rows are raw data in the form that the run read: a DataFrame or a table's path with its input
-    columns, or an array of examples.
-    """
+    """A run's final model, with the encoding of its inputs and labels."""
 
     _network: Network
     _encoding: Encoding
@@ -42,8 +39,8 @@ class TrainedModel:
     _basis: Basis | None = None
 
     @property
-    def keras_model(self) -> tf.keras.Model:
-        """The Keras model with the final weights. It takes `inputs(rows)`."""
+    def keras_model(self) -> Model:
+        """The model as its function built it, with the final weights. It takes `inputs(rows)`."""
         return self._network.model
 
     @property
@@ -53,19 +50,34 @@ class TrainedModel:
         return np.asarray(self._encoding.labels(np.arange(len(self._config.class_names))))
 
     def inputs(self, rows: object) -> np.ndarray:
-        """The rows encoded and scaled as in training; at infinite width, their kernel features."""
+        """The rows encoded and scaled as in training; at infinite width, their kernel features.
+
+        Args:
+            rows: A DataFrame or a table's path with the run's input columns, or an array of
+                examples, in the form that the run read.
+        """
         x = self._encoding.inputs(rows)
         return (self._basis.features(x) if self._basis else x).astype(self._network.dtype)
 
     def predict(self, rows: object) -> np.ndarray:
-        """For each row, its label as the data spells it, or its targets in the data's units."""
+        """For each row, its label as the data spells it, or its targets in the data's units.
+
+        Args:
+            rows: A DataFrame or a table's path with the run's input columns, or an array of
+                examples, in the form that the run read.
+        """
         outputs = self._outputs(rows)
         if self._config.settings["task"] == "classification":
             return self.classes[metrics.class_of(outputs)]
         return self._encoding.targets(outputs)
 
     def predict_proba(self, rows: object) -> np.ndarray:
-        """[rows, classes]. Under MSE they are the outputs, cut at 0 and scaled to sum to 1."""
+        """[rows, classes]. Under MSE they are the outputs, cut at 0 and scaled to sum to 1.
+
+        Args:
+            rows: A DataFrame or a table's path with the run's input columns, or an array of
+                examples, in the form that the run read.
+        """
         self._require_classes()
         return LOSSES[str(self._config.settings["loss"])].probabilities(self._outputs(rows))
 
@@ -82,7 +94,7 @@ class TrainedModel:
 
 def load_model(
     run_dir: str | Path,
-    model: Callable[..., tf.keras.Model] | str | None = None,
+    model: Callable[..., Model] | str | None = None,
     *,
     client: int | str | None = None,
 ) -> TrainedModel:
@@ -110,13 +122,11 @@ def load_model(
             assembly.restore(settings, shape, outputs, config, arrays), encoding, config
         )
     stored = files.read_arrays(folder.path / run_folder.FEATURES)
-    if settings.has_analytic_kernel:
-        kernel = infinite_width.analytic_kernel(settings)
-    else:
-        theta = [array for name, array in stored.items() if name.startswith("arr_")]
-        begun = dataclasses.replace(config, width=int(stored["width"]))
-        stand_in = assembly.restore(settings.at_finite_width(), shape, outputs, begun, theta)
+    if begun := infinite_width.stand_in_of(config, stored):
+        stand_in = assembly.restore(settings.at_finite_width(), shape, outputs, *begun)
         kernel = infinite_width.estimated_kernel(stand_in)
+    else:
+        kernel = infinite_width.analytic_kernel(settings)
     network = limit_model.linear_network(len(stored["landmarks"]), outputs, settings.dtype)
     network.model.set_weights(arrays)
     return TrainedModel(network, encoding, config, Basis(kernel, stored["landmarks"]))

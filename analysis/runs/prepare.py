@@ -62,7 +62,7 @@ class PreparedRun:
         )
         if features:
             files.write_arrays(folder.path / run_folder.FEATURES, **features)
-        with _computing():
+        with _computing(self.task.settings):
             meter, names = Meter(trainer, self.probes, progress), task.client_names
             if not loop.train_in_folder(
                 trainer, folder, meter, names, progress=progress, until=until
@@ -76,7 +76,7 @@ class PreparedRun:
     def personalize(self, folder: RunFolder, progress: bool) -> None:
         """Gives a finished run the results of these `--personalize` flags, under the same lock."""
         trainer = self.finished(folder, progress)
-        with _computing():
+        with _computing(self.task.settings):
             results = self._results(trainer, Meter(trainer, progress=progress))
         # Cut short from here on, the run resumes after its last round.
         folder.write_status(Status(State.RUNNING, self.config.rounds))
@@ -102,12 +102,14 @@ class PreparedRun:
 
 
 @contextlib.contextmanager
-def _computing() -> Iterator[None]:
-    backend.make_repeatable()
+def _computing(settings: Settings) -> Iterator[None]:
     try:
-        yield
+        with backend.repeatable(settings.deterministic):
+            yield
     except backend.tf.errors.OpError as error:
         cause = error.message.strip().splitlines()[-2:]
+        if settings.deterministic and "determinis" in error.message.lower():
+            cause.append("Give --deterministic=false to train without that guarantee.")
         raise UserError(f"TensorFlow stopped the run: {' '.join(cause)}") from error
 
 
@@ -149,13 +151,12 @@ def _finite(
     network = experiment.network
     if task.settings.personalizes and task.settings.model not in FAMILIES:
         personal.trained_part(network, task.settings.personalize)  # refuses before any training
-    trainable = {variable.ref() for variable in network.variables.trainable}
     config = dataclasses.replace(
         _with_model(config, experiment.assembled),
         width=network.width,
         parameters=network.parameters,
         rate=task.settings.rate(network.width),
-        trainable_arrays=[i for i, w in enumerate(network.model.weights) if w.ref() in trainable],
+        trainable_arrays=network.trainable_arrays,
         fast_convolutions=network.fast_convolutions,
     )
     trainer = functools.partial(
@@ -172,7 +173,8 @@ def _infinite(
 ) -> PreparedRun:
     settings = task.settings
     sizing.require_run_fits(task)
-    wide = infinite_width.Limit(task)
+    kept = _arrays_if_whole(folder.path / run_folder.FEATURES) if stored else {}
+    wide = infinite_width.Limit(task, infinite_width.stand_in_of(stored, kept))
 
     def begin(progress: bool) -> tuple[Trainer, Arrays]:
         begun = _arrays_if_whole(folder.path / run_folder.FEATURES).get("rows")

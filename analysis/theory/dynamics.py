@@ -56,8 +56,10 @@ def block_indices(examples: np.ndarray, per_example: int) -> np.ndarray:
 class LinearDynamics:
     """Linearized FedAvg, linearized centralized GD and gradient flow, after a number of rounds.
 
+    Each method gives coefficients a, of shape [examples, outputs], with which f = f⁰ + Θa.
+
     Args:
-        kernel: Θ⁰ on the training inputs.
+        kernel: Θ⁰ on the training inputs, with a row for each example and output, or each example.
         residual: g(θ⁰) = f⁰ − y, of shape [examples, outputs].
         client_train: The client of each example.
         eta0: η₀, which is the rate times n.
@@ -94,7 +96,11 @@ class LinearDynamics:
         return spectrum
 
     def fedavg(self, rounds: int) -> np.ndarray:
-        """Exact discrete FedAvg. Calls in rising order of rounds continue from the last one."""
+        """The coefficients a of exact discrete FedAvg.
+
+        Args:
+            rounds: How many it has run. Calls in rising order continue from the last one.
+        """
         if rounds < self._round:
             self._round, self._coefficients = 0, np.zeros_like(self._residual)
         while self._round < rounds:
@@ -108,12 +114,20 @@ class LinearDynamics:
         return self._coefficients
 
     def centralized(self, rounds: int) -> np.ndarray:
-        """Exact discrete GD, after τ steps for each round."""
+        """The coefficients a of exact discrete GD on the pooled data.
+
+        Args:
+            rounds: It has taken τ steps for each.
+        """
         rate = self._eta0 / len(self._residual)
         return self._spectrum.descend(self._residual, rate, rounds * self._steps, flow=False)
 
     def flow(self, rounds: float) -> np.ndarray:
-        """The closed form of Eqs. 38 to 41, at t' = rounds · τ, which may be infinite."""
+        """The coefficients a of gradient flow: the closed form of Eqs. 38 to 41.
+
+        Args:
+            rounds: The time is t' = rounds · τ. It may be infinite.
+        """
         rate = self._eta0 / len(self._residual)
         return self._spectrum.descend(self._residual, rate, rounds * self._steps, flow=True)
 

@@ -13,7 +13,10 @@ import numpy as np
 import threadpoolctl
 
 from tff_wide.backend import tf
-from tff_wide.models.network import Network, Weights, observed, swapped
+from tff_wide.models.adapters import Layer
+from tff_wide.models.layer_hooks import observed, swapped
+from tff_wide.models.layer_kinds import is_a
+from tff_wide.models.network import Network, Weights
 
 # NumPy's threads spin for a while after a product, on the cores that TensorFlow needs next.
 _BLAS = threadpoolctl.ThreadpoolController().select(user_api="blas")
@@ -23,9 +26,7 @@ _WORTH_THREADS = 3e8  # multiply-adds
 class Factors(NamedTuple):
     """The Jacobian of some examples. Δ and the rows have shape [examples, outputs, ...]."""
 
-    dense: list[
-        tuple[np.ndarray, np.ndarray]
-    ]  # (H, with a column of ones for the bias; Δ) for each layer
+    dense: list[tuple[np.ndarray, np.ndarray]]  # each layer's H, with ones for the bias, and Δ
     rows: list[np.ndarray]  # explicit rows of Jᵀ, for each remaining tensor of θ
 
     def averaged(self) -> "Factors":
@@ -83,9 +84,7 @@ class JacobianFactors:
     def _trace(self, weights: Weights, x: tf.Tensor) -> Factors:
         inputs, preactivations = {}, {}
 
-        def record(
-            layer: tf.keras.layers.Layer, h: tf.Tensor, call: Callable[[], tf.Tensor]
-        ) -> tf.Tensor:
+        def record(layer: Layer, h: tf.Tensor, call: Callable[[], tf.Tensor]) -> tf.Tensor:
             with swapped(layer, activation=None):
                 inputs[layer], preactivations[layer] = h, call()
             tape.watch(preactivations[layer])
@@ -98,7 +97,7 @@ class JacobianFactors:
         sources = [preactivations[layer] for layer in self._layers]
         for layer, delta in zip(self._layers, _jacobian(tape, total, sources), strict=True):
             h, delta = inputs[layer], tf.experimental.numpy.swapaxes(delta, 0, 1)
-            if isinstance(layer, tf.keras.layers.Dense):
+            if is_a(layer, "Dense"):
                 ones = tf.ones_like(h[:, : int(layer.use_bias)])
                 factors.dense.append((tf.concat([h, ones], axis=1), delta))
             else:
@@ -132,9 +131,7 @@ def _jacobian(
     return tf.map_fn(backward, directions, fn_output_signature=dtypes) if sources else []
 
 
-def _convolution_rows(
-    layer: tf.keras.layers.Layer, h: tf.Tensor, delta: tf.Tensor
-) -> list[tf.Tensor]:
+def _convolution_rows(layer: Layer, h: tf.Tensor, delta: tf.Tensor) -> list[tf.Tensor]:
     window, strides, rates = (
         [1, *pair, 1] for pair in (layer.kernel_size, layer.strides, layer.dilation_rate)
     )

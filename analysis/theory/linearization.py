@@ -6,7 +6,9 @@ import numpy as np
 
 from tff_wide.backend import tf
 from tff_wide.federated.values import each
-from tff_wide.models.network import Network, Tensors, Weights, swapped
+from tff_wide.models.layer_hooks import swapped
+from tff_wide.models.layer_kinds import is_a
+from tff_wide.models.network import Network, Tensors, Weights
 
 _BATCH = 256
 
@@ -48,8 +50,8 @@ class Linearization:
         step = each(tf.subtract, weights.trainable, origin.trainable)
         with contextlib.ExitStack() as stack:
             for layer in self._network.layers:
-                if isinstance(layer, tf.keras.layers.RNN):  # forward mode cannot enter its loop
-                    stack.enter_context(swapped(layer, unroll=True))
+                if is_a(layer, "RNN"):  # forward mode cannot enter its loop
+                    stack.enter_context(swapped(layer, unroll=True, _could_use_gpu_kernel=False))
             accumulator = stack.enter_context(
                 tf.autodiff.ForwardAccumulator(origin.trainable, step)
             )

@@ -3,12 +3,15 @@
 import dataclasses
 import gc
 import os
+import subprocess
+import sys
 
 import pytest
 
 import analysis
 from tff_wide import backend, machine
 from tff_wide.backend import tf
+from tff_wide.runtimes.graph import GraphRuntime
 from tff_wide.storage.run_folder import RunFolder
 
 
@@ -50,15 +53,28 @@ def test_a_gpu_gets_no_tf32_and_a_long_compilation_is_announced(
 
 
 @pytest.mark.parametrize("device", ["CPU:0", "GPU:0"])
-def test_training_on_a_gpu_is_deterministic_and_not_compiled(blobs, tmp_path, monkeypatch, device):
-    asked = []
+def test_only_a_gpu_needs_deterministic_operations_and_only_for_a_while(monkeypatch, device):
     monkeypatch.setattr(backend, "device", lambda: device)
-    monkeypatch.setattr(
-        tf.config.experimental, "enable_op_determinism", lambda: asked.append(device)
-    )
-    analysis.train(analysis.Settings(dataset=blobs, rounds=1), tmp_path)
-    on_cpu = device == "CPU:0"
-    assert (not asked, RunFolder(tmp_path).config().compiled) == (on_cpu, on_cpu)
+    with backend.repeatable(True):
+        assert backend.tf_config.is_op_determinism_enabled() == (device == "GPU:0")
+    assert not backend.tf_config.is_op_determinism_enabled()
+
+
+def test_a_gpu_without_a_deterministic_gradient_names_the_flag(blobs, tmp_path, monkeypatch):
+    def call(*arguments, run=GraphRuntime.__call__):
+        if backend.tf_config.is_op_determinism_enabled():
+            words = "A deterministic GPU implementation of ResizeNearestNeighborGrad is not"
+            raise tf.errors.UnimplementedError(None, None, f"{words} currently available.")
+        return run(*arguments)
+
+    monkeypatch.setattr(backend, "device", lambda: "GPU:0")
+    monkeypatch.setattr(GraphRuntime, "__call__", call)
+    settings = analysis.Settings(dataset=blobs, rounds=1)
+    with pytest.raises(analysis.UserError, match=r"ResizeNearest.*--deterministic=false"):
+        analysis.train(settings, tmp_path / "stopped")
+    analysis.train(settings.replace(deterministic=False), tmp_path / "run")
+    assert RunFolder(tmp_path / "run").is_whole()
+    assert not RunFolder(tmp_path / "run").config().compiled
 
 
 def test_resuming_on_another_kind_of_device_is_warned_of(blobs, tmp_path, caplog):
@@ -71,3 +87,15 @@ def test_resuming_on_another_kind_of_device_is_warned_of(blobs, tmp_path, caplog
 
 def test_the_import_leaves_the_garbage_collector_on():
     assert gc.isenabled()
+
+
+@pytest.mark.tff
+def test_a_script_that_fails_prints_only_its_own_error():
+    script = """
+import threading
+from tff_wide.backend import tff
+threading.Thread(target=lambda: threading.Event().wait(), daemon=True).start()  # keeps tff alive
+raise ValueError("mine")
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.stderr.endswith("ValueError: mine\n")

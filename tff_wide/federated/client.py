@@ -1,8 +1,8 @@
 """A client's local steps (Eq. 5).
 
-A step's gradient is g = clip(∇Φᵢ) + λθ + μ(θ − θ_start) + the algorithm's correction. To pass
-over wide weights as seldom as possible, plain SGD computes θ − ηg as
-keep · θ − η clip(∇Φᵢ) + offset, and a term that a run lacks is not in its graph.
+A step's gradient is g = clip(∇Φᵢ) + λθ + μ(θ − θ_start) + the algorithm's correction, where Φᵢ
+includes the model's own penalty. To pass over wide weights as seldom as possible, plain SGD
+computes θ − ηg as keep · θ − η clip(∇Φᵢ) + offset, and a term that a run lacks is not in its graph.
 """
 
 import functools
@@ -14,7 +14,10 @@ from tff_wide.federated import factored, optimizers
 from tff_wide.federated.batches import Batch, Batches
 from tff_wide.federated.factored import FactoredKernel
 from tff_wide.federated.values import ClientData, ClientResult, each
-from tff_wide.models.network import Network, Tensors, Weights, observed
+from tff_wide.models.adapters import Layer
+from tff_wide.models.layer_hooks import observed
+from tff_wide.models.layer_kinds import is_a
+from tff_wide.models.network import Network, Tensors, Weights
 from tff_wide.settings import TrainingSettings
 
 _ByIndex = dict[int, tf.Tensor]  # some of the tensors of θ
@@ -75,7 +78,7 @@ class ClientUpdate:
         self._method, self._optimizer = settings.method, optimizers.optimizer(settings)
         self._mu, self._part = self._method.pull(settings.options), part
         self._shrinks = bool(settings.weight_decay or self._mu)
-        self._pools = any(isinstance(x, tf.keras.layers.MaxPool2D) for x in network.layers)
+        self._pools = any(is_a(x, "MaxPooling2D") for x in network.layers)
         self._factored = {}
         if rows and self._method.factorable and not self._optimizer:
             self._factored = factored.factored_layers(network, rows)
@@ -188,9 +191,7 @@ class ClientUpdate:
         """
         inputs, products = {}, {}
 
-        def factored_dense(
-            layer: tf.keras.layers.Layer, h: tf.Tensor, _: Callable[[], tf.Tensor]
-        ) -> tf.Tensor:
+        def factored_dense(layer: Layer, h: tf.Tensor, _: Callable[[], tf.Tensor]) -> tf.Tensor:
             i = next(i for i, candidate in self._factored.items() if candidate is layer)
             inputs[i], products[i] = h, local.kernels[i].multiply(start.trainable[i], h)
             tape.watch(products[i])
@@ -200,17 +201,19 @@ class ClientUpdate:
         with tf.GradientTape() as tape, observed(list(self._factored.values()), factored_dense):
             tape.watch(local.tensors)
             weights = Weights(theta, local.statistics)
-            if self._part:
-                outputs, statistics = self._network.predict(weights, batch.x), local.statistics
-            else:
-                outputs, statistics = self._network.train(weights, batch.x, seed)
+            outputs, statistics, penalty = self._network.train(
+                weights, batch.x, None if self._part else seed
+            )
         # scale · ∇Φᵢ = J (scale · g / |batch|): the rate is applied to the small residual.
         residual = self._settings.criterion.residual(tf.nn, outputs, batch.y)
         scale = terms.scale / tf.cast(batch.size, residual.dtype)
         residual *= tf.expand_dims(batch.factors * scale, 1)
         if batch.real is not None:
             residual = tf.where(batch.real[:, tf.newaxis], residual, tf.zeros_like(residual))
-        gradients = tape.gradient(outputs, local.tensors | products, residual, "zero")
+        targets, slopes = [outputs], [residual]
+        if penalty is not None:
+            targets, slopes = [outputs, penalty], [residual, terms.scale]
+        gradients = tape.gradient(targets, local.tensors | products, slopes, "zero")
         descent = {i: tf.convert_to_tensor(d) for i, d in gradients.items()}
         if self._settings.clip_norm:
             descent = _clipped(descent, inputs, terms.clip)

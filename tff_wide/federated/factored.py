@@ -9,6 +9,8 @@ arithmetic in another order, with about half the memory traffic.
 from typing import NamedTuple
 
 from tff_wide.backend import tf
+from tff_wide.models.adapters import Layer
+from tff_wide.models.layer_kinds import is_a
 from tff_wide.models.network import Network
 
 _SMALLEST_KERNEL = 2**18  # a smaller one stays in the processor's cache anyway
@@ -46,7 +48,7 @@ class FactoredKernel(NamedTuple):
         return change + start * (self.scale - 1) if scaled else change
 
 
-def factored_layers(network: Network, rows: int) -> dict[int, tf.keras.layers.Layer]:
+def factored_layers(network: Network, rows: int) -> dict[int, Layer]:
     """The Dense layers worth factoring over `rows` examples, by their kernel's index in θ."""
 
     def pays(inputs: int, outputs: int) -> bool:
@@ -54,11 +56,13 @@ def factored_layers(network: Network, rows: int) -> dict[int, tf.keras.layers.La
 
     kernels = (v.shape for v in network.variables.trainable if v.shape.rank == 2)
     if not any(pays(*shape) for shape in kernels):
-        return {}  # without tracing for `plain_layers`
+        return {}  # without tracing the model
+    if network.penalized:  # a penalty's gradient need not be of low rank
+        return {}
     return {
         network.index(layer.kernel): layer
         for layer in network.plain_layers
-        if isinstance(layer, tf.keras.layers.Dense) and pays(*layer.kernel.shape)
+        if is_a(layer, "Dense") and pays(*layer.kernel.shape)
     }
 
 

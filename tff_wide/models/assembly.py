@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 
 from tff_wide import backend
-from tff_wide.backend import tf
 from tff_wide.data import FederatedData
 from tff_wide.errors import DamagedError, UserError
 from tff_wide.models import (
@@ -18,6 +17,8 @@ from tff_wide.models import (
     layer_checks,
     model_warnings,
 )
+from tff_wide.models.adapters import Model
+from tff_wide.models.layer_kinds import all_layers
 from tff_wide.models.network import Network
 from tff_wide.models.output_head import Head
 from tff_wide.settings import FAMILIES, ModelSettings, TrainingSettings
@@ -73,6 +74,8 @@ def assemble(
     narrowest = _narrowest(settings, *shapes)
     warnings = model_warnings.about_width(settings, model, narrowest, data.input_shape)
     warnings += model_warnings.about_initialization(settings, model)
+    warnings += model_warnings.about_training(settings, model)
+    warnings += model_warnings.about_layout(model, data.input_shape)
     for sentence in warnings:
         _LOG.warning(sentence)
     family_hash = None if narrowest is None else hashing.digest(narrowest)
@@ -131,7 +134,7 @@ def _takes_logits(settings: TrainingSettings) -> bool:
     return settings.criterion.logits and settings.model not in FAMILIES
 
 
-def _new_network(settings: TrainingSettings, data: FederatedData, model: tf.keras.Model) -> Network:
+def _new_network(settings: TrainingSettings, data: FederatedData, model: Model) -> Network:
     on_cpu = backend.device().startswith("CPU")  # cuDNN has such methods of its own
     fast = on_cpu and convolutions.suit(model, data.x_train, settings.batch_size)
     return Network(model, data.input_shape, logits=_takes_logits(settings), fast_convolutions=fast)
@@ -139,7 +142,7 @@ def _new_network(settings: TrainingSettings, data: FederatedData, model: tf.kera
 
 def _stored_network(
     settings: TrainingSettings,
-    model: tf.keras.Model,
+    model: Model,
     input_shape: tuple[int, ...],
     stored: RunConfig,
     from_release: bool = False,
@@ -154,9 +157,7 @@ def _stored_network(
     )
 
 
-def _checked_network(
-    settings: TrainingSettings, data: FederatedData, model: tf.keras.Model
-) -> Network:
+def _checked_network(settings: TrainingSettings, data: FederatedData, model: Model) -> Network:
     try:
         network = _new_network(settings, data, model)
     except UserError:
@@ -171,7 +172,7 @@ def _checked_network(
 def _as_begun(
     settings: TrainingSettings,
     data: FederatedData,
-    model: tf.keras.Model,
+    model: Model,
     stored: RunConfig,
     initial: Arrays | None,
     model_hash: str,
@@ -188,9 +189,12 @@ def _as_begun(
         if stored.width not in (None, new.width):
             differences.append(f"have n = {new.width} in place of {stored.width}")
     drawn = model.get_weights()
-    if not _load(model, initial) and from_release and settings.initialization:
+    lost = not _load(model, initial)
+    if lost and settings.initialization and from_release:
         model = keras_models.construct(settings, data.input_shape, data.outputs)
         keras_models.initialize(first_release.linear_maps(model), settings, stored.width or 1)
+    elif lost and settings.init == "width":
+        model = keras_models.build_model(settings, data.input_shape, data.outputs, stored.width)
     pairs = zip(drawn, model.get_weights(), strict=True)
     if not all(np.allclose(a, b, rtol=1e-4, atol=1e-5) for a, b in pairs):
         differences.append("start from other weights")
@@ -201,17 +205,18 @@ def _as_begun(
     return _stored_network(settings, model, data.input_shape, stored, from_release)
 
 
-def _load(model: tf.keras.Model, arrays: Arrays | None) -> bool:
+def _load(model: Model, arrays: Arrays | None) -> bool:
     """Puts the arrays into the model if they fit it, and says whether they did."""
     if arrays is None or [a.shape for a in arrays] != [tuple(w.shape) for w in model.weights]:
         return False
     model.set_weights(arrays)
+    for layer in all_layers(model):
+        if hasattr(layer, "finalize_state"):  # a Normalization keeps a copy of its weights
+            layer.finalize_state()
     return True
 
 
-def _narrowest(
-    settings: ModelSettings, input_shape: tuple[int, ...], outputs: int
-) -> tf.keras.Model | None:
+def _narrowest(settings: ModelSettings, input_shape: tuple[int, ...], outputs: int) -> Model | None:
     """A sketch at width factor 1. Its seed is fixed, as a model may hold random constants."""
     narrowest = ModelSettings(model=settings.model, width_factor=1, dtype=settings.dtype, seed=0)
     try:

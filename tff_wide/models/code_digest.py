@@ -137,7 +137,8 @@ def _defaults(kind: type) -> dict[str, object]:
 
 def _option(thing: object, name: str) -> object:
     """Where a class keeps a constructor's argument, if it does so under the same name."""
-    for key in (name, f"_{name}"):
+    # An initializer that was given no seed draws one, and keeps what it was given as `_init_seed`.
+    for key in ("_init_seed",) * (name == "seed") + (name, f"_{name}"):
         if key in getattr(thing, "__dict__", ()):
             return vars(thing)[key]
     return _ABSENT

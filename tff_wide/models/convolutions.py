@@ -14,8 +14,9 @@ import numpy as np
 
 from tff_wide.backend import tf
 from tff_wide.models import convolution_matrices
+from tff_wide.models.adapters import Layer, Model
 from tff_wide.models.convolution_matrices import Transforms
-from tff_wide.models.layer_kinds import all_layers
+from tff_wide.models.layer_kinds import all_layers, is_a, kind_of, linear_maps
 
 Convolution = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 
@@ -31,12 +32,12 @@ class _Cost(NamedTuple):
     kernel_numbers: int  # the size of Gw
 
 
-def faster(layers: Sequence[tf.keras.layers.Layer]) -> dict[tf.keras.layers.Layer, Convolution]:
+def faster(layers: Sequence[Layer]) -> dict[Layer, Convolution]:
     """For each Conv2D layer that is wide enough, what stands in for its `convolution_op`."""
     return {layer: _stand_in(layer) for layer in layers if _is_wide(layer)}
 
 
-def suit(model: tf.keras.Model, x: np.ndarray, batch_size: int) -> bool:
+def suit(model: Model, x: np.ndarray, batch_size: int) -> bool:
     """Whether the faster forms suit training on inputs `x`, with 0 for a full batch.
 
     A tiny batch does not repay the kernel's transform. And a blank patch with zero biases puts a
@@ -44,12 +45,12 @@ def suit(model: tf.keras.Model, x: np.ndarray, batch_size: int) -> bool:
     """
     if 0 < batch_size < _SMALLEST_BATCH:
         return False
-    layers = [c for c in all_layers(model) if isinstance(c, tf.keras.layers.Conv2D) and c.built]
+    layers = [c for c in all_layers(model) if is_a(c, "Conv2D") and c.built]
     biased = all(layer.use_bias and layer.bias.numpy().all() for layer in layers)
     return biased or bool(np.mean(x[:: max(1, len(x) // _BATCH)] == 0) < _FEW_ZEROS)
 
 
-def kernel_numbers(layer: tf.keras.layers.Layer, shape: tf.TensorShape) -> int:
+def kernel_numbers(layer: Layer, shape: tf.TensorShape) -> int:
     """The size of Gw for inputs of this shape, or 0 if the layer's convolution stays plain."""
     return _cost(layer, shape).kernel_numbers if _is_wide(layer) and _pays(layer, shape) else 0
 
@@ -103,20 +104,21 @@ def winograd(x: tf.Tensor, kernel: tf.Tensor, padding: str) -> tf.Tensor:
     return tf.reshape(y, [-1, len(down.output), len(across.output), outputs])
 
 
-def _is_winograd(layer: tf.keras.layers.Layer) -> bool:
+def _is_winograd(layer: Layer) -> bool:
     return tuple(layer.kernel_size) == (3, 3)
 
 
-def _is_wide(layer: tf.keras.layers.Layer) -> bool:
-    if type(layer) is not tf.keras.layers.Conv2D or not layer.built:
+def _is_wide(layer: Layer) -> bool:
+    if kind_of(layer) != "Conv2D" or not layer.built:
         return False
     ordinary = {*layer.strides, *layer.dilation_rate, layer.groups} == {1}
     fewest = _FEWEST_CHANNEL_PAIRS["winograd" if _is_winograd(layer) else "fourier"]
-    wide = math.prod(layer.kernel.shape[2:]) >= fewest and min(layer.kernel_size) >= 3
+    (own,) = linear_maps(layer)
+    wide = math.prod(own.kernel.shape[2:]) >= fewest and min(layer.kernel_size) >= 3
     return ordinary and wide and layer.data_format == "channels_last"
 
 
-def _pays(layer: tf.keras.layers.Layer, shape: tf.TensorShape) -> bool:
+def _pays(layer: Layer, shape: tf.TensorShape) -> bool:
     """Whether the faster form takes few enough multiply-adds on inputs of this shape."""
     if shape.rank != 4 or not shape[1:].is_fully_defined():
         return False
@@ -125,7 +127,7 @@ def _pays(layer: tf.keras.layers.Layer, shape: tf.TensorShape) -> bool:
     return _cost(layer, shape).multiply_adds < _LARGEST_SHARE * plain
 
 
-def _cost(layer: tf.keras.layers.Layer, shape: tf.TensorShape) -> _Cost:
+def _cost(layer: Layer, shape: tf.TensorShape) -> _Cost:
     (height, width, inputs), outputs, window = shape[1:], layer.filters, tuple(layer.kernel_size)
     rows, columns = convolution_matrices.output_size((height, width), window, layer.padding)
     if _is_winograd(layer):
@@ -140,7 +142,7 @@ def _cost(layer: tf.keras.layers.Layer, shape: tf.TensorShape) -> _Cost:
     return _Cost(across * moves + products * inputs * outputs, for_kernel * inputs * outputs)
 
 
-def _stand_in(layer: tf.keras.layers.Layer) -> Convolution:
+def _stand_in(layer: Layer) -> Convolution:
     plain, fast = layer.convolution_op, winograd if _is_winograd(layer) else fourier
 
     @tf.autograph.experimental.do_not_convert

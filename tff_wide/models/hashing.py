@@ -4,43 +4,47 @@ import hashlib
 import json
 
 from tff_wide.backend import tf
+from tff_wide.models import adapters
+from tff_wide.models.adapters import Layer, Model
 from tff_wide.models.code_digest import Describer
-from tff_wide.models.layer_kinds import all_layers, is_from_keras, own_weights
+from tff_wide.models.layer_kinds import all_layers, is_a, kind_of, own_weights
 
 
-def digest(model: tf.keras.Model) -> str:
+def digest(model: Model) -> str:
     """A SHA-256 that is the same for a model and its sketch, whatever their weights."""
-    layers = [x for x in all_layers(model) if not isinstance(x, tf.keras.layers.InputLayer)]
+    adapter = adapters.of(model)
+    layers = [layer for layer in all_layers(model) if not is_a(layer, "InputLayer")]
     labels = {id(layer): f"layer {i}" for i, layer in enumerate(layers)}
     outlines = [_outline(layer, labels) for layer in layers]
-    return hashlib.sha256(json.dumps(outlines).encode()).hexdigest()
+    outlines += [
+        Describer(labels).value([layer, function, [tuple(w.shape) for w in weights]])
+        for layer in layers
+        for function, weights in adapter.regularizers(layer)
+    ]
+    return hashlib.sha256((adapter.mark + json.dumps(outlines)).encode()).hexdigest()
 
 
-def _outline(layer: tf.keras.layers.Layer, labels: dict[int, str]) -> object:
+def _outline(layer: Layer, labels: dict[int, str]) -> object:
     describer = Describer(labels)
     shapes = [[list(weight.shape), weight.trainable] for weight in own_weights(layer)]
     if symbol := getattr(layer, "symbol", None):  # a TensorFlow operation used as a layer
         return symbol
-    if not isinstance(layer, tf.keras.Model):
+    if not is_a(layer, "Model"):
         return [describer.instance(layer), shapes]
-    code = None if is_from_keras(type(layer)) else describer.instance(layer)
-    if isinstance(layer, tf.keras.Sequential):
+    code = None if kind_of(layer) else describer.instance(layer)
+    if is_a(layer, "Sequential"):
         return [code, shapes, describer.value(layer.layers)]
-    return [code, shapes, _wiring(layer, labels) if layer._is_graph_network else None]
+    return [code, shapes, _wiring(layer, labels)]
 
 
-def _wiring(model: tf.keras.Model, labels: dict[int, str]) -> object:
+def _wiring(model: Model, labels: dict[int, str]) -> object:
     """Each call of a functional model's layers, with its arguments, and then the outputs."""
-    by_depth = model._nodes_by_depth
-    nodes = [node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth]]
-    tensors = [tensor for node in nodes for tensor in tf.nest.flatten(node.outputs)]
+    if not (calls := adapters.of(model).calls(model)):
+        return None
+    tensors = [tensor for call in calls for tensor in tf.nest.flatten(call.outputs)]
     describer = Describer(labels | {id(tensor): f"tensor {i}" for i, tensor in enumerate(tensors)})
-    calls = [
-        [node.layer, node.call_args, _given(node.call_kwargs)]
-        for node in nodes
-        if not node.is_input
-    ]
-    return describer.value([calls, model.outputs])
+    wires = [[c.operation, c.args, _given(c.kwargs)] for c in calls if not c.is_input]
+    return describer.value([wires, model.outputs])
 
 
 def _given(arguments: dict[str, object]) -> dict[str, object]:

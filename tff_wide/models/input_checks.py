@@ -10,11 +10,11 @@ from tff_wide.backend import tf
 from tff_wide.data import FederatedData
 from tff_wide.errors import UserError
 from tff_wide.models import symbolic_pass
+from tff_wide.models.adapters import Layer
 from tff_wide.models.layer_hooks import observed
-from tff_wide.models.layer_kinds import own_weights
+from tff_wide.models.layer_kinds import is_a, kind_of, own_weights
 from tff_wide.models.network import Network, Weights
 
-layers = tf.keras.layers
 _ROWS_PER_BATCH = 4096
 # Operations whose outputs are still in the units of their inputs.
 _KEEP_UNITS = {
@@ -48,12 +48,12 @@ def require_valid_ids(network: Network, data: FederatedData) -> None:
     batches = [x[i : i + _ROWS_PER_BATCH] for x in sets for i in range(0, len(x), _ROWS_PER_BATCH)]
     # One at a time, since a later one may depend on a lookup that fails.
     for layer in network.layers:
-        if isinstance(layer, layers.Embedding):
+        if is_a(layer, "Embedding"):
             for ids in itertools.chain.from_iterable(map(_inputs_of(network, layer), batches)):
                 _check_ids(layer, ids.numpy())
 
 
-def _check_ids(layer: tf.keras.layers.Layer, ids: np.ndarray) -> None:
+def _check_ids(layer: Layer, ids: np.ndarray) -> None:
     start = f"--model: the layer {layer.name!r} (Embedding)"
     if (fractions := ids[ids % 1 != 0]).size:
         raise UserError(
@@ -67,15 +67,13 @@ def _check_ids(layer: tf.keras.layers.Layer, ids: np.ndarray) -> None:
         )
 
 
-def _inputs_of(
-    network: Network, layer: tf.keras.layers.Layer
-) -> Callable[[np.ndarray], list[tf.Tensor]]:
+def _inputs_of(network: Network, layer: Layer) -> Callable[[np.ndarray], list[tf.Tensor]]:
     """Examples → what the layer is called on. Only the part of the model before it runs."""
 
     def inputs(weights: Weights, x: tf.Tensor) -> list[tf.Tensor]:
         graph, seen = tf.compat.v1.get_default_graph(), []
 
-        def note(_: tf.keras.layers.Layer, ids: Any, call: Callable[[], Any]) -> Any:
+        def note(_: Layer, ids: Any, call: Callable[[], Any]) -> Any:
             if tf.compat.v1.get_default_graph() is graph:
                 seen.append(tf.convert_to_tensor(ids))
             return call()
@@ -89,7 +87,7 @@ def _inputs_of(
     return lambda x: function(weights, tf.constant(x, network.dtype))
 
 
-def _reader_of_raw_values(network: Network) -> tf.keras.layers.Layer | None:
+def _reader_of_raw_values(network: Network) -> Layer | None:
     """The first layer that takes the inputs for whole numbers, or for values in known units."""
     traced = symbolic_pass.trace(network.predict, network.layers, network.spec, network.input_spec)
     graph = traced.function.graph
@@ -108,9 +106,7 @@ def _reader_of_raw_values(network: Network) -> tf.keras.layers.Layer | None:
     return None
 
 
-def _assumes_units(
-    operation: tf.Operation, layer: tf.keras.layers.Layer, with_constant: bool
-) -> bool:
+def _assumes_units(operation: tf.Operation, layer: Layer, with_constant: bool) -> bool:
     if operation.type == "Cast":
         return not operation.outputs[0].dtype.is_floating
     if operation.type in _ARITHMETIC:  # beside a weight, a factor such as 1/√d is part of the layer
@@ -118,10 +114,11 @@ def _assumes_units(
     return operation.type in _NEED_UNITS or (with_constant and operation.type in _COMPARISONS)
 
 
-def _clipper(network: Network, scaling: str) -> tf.keras.layers.Layer | None:
+def _clipper(network: Network, scaling: str) -> Layer | None:
     """An augmentation layer that, in training only, cuts values off at the range of pixels."""
     for layer in network.layers:
-        suited = scaling == "unit_interval" and getattr(layer, "_value_range", (0, 1))[1] == 1
-        if isinstance(layer, layers.RandomContrast | layers.RandomBrightness) and not suited:
+        bounds = vars(layer).get("value_range") or vars(layer).get("_value_range")
+        clips = (bounds and kind_of(layer)) or is_a(layer, "RandomContrast", "RandomBrightness")
+        if clips and not (scaling == "unit_interval" and (bounds or (0, 1))[1] == 1):
             return layer
     return None

@@ -9,8 +9,9 @@ from tff_wide.backend import tf
 from tff_wide.data import FederatedData
 from tff_wide.errors import UserError
 from tff_wide.models import input_checks, symbolic_pass
+from tff_wide.models.adapters import Layer
 from tff_wide.models.layer_hooks import observed
-from tff_wide.models.layer_kinds import own_weights
+from tff_wide.models.layer_kinds import is_a, own_weights
 from tff_wide.models.network import SEED_SPEC, Network, Weights
 
 _HARMLESS = symbolic_pass.CALLS | {"Assert", "CudnnRNN", "CudnnRNNV3"}
@@ -29,6 +30,11 @@ def check_network(network: Network, data: FederatedData, scaling: str = "none") 
             raise _refusal(layer, reason)
     if not network.parameters:
         raise UserError("--model has no trainable weights.")
+    if other := {spec.dtype.name for spec in network.spec.trainable} - {network.dtype}:
+        raise UserError(
+            f"--model computes in {network.dtype}, but some of its trainable weights are "
+            f"{min(other)}. Give those layers no dtype of their own, or freeze them."
+        )
     expected = (None, data.outputs), data.y_train.dtype.name
     for outputs in _trace_both_modes(network):
         found = [(tuple(output.shape), output.dtype.name) for output in tf.nest.flatten(outputs)]
@@ -43,14 +49,15 @@ def check_network(network: Network, data: FederatedData, scaling: str = "none") 
 def _trace_both_modes(network: Network) -> Any:
     """The symbolic outputs in training and in inference, with each layer checked as it runs."""
 
-    def check(layer: tf.keras.layers.Layer, inputs: Any, call: Callable[[], Any]) -> Any:
+    def check(layer: Layer, inputs: Any, call: Callable[[], Any]) -> Any:
         graph, numpy_state = tf.compat.v1.get_default_graph(), _numpy_state()
         captures = len(graph.external_captures)
         operations = len(graph.get_operations())
         try:
             result = call()
         except Exception as error:
-            raise _Refused(layer, f"{type(error).__name__}: {error}".strip()) from error
+            kind = "" if isinstance(error, UserError) else f"{type(error).__name__}: "
+            raise _Refused(layer, f"{kind}{error}".strip()) from error
         new = [op for op in graph.get_operations()[operations:] if op not in checked]
         checked.update(new)
         kinds = {kind for operation in new for kind in symbolic_pass.operation_types(operation)}
@@ -64,14 +71,14 @@ def _trace_both_modes(network: Network) -> Any:
             )
         if graph is outermost[0] and len(graph.external_captures) > captures:
             raise _Refused(layer, "it uses a tensor from outside the model; use a NumPy array")
-        if layer.losses:
-            raise _Refused(layer, "its add_loss would be ignored")
         return result
 
     def forward(weights: Weights, x: tf.Tensor, seed: tf.Tensor) -> Any:
         outermost.append(tf.compat.v1.get_default_graph())
         with observed(network.layers, check):
-            return network.train(weights, x, seed)[0], network.predict(weights, x)
+            # Regularizers run after the layers, so their faults are the model's.
+            trained = check(network.model, x, lambda: network.train(weights, x, seed))
+            return trained.outputs, network.predict(weights, x)
 
     outermost: list[tf.Graph] = []
     checked: set[tf.Operation] = set()
@@ -91,24 +98,20 @@ class _Refused(BaseException):
     """Carries the innermost layer out through Keras, which rewraps every Exception."""
 
 
-def _unsupported_option(layer: tf.keras.layers.Layer) -> str | None:
+def _unsupported_option(layer: Layer) -> str | None:
     for name, value in vars(layer).items():
-        if name.endswith("_regularizer") and callable(value):
-            return f"its {name.lstrip('_')} would be ignored; use --weight_decay"
         if name.endswith("_constraint") and callable(value):
             return f"its {name} would be ignored"
-    if getattr(layer, "stateful", False) and isinstance(layer, tf.keras.layers.RNN):
+    if getattr(layer, "stateful", False) and is_a(layer, "RNN"):
         return "it keeps state between batches"
     if getattr(layer, "renorm", False):
         return "batch renormalization is not supported"
     if any(weight.constraint for weight in own_weights(layer)):
         return "the constraint on its weight would be ignored"
-    if layer._callable_losses:
-        return "its regularizer or add_loss would be ignored; use --weight_decay"
     return None
 
 
-def _refusal(layer: tf.keras.layers.Layer, reason: str) -> UserError:
+def _refusal(layer: Layer, reason: str) -> UserError:
     return UserError(
         f"--model: the layer {layer.name!r} ({type(layer).__name__}) cannot be trained: {reason}."
     )

@@ -6,19 +6,20 @@ from typing import Any
 
 from tff_wide.backend import tf
 
-Observer = Callable[[tf.keras.layers.Layer, Any, Callable[[], Any]], Any]
+Observer = Callable[[Any, Any, Callable[[], Any]], Any]
 
 
 @contextlib.contextmanager
-def observed(layers: Sequence[tf.keras.layers.Layer], observer: Observer) -> Iterator[None]:
+def observed(layers: Sequence[Any], observer: Observer) -> Iterator[None]:
     """Has `observer(layer, inputs, call)` answer each call of the layers; `call()` runs it."""
 
-    def tap(layer: tf.keras.layers.Layer) -> Callable[..., Any]:
+    def tap(layer: Any) -> Callable[..., Any]:
         call = layer.call
 
         @tf.autograph.experimental.do_not_convert
         def tapped(*args: Any, **kwargs: Any) -> Any:
-            return observer(layer, args[0], lambda: call(*args, **kwargs))
+            inputs = next(iter((*args, *kwargs.values())))
+            return observer(layer, inputs, lambda: call(*args, **kwargs))
 
         return tapped
 
@@ -29,7 +30,7 @@ def observed(layers: Sequence[tf.keras.layers.Layer], observer: Observer) -> Ite
 
 
 @contextlib.contextmanager
-def swapped(layer: tf.keras.layers.Layer, **attributes: Any) -> Iterator[None]:
+def swapped(layer: Any, **attributes: Any) -> Iterator[None]:
     """Replaces attributes for a while, out of sight of Keras's tracking."""
     namespace = vars(layer)
     before = {name: namespace[name] for name in attributes if name in namespace}

@@ -1,16 +1,20 @@
 """What each kind of Keras layer holds: its linear maps, their fans, and its width."""
 
+import functools
 import math
+from collections.abc import Collection
 from typing import NamedTuple
 
-from tff_wide.backend import tf
+from tff_wide.models import adapters
+from tff_wide.models.adapters import Layer, Model, Variable
+from tff_wide.models.adapters.interface import Regularizer
 
-layers = tf.keras.layers
-TRANSPOSED = (layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose)
-AFFINE = (layers.Dense, layers.Conv1D, layers.Conv2D, layers.Conv3D)
-_LOCAL = (layers.LocallyConnected1D, layers.LocallyConnected2D)
-_DEPTHWISE = (layers.DepthwiseConv1D, layers.DepthwiseConv2D)
-_SEPARABLE = (layers.SeparableConv1D, layers.SeparableConv2D)
+# A kind is the name of one of Keras's classes, which both versions share.
+TRANSPOSED = ("Conv1DTranspose", "Conv2DTranspose", "Conv3DTranspose")
+AFFINE = ("Dense", "Conv1D", "Conv2D", "Conv3D")
+_LOCAL = ("LocallyConnected1D", "LocallyConnected2D")
+_DEPTHWISE = ("DepthwiseConv1D", "DepthwiseConv2D")
+_SEPARABLE = ("SeparableConv1D", "SeparableConv2D")
 
 
 class LinearMap(NamedTuple):
@@ -22,45 +26,80 @@ class LinearMap(NamedTuple):
         units: The outputs at one position. In a recurrent layer, those of one gate.
     """
 
-    kernel: tf.Variable
-    bias: tf.Variable | None
+    kernel: Variable
+    bias: Variable | None
     fan_in: int
     fan_out: int
     units: int
 
 
-def all_layers(model: tf.keras.layers.Layer) -> list[tf.keras.layers.Layer]:
+def is_from_keras(kind: type) -> bool:
+    return kind.__module__.partition(".")[0] in ("keras", "tf_keras")
+
+
+def kind_of(layer: Layer) -> str | None:
+    """None for a class of the user's own, even one that derives from Keras's."""
+    return type(layer).__name__ if is_from_keras(type(layer)) else None
+
+
+def is_a(layer: Layer, *kinds: str) -> bool:
+    """Whether the layer is of one of these kinds, or derives from one."""
+    return any(base.__name__ in kinds and is_from_keras(base) for base in type(layer).__mro__)
+
+
+def all_layers(model: Layer) -> list[Layer]:
     """Every layer, nested ones too, in the order in which the model lists them."""
-    return list(model._flatten_layers())
+    return adapters.of(model).layers(model)
 
 
-def own_weights(layer: tf.keras.layers.Layer) -> list[tf.Variable]:
+def regularizers(model: Model) -> list[Regularizer]:
+    """Those of all its layers' weights."""
+    return [found for x in all_layers(model) for found in adapters.of(model).regularizers(x)]
+
+
+def is_made_of(model: Model, kinds: Collection[str]) -> bool:
+    """Whether the model only wires layers of these kinds together, with no code of its own.
+
+    It may have Keras's regularizers on its weights, and none on its activations.
+    """
+    layers = all_layers(model)
+    parts = [call.operation for layer in layers for call in adapters.of(model).calls(layer)]
+    return (
+        all(kind_of(x) in {"Sequential", "Functional", *kinds} for x in layers)
+        and all(part in layers for part in parts)
+        and not any(layer.activity_regularizer for layer in layers)
+        and all(kind_of(function) for function, _ in regularizers(model))
+    )
+
+
+def own_weights(layer: Layer) -> list[Variable]:
     """The weights that belong to none of the layer's inner layers."""
     inner = {id(weight) for part in all_layers(layer)[1:] for weight in _weights(part)}
     return [weight for weight in _weights(layer) if id(weight) not in inner]
 
 
-def linear_maps(layer: tf.keras.layers.Layer) -> list[LinearMap]:
+def linear_maps(layer: Layer) -> list[LinearMap]:
     """The layer's own maps, from its input to its output. Empty for a kind that is not known."""
     if not layer.built:
         return []
     bias = getattr(layer, "bias", None)
-    if isinstance(layer, TRANSPOSED):
-        *window, units, inputs = layer.kernel.shape
-        return [_windowed(layer.kernel, bias, window, inputs, units)]
-    if isinstance(layer, AFFINE):
-        return [affine_map(layer.kernel, bias)]
-    if isinstance(layer, _DEPTHWISE):
-        return [_depthwise(layer.depthwise_kernel, bias)]
-    if isinstance(layer, _SEPARABLE):
+    weight = functools.partial(adapters.of(layer).weight, layer)
+    if is_a(layer, *TRANSPOSED):
+        *window, units, inputs = weight("kernel").shape
+        return [_windowed(weight("kernel"), bias, window, inputs, units)]
+    if is_a(layer, *AFFINE):
+        return [affine_map(weight("kernel"), bias)]
+    if is_a(layer, *_DEPTHWISE):
+        return [_depthwise(weight("depthwise_kernel"), bias)]
+    if is_a(layer, *_SEPARABLE):
         return [_depthwise(layer.depthwise_kernel, None), affine_map(layer.pointwise_kernel, bias)]
-    if isinstance(layer, _LOCAL):
-        inputs = _local_channels(layer)
+    if is_a(layer, *_LOCAL):
+        (inputs,) = layer.input_spec.axes.values()
         return [_windowed(layer.kernel, bias, layer.kernel_size, inputs, layer.filters)]
-    if isinstance(layer, layers.Embedding):  # a Dense layer on a one-hot input
-        return [LinearMap(layer.embeddings, None, 1, layer.output_dim, layer.output_dim)]
-    if isinstance(layer, layers.EinsumDense):
-        return [_einsum(layer)]
+    if is_a(layer, "Embedding"):  # a Dense layer on a one-hot input
+        return [LinearMap(weight("embeddings"), None, 1, layer.output_dim, layer.output_dim)]
+    if is_a(layer, "EinsumDense"):
+        return [_einsum(layer.equation, weight("kernel"), bias)]
     if {"kernel", "recurrent_kernel"} <= vars(layer).keys():
         units = layer.recurrent_kernel.shape[-2]
         return [
@@ -70,25 +109,21 @@ def linear_maps(layer: tf.keras.layers.Layer) -> list[LinearMap]:
     return []
 
 
-def affine_map(kernel: tf.Variable, bias: tf.Variable | None) -> LinearMap:
+def affine_map(kernel: Variable, bias: Variable | None) -> LinearMap:
     """The map of a kernel of shape [window..., inputs, units]."""
     *window, inputs, units = kernel.shape
     return _windowed(kernel, bias, window, inputs, units)
 
 
-def unknown_matrices(layer: tf.keras.layers.Layer) -> list[tf.Variable]:
+def unknown_matrices(layer: Layer) -> list[Variable]:
     """The weight matrices of a layer of the user's own making."""
-    if linear_maps(layer) or is_from_keras(type(layer)):
+    if linear_maps(layer) or kind_of(layer):
         return []
     return [weight for weight in own_weights(layer) if weight.shape.rank > 1]
 
 
-def is_from_keras(kind: type) -> bool:
-    return kind.__module__.partition(".")[0] in ("keras", "tf_keras")
-
-
-def hidden_width(model: tf.keras.Model, outputs: int) -> int:
-    """The paper's n: the smallest width of a hidden layer, or 1 if there is none.
+def hidden_width(model: Model, outputs: int) -> int:
+    """The paper's n: the smallest width of a hidden layer that trains, or 1 if there is none.
 
     A layer that mixes its inputs always counts. An Embedding or a depthwise convolution, whose
     width is often that of the input, counts only where there is no such layer; and failing
@@ -99,44 +134,47 @@ def hidden_width(model: tf.keras.Model, outputs: int) -> int:
         outputs: The width of its output layer, which is left out.
     """
     mixing, per_input, custom = range(3)
-    widths: list[tuple[int, int]] = []
-    projections: list[tf.keras.layers.Layer] = []
+    theta = {id(weight) for weight in model.trainable_weights}
+    widths: list[tuple[int, int, bool]] = []
+    projections: list[Layer] = []
     for layer in all_layers(model):
-        if isinstance(layer, layers.MultiHeadAttention):
+        trains = any(id(weight) in theta for weight in _weights(layer))
+        if width := _attention_width(layer):
             projections += all_layers(layer)
-            widths.append((mixing, layer._num_heads * min(layer._key_dim, layer._value_dim)))
+            widths.append((mixing, width, trains))
         elif layer not in projections and (maps := linear_maps(layer)):
-            mixes = not isinstance(layer, (layers.Embedding, *_DEPTHWISE))
-            widths.append((mixing if mixes else per_input, maps[-1].units))
-        widths += [(custom, matrix.shape[-1]) for matrix in unknown_matrices(layer)]
+            mixes = not is_a(layer, "Embedding", *_DEPTHWISE)
+            widths.append((mixing if mixes else per_input, maps[-1].units, trains))
+        widths += [(custom, m.shape[-1], id(m) in theta) for m in unknown_matrices(layer)]
     if heads := [entry for entry in widths if entry[1] == outputs and entry[0] != per_input]:
         widths.remove(heads[-1])
-    return min(widths, default=(custom, 1))[1]
+    return min(((rank, n) for rank, n, trains in widths if trains), default=(custom, 1))[1]
 
 
-def _weights(layer: tf.keras.layers.Layer) -> list[tf.Variable]:
+def _attention_width(layer: Layer) -> int | None:
+    if is_a(layer, "MultiHeadAttention"):
+        return layer._num_heads * min(layer._key_dim, layer._value_dim)
+    return layer.num_query_heads * layer.head_dim if is_a(layer, "GroupedQueryAttention") else None
+
+
+def _weights(layer: Layer) -> list[Variable]:
     return layer.weights if layer.built else []  # a Model that was never called would raise
 
 
 def _windowed(
-    kernel: tf.Variable, bias: tf.Variable | None, window: list[int], inputs: int, units: int
+    kernel: Variable, bias: Variable | None, window: list[int], inputs: int, units: int
 ) -> LinearMap:
     return LinearMap(kernel, bias, math.prod(window) * inputs, math.prod(window) * units, units)
 
 
-def _depthwise(kernel: tf.Variable, bias: tf.Variable | None) -> LinearMap:
+def _depthwise(kernel: Variable, bias: Variable | None) -> LinearMap:
     *window, channels, multiplier = kernel.shape
     return _windowed(kernel, bias, window, 1, multiplier)._replace(units=channels * multiplier)
 
 
-def _local_channels(layer: tf.keras.layers.Layer) -> int:
-    (channels,) = layer.input_spec.axes.values()
-    return channels
-
-
-def _einsum(layer: tf.keras.layers.Layer) -> LinearMap:
-    inputs, kernel, outputs = layer.equation.replace("->", ",").split(",")
-    sizes = dict(zip(kernel, layer.kernel.shape, strict=True))
+def _einsum(equation: str, kernel: Variable, bias: Variable | None) -> LinearMap:
+    inputs, axes, outputs = equation.replace("->", ",").split(",")
+    sizes = dict(zip(axes, kernel.shape, strict=True))
     fan_in = math.prod(size for axis, size in sizes.items() if axis not in outputs)
     units = math.prod(size for axis, size in sizes.items() if axis not in inputs)
-    return LinearMap(layer.kernel, layer.bias, fan_in, units, units)
+    return LinearMap(kernel, bias, fan_in, units, units)

@@ -1,14 +1,14 @@
 """What a reader of a run's results must know about a user's model, in sentences."""
 
-from tff_wide.backend import tf
 from tff_wide.models import keras_models, layer_kinds, size_counts
+from tff_wide.models.adapters import Model
 from tff_wide.settings import ModelSettings
 
 
 def about_width(
     settings: ModelSettings,
-    model: tf.keras.Model,
-    narrowest: tf.keras.Model | None,
+    model: Model,
+    narrowest: Model | None,
     input_shape: tuple[int, ...],
 ) -> tuple[str, ...]:
     """Says if the model, or its n, is no larger than in `narrowest`, its form at width factor 1."""
@@ -31,7 +31,7 @@ def about_width(
     return ()
 
 
-def about_initialization(settings: ModelSettings, model: tf.keras.Model) -> tuple[str, ...]:
+def about_initialization(settings: ModelSettings, model: Model) -> tuple[str, ...]:
     """Names the custom layers that `--init` does not reach."""
     custom = {
         type(x).__name__ for x in layer_kinds.all_layers(model) if layer_kinds.unknown_matrices(x)
@@ -39,3 +39,29 @@ def about_initialization(settings: ModelSettings, model: tf.keras.Model) -> tupl
     if not (settings.init and custom):
         return ()
     return (f"--init leaves the weights of {', '.join(sorted(custom))} as the model drew them.",)
+
+
+def about_training(settings: ModelSettings, model: Model) -> tuple[str, ...]:
+    """Says if the model brings its own way to train, which the round does not use."""
+    own = [kind for kind in type(model).__mro__ if not layer_kinds.is_from_keras(kind)]
+    unused = [n for n in ("train_step", "compute_loss") if any(n in vars(kind) for kind in own)]
+    if getattr(model, "optimizer", None) is not None:
+        unused.insert(0, "the loss and the optimizer of compile()")
+    if not unused:
+        return ()
+    return (
+        f"--model={settings.model} trains without {' or '.join(unused)}. The loss is set by --loss "
+        "and --class_weight, and the optimizer by --client_optimizer and --learning_rate.",
+    )
+
+
+def about_layout(model: Model, input_shape: tuple[int, ...]) -> tuple[str, ...]:
+    """Says if a Conv1D takes an image's rows for so many batches, where it is let do so."""
+    convolutions = [x for x in layer_kinds.all_layers(model) if layer_kinds.is_a(x, "Conv1D")]
+    shapes = [(x.get_build_config() or {}).get("input_shape", ()) for x in convolutions]
+    if input_shape[2:] != (1,) or input_shape not in [tuple(shape)[1:] for shape in shapes]:
+        return ()
+    return (
+        f"The examples are read as grey images of shape {input_shape}, so the model's Conv1D runs "
+        "along the second axis. If they are steps × features, add --sequences.",
+    )

@@ -2,20 +2,19 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tff_wide.backend import tf
-from tff_wide.models import convolutions, output_head, random_layers, stateless
+from tff_wide.models import convolutions, output_head, symbolic_pass
+from tff_wide.models.adapters import Layer, Model, Variable
 from tff_wide.models.keras_models import count_outputs
-from tff_wide.models.layer_hooks import observed, swapped
-from tff_wide.models.layer_kinds import all_layers, hidden_width
+from tff_wide.models.layer_hooks import observed
+from tff_wide.models.layer_kinds import all_layers, hidden_width, is_a, kind_of
 from tff_wide.models.output_head import Head
 from tff_wide.models.size_counts import ModelSize, count_parameters, model_size
-
-__all__ = ["Network", "Tensors", "Weights", "observed", "swapped"]
+from tff_wide.models.stateless import Forward, StatelessModel
 
 Tensors = tuple[tf.Tensor, ...]
 SEED_SPEC = tf.TensorSpec([2], tf.int64)
@@ -32,7 +31,7 @@ class Network:
     """Calls a Keras model with given weights, and leaves the model's own untouched.
 
     Args:
-        model: A built Keras model.
+        model: A built model of either version of Keras.
         input_shape: The shape of one example.
         logits: Whether to give the logits before a final softmax or sigmoid, and two for one unit.
         width: The paper's n. Default: read off the layers.
@@ -49,7 +48,7 @@ class Network:
 
     def __init__(
         self,
-        model: tf.keras.Model,
+        model: Model,
         input_shape: Sequence[int],
         *,
         logits: bool = False,
@@ -62,7 +61,7 @@ class Network:
         self.layers = all_layers(model)
         self.width = width or hidden_width(model, units)
         self.variables = Weights(
-            tuple(model.trainable_variables),
+            tuple(model.trainable_weights),
             tuple(
                 statistic
                 for layer in self._batch_norms
@@ -74,7 +73,7 @@ class Network:
         self.input_spec = tf.TensorSpec([None, *input_shape], self.dtype)
         faster = convolutions.faster(self.layers) if fast_convolutions else {}
         self.fast_convolutions = bool(faster)
-        self._stand_ins = stateless.StandIns(model, tf.nest.flatten(self.variables), faster)
+        self._stateless = StatelessModel(model, *self.variables, faster)
         self.head = self._find_head() if logits else None
 
     @functools.cached_property
@@ -83,45 +82,67 @@ class Network:
         return model_size(self.model, self.input_shape)
 
     @property
-    def _batch_norms(self) -> list[tf.keras.layers.Layer]:
-        kind = tf.keras.layers.BatchNormalization
-        return [layer for layer in self.layers if isinstance(layer, kind) and layer.trainable]
+    def _batch_norms(self) -> list[Layer]:
+        return [x for x in self.layers if is_a(x, "BatchNormalization") and x.trainable]
+
+    @functools.cached_property
+    def _training_pass(self) -> symbolic_pass.Trace:
+        return symbolic_pass.trace(self.train, self.layers, self.spec, self.input_spec, SEED_SPEC)
 
     @property
-    def modal_layers(self) -> list[tf.keras.layers.Layer]:
-        """The layers that act differently in training: BatchNorm, dropout, noise, augmentation."""
-        return self._batch_norms + list(filter(random_layers.is_noisy, self.layers))
+    def modal_layers(self) -> list[Layer]:
+        """The layers that act differently in training: BatchNorm, and those that use the seed."""
+        function, makers = self._training_pass
+        seed = function.inputs[len(tf.nest.flatten(self.spec)) + 1]
+        drawing = {makers.get(operation) for operation in seed.consumers()}
+        noisy = [x for x in self.layers if x in drawing and getattr(x, "stddev", None) != 0]
+        return self._batch_norms + noisy
+
+    @property
+    def penalized(self) -> bool:
+        """Whether the model adds to the loss in training, by a regularizer or `add_loss`."""
+        return self._training_pass.function.structured_outputs.penalty is not None
+
+    @property
+    def trainable_arrays(self) -> list[int]:
+        """Which arrays of `to_keras` are θ."""
+        theta = {id(variable) for variable in self.variables.trainable}
+        return [i for i, variable in enumerate(self.model.weights) if id(variable) in theta]
 
     def initial_weights(self) -> Weights:
         """The weights that the Keras model holds."""
         return tf.nest.map_structure(tf.convert_to_tensor, self.variables)
 
-    def index(self, variable: tf.Variable) -> int:
+    def index(self, variable: Variable) -> int:
         """The position of a trainable variable in `Weights.trainable`."""
         return [id(v) for v in self.variables.trainable].index(id(variable))
 
     @functools.cached_property
-    def plain_layers(self) -> list[tf.keras.layers.Layer]:
+    def plain_layers(self) -> list[Layer]:
         """Trainable Dense and Conv2D layers that run once, on a batch, and share no weight.
 
         The gradient of such a layer is a product of its input and its output's gradient.
         """
-        ranks = {tf.keras.layers.Dense: 2, tf.keras.layers.Conv2D: 4}
+        ranks = {"Dense": 2, "Conv2D": 4}
         candidates = [
             layer
             for layer in self.layers
-            if type(layer) in ranks
-            and layer.trainable_weights
+            if kind_of(layer) in ranks
+            and layer.built
+            and len(layer.trainable_weights) == len(layer.weights)
             and getattr(layer, "groups", 1) == 1
             and getattr(layer, "data_format", "channels_last") == "channels_last"
         ]
-        plain: list[tf.keras.layers.Layer] = []
+        plain: list[Layer] = []
 
         def trace(weights: Weights, x: tf.Tensor) -> None:
             graph, batched = tf.compat.v1.get_default_graph(), set()
 
-            def note(layer: tf.keras.layers.Layer, inputs: Any, call: Callable[[], Any]) -> Any:
-                fits = inputs.shape.rank == ranks[type(layer)] and inputs.shape[0] == x.shape[0]
+            def note(layer: Layer, inputs: Any, call: Callable[[], Any]) -> Any:
+                fits = (
+                    inputs.shape.rank == ranks[type(layer).__name__]
+                    and inputs.shape[0] == x.shape[0]
+                )
                 if fits and inputs.graph is graph:
                     batched.add(layer)
                 return call()
@@ -139,7 +160,7 @@ class Network:
 
     def to_keras(self, weights: Weights) -> list[np.ndarray]:
         """The arrays in the order of the model's `get_weights()`."""
-        values = self._stand_ins.by_variable(tf.nest.flatten(weights))
+        values = self._stateless.by_variable(tf.nest.flatten(weights))
         return [np.asarray(values[id(variable)]) for variable in self.model.weights]
 
     def from_keras(self, arrays: Sequence[np.ndarray]) -> Weights:
@@ -151,26 +172,24 @@ class Network:
         """f(x, θ) in inference mode, of shape [examples, outputs]."""
         if self.head is Head.ACTIVATION and tf.executing_eagerly():
             return _in_graph(self.predict, weights, tf.cast(x, self.dtype))
-        with self._holding(weights):
-            return self._finish(self._call(x, training=False))
+        return self._finish(self._call(weights, x).outputs)
 
-    def train(self, weights: Weights, x: tf.Tensor, seed: tf.Tensor) -> tuple[tf.Tensor, Tensors]:
-        """f(x, θ) in training mode, and the new statistics. `seed` is two int64s, for dropout."""
+    def train(self, weights: Weights, x: tf.Tensor, seed: tf.Tensor | None) -> Forward:
+        """A step's forward pass. `seed` is two int64s, for dropout; None means inference mode."""
         if self.head is Head.ACTIVATION and tf.executing_eagerly():
             return _in_graph(self.train, weights, tf.cast(x, self.dtype), seed)
-        with (
-            self._holding(weights, seed),
-            stateless.new_statistics(self._batch_norms, weights.statistics) as statistics,
-        ):
-            outputs = self._call(x, training=True)
-        return self._finish(outputs), tuple(statistics)
+        forward = self._call(weights, x, seed, penalize=True)
+        return forward._replace(outputs=self._finish(forward.outputs))
 
-    def _call(self, x: tf.Tensor, training: bool) -> tf.Tensor:
+    def _call(
+        self, weights: Weights, x: tf.Tensor, seed: tf.Tensor | None = None, penalize: bool = False
+    ) -> Forward:
         """A lone output leaves its dict or list, and a number for each example is a column."""
-        outputs = tf.nest.flatten(self.model(x, training=training))
-        if len(outputs) > 1:
-            return outputs
-        return tf.reshape(outputs[0], [-1, 1]) if outputs[0].shape.rank == 1 else outputs[0]
+        forward = self._stateless(tf.nest.flatten(weights), x, seed, penalize)
+        outputs = tf.nest.flatten(forward.outputs)
+        if len(outputs) == 1:
+            outputs = tf.reshape(outputs[0], [-1, 1]) if outputs[0].shape.rank == 1 else outputs[0]
+        return forward._replace(outputs=outputs)
 
     def _finish(self, outputs: tf.Tensor) -> tf.Tensor:
         return output_head.logits(self.head, outputs) if self.head else outputs
@@ -179,18 +198,13 @@ class Network:
         weights = self.initial_weights()
 
         def call(theta: Tensors, x: tf.Tensor) -> tf.Tensor:
-            with self._holding(weights._replace(trainable=theta)):
-                return self._call(x, training=False)
+            return self._call(weights._replace(trainable=theta), x).outputs
 
         specs = self.spec.trainable, self.input_spec
         function = tf.function(call, autograph=False).get_concrete_function(*specs)
         # Zeros and ones suit numbers and token ids alike.
         x = np.random.default_rng(0).integers(2, size=(4, *self.input_shape))
         return output_head.find_head(function, weights.trainable, tf.constant(x, self.dtype))
-
-    def _holding(self, weights: Weights, seed: Any = (0, 0)) -> AbstractContextManager[None]:
-        """In inference the seed is fixed: RandomCrop, for one, traces its draw even there."""
-        return self._stand_ins.holding(tf.nest.flatten(weights), seed)
 
 
 def _in_graph(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -6,10 +6,8 @@ import numpy as np
 
 from tff_wide import machine
 from tff_wide.data import FederatedData, batch_sizes, cohort_size, round_examples, step_counts
-from tff_wide.models.size_counts import ModelSize, model_size
+from tff_wide.models.size_counts import ModelSize
 from tff_wide.settings import TrainingSettings
-
-__all__ = ["PROCESS_BYTES", "ModelSize", "model_size", "round_flops", "training_memory"]
 
 PROCESS_BYTES = 8 * 10**8  # Python, TensorFlow and TFF
 

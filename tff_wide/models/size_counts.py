@@ -1,15 +1,15 @@
 """How large a model is: its parameters, activations and arithmetic."""
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tff_wide.backend import tf
-from tff_wide.models import convolutions, symbolic_pass
+from tff_wide.models import adapters, convolutions, symbolic_pass
+from tff_wide.models.adapters import Layer, Model
 from tff_wide.models.layer_hooks import observed
-from tff_wide.models.layer_kinds import TRANSPOSED, all_layers, linear_maps
-
-layers = tf.keras.layers
+from tff_wide.models.layer_kinds import TRANSPOSED, all_layers, is_a, linear_maps
 
 
 class ModelSize(NamedTuple):
@@ -19,17 +19,17 @@ class ModelSize(NamedTuple):
     transformed_kernels: int = 0  # numbers that the faster convolutions hold in a step
 
 
-def model_size(model: tf.keras.Model, input_shape: tuple[int, ...]) -> ModelSize:
+def model_size(model: Model, input_shape: tuple[int, ...]) -> ModelSize:
     """Sizes a model, or a sketch of one, from a symbolic pass over one example of this shape."""
     everything = all_layers(model)
-    recurrent = [layer for layer in everything if isinstance(layer, layers.RNN)]
+    recurrent = [layer for layer in everything if is_a(layer, "RNN")]
     cells = [cell for layer in recurrent for cell in all_layers(layer)[1:]]
     outer = [layer for layer in everything if layer not in cells]
     known = [layer for layer in outer if layer in recurrent or linear_maps(layer)]
     leaves = [layer for layer in outer if layer in known or len(all_layers(layer)) == 1]
     activations = products = transformed = 0
 
-    def count(layer: tf.keras.layers.Layer, inputs: Any, call: Callable[[], Any]) -> Any:
+    def count(layer: Layer, inputs: Any, call: Callable[[], Any]) -> Any:
         nonlocal activations, products, transformed
         outputs = call()
         x, y = (tf.nest.flatten(tensors)[0] for tensors in (inputs, outputs))
@@ -39,7 +39,8 @@ def model_size(model: tf.keras.Model, input_shape: tuple[int, ...]) -> ModelSize
             transformed += convolutions.kernel_numbers(layer, x.shape)
         return outputs
 
-    with observed(leaves, count):
+    seeds = itertools.repeat((0, 0))
+    with adapters.of(model).holding(model, {}, seeds, ()), observed(leaves, count):
         spec = tf.TensorSpec([1, *input_shape], model.dtype)
         traced = symbolic_pass.trace(lambda x: model(x, training=False), known, spec)
     others = [op for op in traced.function.graph.get_operations() if op not in traced.makers]
@@ -47,25 +48,25 @@ def model_size(model: tf.keras.Model, input_shape: tuple[int, ...]) -> ModelSize
     return ModelSize(count_parameters(model), max(activations, 1), 2 * products, transformed)
 
 
-def count_parameters(model: tf.keras.Model) -> int:
+def count_parameters(model: Model) -> int:
     """The length of θ."""
-    return sum(math.prod(variable.shape) for variable in model.trainable_variables)
+    return sum(math.prod(variable.shape) for variable in model.trainable_weights)
 
 
-def _layer_products(layer: tf.keras.layers.Layer, x: tf.TensorShape, y: tf.TensorShape) -> int:
+def _layer_products(layer: Layer, x: tf.TensorShape, y: tf.TensorShape) -> int:
     """The multiply-adds of a known kind of layer, from the shapes of its input and output."""
-    if isinstance(layer, layers.Embedding):
+    if is_a(layer, "Embedding"):
         return 0
-    if isinstance(layer, layers.RNN):
+    if is_a(layer, "RNN"):
         return _recurrent_products(layer, x, y)
     maps = linear_maps(layer)
-    if isinstance(layer, TRANSPOSED):
+    if is_a(layer, *TRANSPOSED):
         return _elements(x) * maps[0].fan_out
     positions = _elements(y) // maps[-1].units
     return positions * sum(part.fan_in * part.units for part in maps)
 
 
-def _recurrent_products(layer: tf.keras.layers.Layer, x: tf.TensorShape, y: tf.TensorShape) -> int:
+def _recurrent_products(layer: Layer, x: tf.TensorShape, y: tf.TensorShape) -> int:
     weights = [w for w in layer.weights if w.shape.rank > 1 and "bias" not in w.name]
     positions = _elements(x[:2])  # sequences × steps
     if filters := getattr(layer, "filters", None):  # a convolutional LSTM

@@ -1,101 +1,93 @@
-"""Keras 2 has no stateless call, so tensors stand in for each layer's variables during a call."""
+"""Calls a model on given tensors in place of its variables, and gathers what the call changes."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from tff_wide.backend import tf
-from tff_wide.models import random_layers
+from tff_wide.models import adapters
+from tff_wide.models.adapters import Layer, Model, Variable
 from tff_wide.models.convolutions import Convolution
 from tff_wide.models.layer_hooks import swapped
-from tff_wide.models.layer_kinds import all_layers
+from tff_wide.models.layer_kinds import all_layers, regularizers
 
 
-class StandIns:
-    """What a model's layers hold during a call, in place of their variables and generators.
+class Forward(NamedTuple):
+    """The result of a call.
+
+    Attributes:
+        outputs: f(x, θ).
+        statistics: BatchNorm's running statistics after it.
+        penalty: The sum of the regularizers and of `add_loss`. None without any.
+    """
+
+    outputs: tf.Tensor
+    statistics: tuple[tf.Tensor, ...]
+    penalty: tf.Tensor | None
+
+
+class StatelessModel:
+    """A model whose calls leave it as it is.
 
     Args:
         model: A built model.
-        variables: Those whose values each call gives. The others keep today's values.
+        theta: Its trainable variables. Each call gives their values.
+        statistics: Those that training updates, which are given too. The rest keep today's values.
         convolutions: By layer, what stands in for its `convolution_op`.
     """
 
     def __init__(
         self,
-        model: tf.keras.Model,
-        variables: Sequence[tf.Variable],
-        convolutions: Mapping[tf.keras.layers.Layer, Convolution],
+        model: Model,
+        theta: Sequence[Variable],
+        statistics: Sequence[Variable],
+        convolutions: Mapping[Layer, Convolution],
     ) -> None:
-        self._variables, self._convolutions = variables, convolutions
-        self._weight_lists = {layer: _weight_lists(layer) for layer in all_layers(model)}
+        self._model, self._statistics, self._convolutions = model, statistics, convolutions
+        self._given = [id(variable) for variable in (*theta, *statistics)]
+        self._regularizers = regularizers(model)
+        self._layers = all_layers(model)
         # Frozen weights, and tensors such as a Normalization's mean, enter a graph as constants.
-        changing = {id(variable) for variable in variables}
-        held = [a for layer in all_layers(model) for a in vars(layer).values()]
-        tensors = [a for a in held if isinstance(a, tf.__internal__.EagerTensor)]
-        self._frozen = {id(c): c.numpy() for c in model.weights + tensors if id(c) not in changing}
+        parts = [*self._layers, *(layer.activity_regularizer for layer in self._layers)]
+        parts += [function for function, _ in self._regularizers]
+        self._tensors = [(part, own) for part in parts if (own := _tensors_of(part))]
+        held = [tensor for _, own in self._tensors for tensor in own.values()]
+        self._frozen = {id(c): c.numpy() for c in model.weights + held if id(c) not in self._given}
 
     def by_variable(self, tensors: Sequence[tf.Tensor]) -> dict[int, Any]:
-        """Every weight's value by the variable's `id`, given a tensor for each of `variables`."""
-        pairs = zip(self._variables, tensors, strict=True)
-        return self._frozen | {id(variable): value for variable, value in pairs}
+        """Every weight's value by the variable's `id`, given those of θ and the statistics."""
+        return self._frozen | dict(zip(self._given, tensors, strict=True))
 
-    @contextlib.contextmanager
-    def holding(self, tensors: Sequence[tf.Tensor], seed: Any) -> Iterator[None]:
-        """The layers hold these tensors, and draw their random numbers from `seed`."""
-        values, generator = self.by_variable(tensors), random_layers.StatelessNoise(seed)
-
-        def replace(item: Any) -> Any:
-            return tf.convert_to_tensor(values[id(item)]) if id(item) in values else item
-
+    def __call__(
+        self, tensors: Sequence[tf.Tensor], x: tf.Tensor, seed: tf.Tensor | None, penalize: bool
+    ) -> Forward:
+        """In training mode if there is a `seed`. The penalty is left out unless it is asked for."""
+        values = {key: tf.convert_to_tensor(v) for key, v in self.by_variable(tensors).items()}
+        training, losses = seed is not None, []
+        # RandomCrop, for one, traces its draw in inference too.
+        seeds = (tf.random.fold_in(seed if training else (0, 0), i) for i in itertools.count())
         with contextlib.ExitStack() as stack:
-            for layer, lists in self._weight_lists.items():
-                held = {name: replace(a) for name, a in vars(layer).items() if id(a) in values}
-                held |= {name: list(map(replace, vars(layer)[name])) for name in lists}
-                if random_layers.has_generator(layer):
-                    held["_random_generator"] = generator
-                if isinstance(layer, tf.keras.layers.LayerNormalization):
-                    # Fused, it has a channel for each example. oneDNN's kernel keeps that count
-                    # between calls, so clients with unequal batches would corrupt its memory.
-                    held["_fused"] = False
-                if layer in self._convolutions:
-                    held["convolution_op"] = self._convolutions[layer]
-                stack.enter_context(swapped(layer, **held))
-            yield
+            for part, own in self._tensors:
+                stack.enter_context(swapped(part, **{k: values[id(v)] for k, v in own.items()}))
+            for layer in self._layers:
+                stack.enter_context(swapped(layer, add_loss=lambda loss, **_: losses.append(loss)))
+            for layer, convolution in self._convolutions.items():
+                stack.enter_context(swapped(layer, convolution_op=convolution))
+            changing = self._statistics if training else ()
+            with adapters.of(self._model).holding(self._model, values, seeds, changing):
+                outputs = self._model(x, training=training)
+                penalty = self._penalty(losses, values) if penalize else None
+        return Forward(outputs, tuple(values[id(v)] for v in self._statistics), penalty)
+
+    def _penalty(self, losses: list[Any], values: dict[int, tf.Tensor]) -> tf.Tensor | None:
+        """As Keras's own training step sums it."""
+        terms = [loss() if callable(loss) else loss for loss in tf.nest.flatten(losses)]
+        terms += [f(*(values[id(w)] for w in weights)) for f, weights in self._regularizers]
+        sums = [tf.cast(tf.reduce_sum(t), self._model.dtype) for t in terms if t is not None]
+        return tf.add_n(sums) if sums else None
 
 
-@contextlib.contextmanager
-def new_statistics(
-    batch_norms: Sequence[tf.keras.layers.Layer], statistics: Sequence[tf.Tensor]
-) -> Iterator[list[tf.Tensor]]:
-    """A copy of the `statistics` that the layers hold, into which their updates go."""
-    updated = list(statistics)
-
-    def assign(old: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
-        updated[next(i for i, tensor in enumerate(statistics) if tensor is old)] = new
-        return new
-
-    def average(old: tf.Tensor, batch: tf.Tensor, momentum: float, _: Any) -> tf.Tensor:
-        return assign(old, old + (batch - old) * tf.cast(1 - _float64(momentum), old.dtype))
-
-    with contextlib.ExitStack() as stack:
-        for layer in batch_norms:
-            stack.enter_context(
-                swapped(layer, _assign_new_value=assign, _assign_moving_average=average)
-            )
-        yield updated
-
-
-def _weight_lists(layer: tf.keras.layers.Layer) -> list[str]:
-    """The attributes in which a custom layer keeps a list of variables."""
-    return [
-        name
-        for name, value in vars(layer).items()
-        if isinstance(value, list)
-        and not name.endswith("trainable_weights")  # Keras's own
-        and any(isinstance(item, tf.Variable) for item in value)
-    ]
-
-
-def _float64(value: Any) -> tf.Tensor:
-    """`tf.cast` alone would round a Python float through float32."""
-    return tf.cast(tf.convert_to_tensor(value, dtype_hint=tf.float64), tf.float64)
+def _tensors_of(part: object) -> dict[str, tf.Tensor]:
+    attributes = getattr(part, "__dict__", {})
+    return {k: v for k, v in attributes.items() if isinstance(v, tf.__internal__.EagerTensor)}

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from tff_wide.backend import tf
+from tff_wide.models.adapters import Layer
 from tff_wide.models.layer_hooks import observed
 
 # isort: split
@@ -23,16 +24,14 @@ class Trace(NamedTuple):
     """
 
     function: Any
-    makers: dict[tf.Operation, tf.keras.layers.Layer]
+    makers: dict[tf.Operation, Layer]
 
 
-def trace(
-    function: Callable[..., Any], layers: Sequence[tf.keras.layers.Layer], *specs: Any
-) -> Trace:
+def trace(function: Callable[..., Any], layers: Sequence[Layer], *specs: Any) -> Trace:
     """Traces `function` on arguments of these tensor specs, and notes what `layers` do."""
-    makers: dict[tf.Operation, tf.keras.layers.Layer] = {}
+    makers: dict[tf.Operation, Layer] = {}
 
-    def note(layer: tf.keras.layers.Layer, inputs: Any, call: Callable[[], Any]) -> Any:
+    def note(layer: Layer, inputs: Any, call: Callable[[], Any]) -> Any:
         graph = tf.compat.v1.get_default_graph()
         before = len(graph.get_operations())
         result = call()

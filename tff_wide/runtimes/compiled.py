@@ -15,6 +15,7 @@ from tff_wide.backend import tf
 from tff_wide.data import NO_EXAMPLE, Plan, batch_sizes, cohort_size, step_counts
 from tff_wide.federated.computation import build_round, round_specs
 from tff_wide.federated.values import ClientData, ServerState
+from tff_wide.models.layer_kinds import is_made_of
 from tff_wide.models.network import Tensors, Weights
 from tff_wide.runtimes import lowering, traces
 from tff_wide.runtimes.contract import Advance, Memory, Problem
@@ -32,7 +33,7 @@ def suits(problem: Problem, forward_flops: int) -> bool:
     return (
         settings.runtime == "graph"
         and backend.device().startswith("CPU")
-        and traces.is_made_of(network, traces.DENSE_LAYERS)
+        and is_made_of(network.model, traces.DENSE_LAYERS)
         and not settings.augment
         and forward_flops * shape.size * min(backend.parallelism(), 4) <= _MOST_FLOPS
         and shape.cohort * shape.batches * shape.size <= _MOST_NUMBERS

@@ -2,21 +2,19 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Hashable
 from typing import TypeVar, cast
 
 from tff_wide.backend import tf
-from tff_wide.models.network import Network
 from tff_wide.runtimes.contract import Problem
 from tff_wide.settings import PERSONAL, TrainingSettings
 
-_layers = tf.keras.layers
 # These treat each example on its own and draw no random numbers, which XLA would draw differently.
-DENSE_LAYERS = {_layers.InputLayer, _layers.Flatten, _layers.Dense, _layers.Activation}
-DENSE_LAYERS |= {_layers.ReLU, _layers.LeakyReLU, _layers.Softmax, _layers.Add, _layers.Concatenate}
+DENSE_LAYERS = {"InputLayer", "Flatten", "Dense", "Activation", "ReLU", "LeakyReLU", "Softmax"}
+DENSE_LAYERS |= {"Add", "Concatenate"}
 # The graphs of these hold nothing but what their options say.
-KNOWN_LAYERS = DENSE_LAYERS | {_layers.Dropout, _layers.GaussianNoise, _layers.BatchNormalization}
-KNOWN_LAYERS |= {_layers.Reshape, _layers.Conv1D, _layers.Conv2D, _layers.MaxPool2D}
+KNOWN_LAYERS = DENSE_LAYERS | {"Dropout", "GaussianNoise", "BatchNormalization"}
+KNOWN_LAYERS |= {"Reshape", "Conv1D", "Conv2D", "MaxPooling2D"}
 _MOST_TRACES = 48
 _MOST_PARAMETERS = 10**6  # a trace keeps its first run's model alive
 # Runs that differ in any other setting share no trace. The architecture stands for the model.
@@ -27,14 +25,6 @@ OUTSIDE_GRAPH = (
 _KEYED = [f.name for f in dataclasses.fields(TrainingSettings) if f.name not in OUTSIDE_GRAPH]
 _TRACES: collections.OrderedDict[Hashable, object] = collections.OrderedDict()
 _T = TypeVar("_T")
-
-
-def is_made_of(network: Network, kinds: Collection[type]) -> bool:
-    """Whether the model only wires layers of these kinds together, with no `call` of its own."""
-    return all(
-        type(layer) in {tf.keras.Sequential, *kinds} or getattr(layer, "_is_graph_network", False)
-        for layer in network.layers
-    )
 
 
 def traced(function: Callable[..., _T], *specs: object, xla: bool = False) -> Callable[..., _T]:

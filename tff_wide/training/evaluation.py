@@ -13,7 +13,7 @@ from tff_wide.backend import parallelism, tf
 from tff_wide.federated import values
 from tff_wide.federated.computation import round_specs
 from tff_wide.models.network import Network, Tensors, Weights
-from tff_wide.models.run_costs import ModelSize
+from tff_wide.models.size_counts import ModelSize
 from tff_wide.runtimes import traces
 from tff_wide.runtimes.contract import Problem
 from tff_wide.runtimes.lowering import ClientStore

@@ -1,8 +1,10 @@
 import dataclasses
 
-from tests.helpers import random_data
+from tests.helpers import flat, random_data
 from tff_wide.backend import tf
+from tff_wide.models import adapters
 from tff_wide.models.assembly import assemble
+from tff_wide.models.output_head import Head
 from tff_wide.settings import TrainingSettings
 
 layers = tf.keras.layers
@@ -34,3 +36,17 @@ def before_head(make):
 
 def network_of(model, data=None, **changes):
     return assemble(settings_for(model, **changes), data or random_data()).network
+
+
+def keras_step(network, data):
+    """The weights after Keras's own SGD step on all the training rows, at the rate 1/8."""
+    model, adapter = network.model, adapters.of(network.model)
+
+    def loss(y, outputs):
+        logs = tf.math.log(outputs) if network.head is Head.ACTIVATION else outputs
+        return -tf.reduce_sum(y * tf.nn.log_softmax(logs), axis=1)
+
+    with adapter.building("float64", 0):
+        model.compile(adapter.keras.optimizers.SGD(0.125), loss, run_eagerly=True)
+        model.train_on_batch(data.x_train, data.y_train)
+    return flat(model.get_weights())

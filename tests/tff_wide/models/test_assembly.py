@@ -3,8 +3,9 @@ import dataclasses
 import numpy as np
 import pytest
 
+import analysis
 from tests import user_models
-from tests.helpers import flat, random_data
+from tests.helpers import flat, random_data, results_of
 from tests.tff_wide.models.common import before_head, layers, settings_for, stack
 from tff_wide.errors import DamagedError, UserError
 from tff_wide.models import first_release, keras_models
@@ -92,6 +93,26 @@ def test_the_first_releases_run_keeps_its_width_and_lost_weights(caplog):
     assert network.width == 1
     assert flat(network.model.get_weights()).sum() == pytest.approx(6.5276931769598825, rel=1e-12)
     assert "n = 8 in place of 1" in caplog.text and "other weights" in caplog.text
+
+
+def test_a_stored_run_keeps_the_width_of_a_frozen_layer(caplog):
+    model = before_head(lambda k: [layers.Dense(2, trainable=False), layers.Dense(8)])
+    settings = settings_for(model, init="width")
+    new = assemble(settings, DATA)
+    kept = assemble(settings, DATA, config(2, new.model_hash), None).network
+    assert (new.network.width, kept.width) == (8, 2) and "n = 8 in place of 2" in caplog.text
+    np.testing.assert_allclose(kept.model.weights[-2], 2 * new.network.model.weights[-2])
+
+
+def test_a_run_at_infinite_width_keeps_it_too(blobs, tmp_path, monkeypatch):
+    model = before_head(lambda k: [layers.Dense(2, trainable=False), layers.Dense(k)])
+    settings = analysis.Settings(dataset=blobs, model=model, width_factor="inf", eta0=0.1, rounds=2)
+    with monkeypatch.context() as then:
+        then.setattr("tff_wide.models.network.hidden_width", lambda *_: 2)
+        analysis.train(settings, tmp_path / "whole")
+        analysis.train(settings.replace(rounds=1), tmp_path / "parts")
+    analysis.train(settings, tmp_path / "parts")
+    assert results_of(tmp_path / "parts")[0] == results_of(tmp_path / "whole")[0]
 
 
 def test_a_model_that_is_now_refused_still_resumes(caplog):

@@ -1,6 +1,4 @@
 import dataclasses
-import sys
-import types
 
 import numpy as np
 import pytest
@@ -48,7 +46,6 @@ def culprit(function):
         (culprit(lambda x, training: x if training else noisy(x)), "Random"),
         (culprit(lambda x: x + np.random.normal()), "np.random"),
         (lambda: Scaled(constraint=tf.keras.constraints.NonNeg()), "constraint"),
-        (lambda: Scaled(regularizer="l2"), "regularizer"),
     ],
 )
 def test_what_would_train_wrongly_is_refused(make, message):
@@ -141,15 +138,6 @@ def test_layer_normalization_avoids_the_kernel_that_is_not_thread_safe():
     assert not any("FusedBatchNorm" in kind for kind in traced_operations(network))
     outputs = network.predict(network.initial_weights(), x)
     np.testing.assert_allclose(outputs, network.model(x), atol=1e-5)
-
-
-def test_a_keras_3_model_is_told_how_to_use_tf_keras(monkeypatch):
-    base = type("Model", (), {"__module__": "keras.src.models.model"})
-    keras = types.ModuleType("keras")
-    vars(keras).update(vars(sys.modules.get("keras", keras)), __version__="3.4.1")
-    monkeypatch.setitem(sys.modules, "keras", keras)
-    with pytest.raises(UserError, match=r"Keras 3 model.*tf\.keras\.layers"):
-        network_of(lambda k, shape, outputs: type("Own", (base,), {})())
 
 
 def test_a_built_model_is_refused_for_its_function():

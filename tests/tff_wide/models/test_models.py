@@ -4,8 +4,9 @@ import pytest
 from tests.helpers import flat, network_for, random_data, trained
 from tff_wide.backend import tf
 from tff_wide.errors import UserError
-from tff_wide.models import keras_models, layer_kinds, run_costs
+from tff_wide.models import keras_models, layer_kinds, size_counts
 from tff_wide.models.layer_checks import check_network
+from tff_wide.models.network import Network
 from tff_wide.settings import ModelSettings, TrainingSettings
 
 MNIST, CIFAR = (28, 28, 1), (32, 32, 3)
@@ -30,12 +31,12 @@ def resnet_parameters(c):
 )
 def test_parameter_counts_and_widths(model, k, shape, parameters, width):
     sketch = keras_models.sketch_model(ModelSettings(model=model, width_factor=k), shape, 10)
-    size = run_costs.model_size(sketch, shape)
+    size = size_counts.model_size(sketch, shape)
     assert (size.parameters, layer_kinds.hidden_width(sketch, 10)) == (parameters, width)
 
 
 def test_flops_of_the_cnn():
-    size = run_costs.model_size(
+    size = size_counts.model_size(
         keras_models.sketch_model(ModelSettings(model="cnn", width_factor=1), CIFAR, 10), CIFAR
     )
     assert size.forward_flops == 2 * (
@@ -94,7 +95,7 @@ def test_stateless_call_equals_keras(changes):
     arrays = [w + 0.05 * rng.uniform(size=w.shape) for w in network.model.get_weights()]
     weights = network.from_keras(arrays)
     inference = network.predict(weights, x)
-    training, statistics = network.train(weights, x, tf.constant([0, 0], tf.int64))
+    training, statistics, _ = network.train(weights, x, tf.constant([0, 0], tf.int64))
     assert np.array_equal(flat(network.model.get_weights()), before)
 
     network.model.set_weights(arrays)
@@ -148,8 +149,6 @@ def test_users_models_train_as_keras_would(name, width):
     [
         ("tests.user_models:counting", "'culprit' .Counter."),
         ("tests.user_models:unseeded", "'culprit' .Lambda.*Random"),
-        ("tests.user_models:regularized", "'culprit'.*kernel_regularizer"),
-        ("tests.user_models:penalized", "'culprit'.*add_loss"),
         ("tests.user_models:closure", "'culprit'.*outside the model"),
         ("tests.user_models:embedding", "Embedding.*--input_scaling=none"),
         ("tests.user_models:two_heads", "one output"),
@@ -167,10 +166,10 @@ def test_models_that_cannot_work_are_refused(model, message):
 
 def test_recurrent_models_are_sized_and_their_dropout_is_seen():
     network = network_for(ModelSettings(model="tests.user_models:recurrent"), random_data())
-    assert run_costs.model_size(network.model, (5,)).forward_flops == 2 * (5 * 9 * 32 + 8 * 3)
+    assert size_counts.model_size(network.model, (5,)).forward_flops == 2 * (5 * 9 * 32 + 8 * 3)
     assert not network.modal_layers
     network.model.layers[1].cell.dropout = 0.3
-    assert network.modal_layers
+    assert Network(network.model, (5,)).modal_layers == [network.model.layers[1]]
 
 
 def test_a_file_in_the_current_folder_shadows_nothing(tmp_path, monkeypatch):

@@ -3,10 +3,11 @@ import pytest
 
 from tests.helpers import random_data
 from tff_wide.models import run_costs
+from tff_wide.models.size_counts import ModelSize
 from tff_wide.settings import TrainingSettings
 
 DATA = random_data(sizes=(3, 0, 7, 14))
-SIZE = run_costs.ModelSize(parameters=10**6, activations=1, forward_flops=10)
+SIZE = ModelSize(parameters=10**6, activations=1, forward_flops=10)
 
 
 @pytest.mark.parametrize(
