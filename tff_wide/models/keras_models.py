@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from tff_wide.models.adapters import Model
 from tff_wide.models.adapters.keras_2 import precision
 from tff_wide.models.layer_kinds import LinearMap, all_layers, hidden_width, linear_maps
 from tff_wide.models.model_function import users_model
+from tff_wide.models.user_code import in_words
 from tff_wide.settings import FAMILIES, ModelSettings
 
 # isort: split
@@ -56,11 +56,10 @@ def construct(settings: ModelSettings, input_shape: tuple[int, ...], outputs: in
     except UserError:
         raise
     except Exception as error:
-        words = re.sub(r"\x1b\[\d+m", "", str(error))  # Keras's bold type
         raise UserError(
             f"--model={settings.model} could not be built at --width_factor="
             f"{settings.width_factor} for examples of shape {input_shape}: "
-            f"{type(error).__name__}: {words}"
+            f"{in_words(error)}"
         ) from error
 
 

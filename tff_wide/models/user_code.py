@@ -3,9 +3,11 @@
 import importlib
 import importlib.util
 import os
+import re
 import site
 import sys
 import sysconfig
+import traceback
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
@@ -16,6 +18,7 @@ import psutil
 
 from tff_wide.errors import UserError
 
+USE_TENSORFLOW = "Set KERAS_BACKEND=tensorflow before keras is imported."
 _NEVER_RELOADED = ("__main__", "tff_wide", "tasks", "analysis", "binaries")
 _LIBRARIES = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
 
@@ -41,12 +44,19 @@ def load_function(reference: str, flag: str) -> Callable[..., Any]:
     except UserError:
         raise
     except (Exception, SystemExit) as error:
-        raise UserError(
-            f"--{flag}={reference} could not be loaded: {type(error).__name__}: {error}"
-        ) from error
+        raise UserError(f"--{flag}={reference} could not be loaded: {in_words(error)}") from error
     if not callable(function):
         raise UserError(f"--{flag}={reference} is a {type(function).__name__}, not a function.")
     return function
+
+
+def in_words(error: BaseException) -> str:
+    """What the user's code raised, without the terminal's codes that Keras puts in."""
+    modules = [f.f_globals.get("__name__", "") for f, _ in traceback.walk_tb(error.__traceback__)]
+    words = re.sub(r"\x1b\[\d+m", "", f"{type(error).__name__}: {error}")
+    if isinstance(error, ImportError) and "keras.src.backend" in modules:
+        return f"{words}. Keras is set to another back end. {USE_TENSORFLOW}"
+    return words
 
 
 def _load_module(name: str) -> ModuleType:

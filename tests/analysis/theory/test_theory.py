@@ -171,6 +171,7 @@ def test_the_stable_rate_is_where_descent_starts_to_blow_up(settings, experiment
     ("changes", "flag"),
     [
         ({"momentum": 0.5}, "--momentum"),
+        ({"class_weight": "balanced"}, "--class_weight"),
         ({"client_optimizer": "adam"}, "--client_optimizer"),
         ({"learning_rate_decay": 0.9}, "--learning_rate_decay"),
         ({"algorithm": "fednova"}, "--algorithm"),

@@ -9,6 +9,7 @@ import keras
 from tff_wide.backend import tf
 from tff_wide.errors import UserError
 from tff_wide.models.adapters.interface import Call, Layer, Model, Regularizer, Variable
+from tff_wide.models.user_code import USE_TENSORFLOW
 
 
 class Keras3:
@@ -47,7 +48,7 @@ class Keras3:
         if keras.config.backend() != "tensorflow":
             raise UserError(
                 f"--model uses Keras 3's {keras.config.backend()} back end, and tff-wide trains "
-                "with TensorFlow. Set KERAS_BACKEND=tensorflow before keras is imported."
+                f"with TensorFlow. {USE_TENSORFLOW}"
             )
         with _precision(dtype):
             outputs = model(keras.Input(input_shape, dtype=dtype))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 import subprocess
 import sys
 
@@ -215,6 +216,14 @@ def test_another_back_end_is_refused(monkeypatch):
     monkeypatch.setattr(keras.config, "backend", lambda: "jax")
     with pytest.raises(UserError, match=r"jax back end.*KERAS_BACKEND=tensorflow"):
         network_of(around(list))
+
+
+def test_so_is_one_that_is_not_installed(tmp_path):
+    (tmp_path / "nets.py").write_text("import sys\nsys.modules['jax'] = None\nimport keras\n")
+    script = "from tff_wide.models.user_code import load_function as f; f('nets:build', 'model')"
+    options = {"cwd": tmp_path, "env": os.environ | {"KERAS_BACKEND": "jax"}, "text": True}
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, **options)
+    assert "another back end. Set KERAS_BACKEND=tensorflow" in result.stderr
 
 
 def test_the_hash_sees_options_code_and_operations_but_no_seed():
