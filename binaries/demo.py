@@ -4,11 +4,12 @@ from pathlib import Path
 
 from absl import flags
 
-import analysis
 from analysis.sweeps import from_flags
 from analysis.sweeps.presets import PRESETS
-from binaries.common import answering, cli, printing, sweeping
+from binaries.common import answering, cli, sweeping
 from tff_wide import machine
+
+_QUESTION = ("width_factor=1,8", "rounds=50", "algorithm=fedavg", "local_steps=5")
 
 
 def _preset_flag(values: flags.FlagValues) -> None:
@@ -45,12 +46,14 @@ def _study(values: flags.FlagValues, folder: Path) -> None:
     if values.dry_run:
         print(f"First comes a study of {values.minutes:g} minutes, and then these sweeps.")
         return
-    from analysis.studies import study
-
-    machine.leave_gpus_to_workers()
-    given, options = answering.study_arguments(values)
-    study.conduct(given, folder, options)
-    printing.report(analysis.report(folder))
+    # A question that is small enough for a slow machine, where no flag asks another.
+    given = {*cli.given_settings(values), *sweeping.grid(values)}
+    given |= {"rounds"} if values.max_rounds else set()
+    given |= {"local_steps"} if "local_epochs" in given else set()
+    own = [axis for axis in _QUESTION if axis.partition("=")[0] not in given]
+    before, values.grid = values.grid, [*values.grid, *own]
+    answering.run_study(values, folder)
+    values.grid = before
     print("\nNext, the paper's experiments in small.", flush=True)
 
 

@@ -6,7 +6,7 @@ import sys
 from binaries.common import cli
 
 COMMANDS = {
-    "study": "from your data and model to an answer: how much of the gap does width remove?",
+    "study": "from your data to an answer: which model for each client, and how wide?",
     "demo": "a study of the embedded digits, and the paper's story in small",
     "train": "one run",
     "sweep": "a grid of runs times seeds",

@@ -14,7 +14,8 @@ def _target_flag(values: flags.FlagValues) -> None:
 @cli.binary("report", answering.question_flags, _target_flag)
 def main(values: flags.FlagValues) -> None:
     """Rebuilds figures, tables and report.html from the runs in --output_dir, finished or not."""
-    options = {name: values[name].value for name in ("max_gap", "gap_of", "metric", "target")}
+    asked = (name for name in ("max_gap", "gap_of", "metric", "target") if values[name].present)
+    options = {name: values[name].value for name in asked}
     printing.report(analysis.report(cli.output_dir(values), **options))
 
 

@@ -1,5 +1,11 @@
+import contextlib
+import copy
 import gc
+import importlib
+import itertools
+import logging
 import os
+import subprocess
 
 import hypothesis
 import numpy as np
@@ -36,3 +42,55 @@ def blobs(tmp_path_factory):
         path, x_train=x[:45], y_train=y[:45], x_test=x[45:], y_test=y[45:], client_train=clients
     )
     return str(path)
+
+
+@pytest.fixture
+def undrawn(monkeypatch):
+    """Figures are built but not rendered, which takes most of a report's time."""
+    from analysis.reporting.figures import style
+
+    monkeypatch.setattr(style, "render", lambda figure: {"png": b"png", "pdf": b"pdf"})
+
+
+@pytest.fixture(scope="session")
+def warm_pool():
+    from analysis.workers.pool import open_pool
+
+    with open_pool(1, None) as pool:
+        yield pool
+
+
+@pytest.fixture
+def one_worker(warm_pool, monkeypatch):
+    """Sweeps and studies borrow a worker that has imported TensorFlow already."""
+    from analysis.workers.pool import Sources
+
+    def borrowed(workers, scheduler):
+        warm_pool.sources, warm_pool.known = Sources(), {}
+        kept.append(warm_pool.sources)  # a worker tells its data by the address
+        return contextlib.nullcontext(warm_pool)
+
+    kept = vars(warm_pool).setdefault("kept", [])
+    for module in ("analysis.sweeps.sweep", "analysis.studies.study", "analysis.studies.rehearsal"):
+        monkeypatch.setattr(f"{module}.open_pool", borrowed)
+
+
+@pytest.fixture
+def here(capsys, monkeypatch, tmp_path):
+    """`run_binary` in this process, which has its imports behind it."""
+    monkeypatch.chdir(tmp_path)
+    loggers = list(map(logging.getLogger, (None, "analysis", "tasks", "tff_wide")))
+    levels = [logger.level for logger in loggers]
+    for logger, name in itertools.product(loggers, ("handlers", "propagate")):
+        monkeypatch.setattr(logger, name, copy.copy(getattr(logger, name)))
+
+    def run(name, *flags, status=0):
+        with pytest.raises(SystemExit) as ended:
+            importlib.import_module(f"binaries.{name}").main(flags)
+        out, err = capsys.readouterr()
+        assert ended.value.code == status, err
+        return subprocess.CompletedProcess(flags, status, out, err)
+
+    yield run
+    for logger, level in zip(loggers, levels, strict=True):
+        logger.setLevel(level)

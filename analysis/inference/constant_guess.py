@@ -1,11 +1,11 @@
 """The score of the best guess that ignores the inputs, and whether runs clearly beat it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from analysis.inference import intervals, test_noise
+from analysis.inference import test_noise
 from analysis.results.load import Run
 from tff_wide.metrics import Metric
 from tff_wide.storage.run_folder import FINAL_WEIGHTS
@@ -47,9 +47,15 @@ def _loss_of_the_mean(run: Run) -> float:
 
 def has_learned(runs: Sequence[Run], metric: Metric) -> bool:
     """Whether every run beats a constant guess, and their mean by more than the test noise."""
-    if not runs:
+    return beat_a_guess({run: run.score(metric.column()) for run in runs}, metric)
+
+
+def beat_a_guess(scores: Mapping[Run, float], metric: Metric, personal: bool = False) -> bool:
+    """`has_learned` for any test scores. One fold may fall short by as much as its rows explain."""
+    if not scores:
         return False
-    sign = 1 if metric.higher_is_better else -1
-    leads = [sign * (run.score(metric.column()) - constant_score(run, metric)) for run in runs]
-    margin = intervals.margin_of_rows(test_noise.score_variance(runs[0], metric))
-    return bool(np.min(leads) > 0 and np.mean(leads) > margin)
+    sign, folds = 1 if metric.higher_is_better else -1, test_noise.count_folds(list(scores))
+    leads = np.array([sign * (score - constant_score(r, metric)) for r, score in scores.items()])
+    margin = test_noise.of_score(next(iter(scores)), metric, personal).margin()
+    excused = folds > 1 and leads.mean() - leads.min() < 2 * margin
+    return bool((leads.min() > 0 or excused) and leads.mean() > margin / math.sqrt(folds))

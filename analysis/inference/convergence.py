@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from analysis.inference import test_noise
 from analysis.results.load import Run
 from analysis.results.question import Question
 
@@ -15,21 +16,25 @@ def mean_curve(runs: Sequence[Run], column: str) -> pd.Series:
     return pd.concat([run.curve(column) for run in runs], axis=1).dropna().mean(axis=1)
 
 
-def still_improving(curve: pd.Series, question: Question, rows: int | None) -> bool:
+def still_improving(runs: Sequence[Run], question: Question) -> bool:
+    """Whether the test score in the last quarter of the rounds clearly beats the one before."""
+    curve = mean_curve(runs, question.metric.column())
+    return rises(curve, question, test_noise.count_rows(runs))
+
+
+def rises(curve: pd.Series, question: Question, rows: int | None) -> bool:
     """Whether the last quarter of a curve of scores on `rows` rows clearly beats the one before."""
     if len(curve) < 2:
         return False
-    before, last = _quarter(curve, 3), _quarter(curve, 4)
-    return _clearly_better(last, before, curve, question, rows)
+    return _clearly_better(_quarter(curve, 4), _quarter(curve, 3), curve, question, rows)
 
 
-def overfitting(
-    curve: pd.Series, train_loss: pd.Series, question: Question, rows: int | None
-) -> bool:
-    """Whether a held-out score was clearly better earlier, though the training loss has fallen."""
+def overfitting(runs: Sequence[Run], question: Question) -> bool:
+    """Whether the test score was clearly better earlier, though the training loss has fallen."""
+    curve, train_loss = (mean_curve(runs, c) for c in (question.metric.column(), "train_loss"))
     if len(curve) < 3 or len(train_loss) < 3:
         return False
-    last = _quarter(curve, 4)
+    last, rows = _quarter(curve, 4), test_noise.count_rows(runs)
     return any(
         _clearly_better(_quarter(curve, i), last, curve, question, rows)
         and _quarter(train_loss, 4).mean() <= _quarter(train_loss, i).mean()

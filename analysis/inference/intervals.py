@@ -9,6 +9,7 @@ from scipy import special
 
 TAIL = 0.025  # the chance of missing the truth on one side of a 95% interval
 BLOCKS = 40  # of test rows, from which the test set's noise is estimated
+_MOST_SKEW = 1.0  # the largest deviation of seeds, over their mean, that an upper limit allows for
 
 
 class Interval(NamedTuple):
@@ -21,7 +22,7 @@ class Interval(NamedTuple):
     def text(self, form: str = ".2f", scale: float = 1) -> str:
         if math.isnan(self.value):
             return "–"
-        value, low, high = (format(scale * number, form) for number in self)
+        value, low, high = (format(scale * number, "z" + form) for number in self)
         return value if math.isnan(self.low) else f"{value} [{low}, {high}]"
 
 
@@ -30,12 +31,25 @@ def t_quantile(degrees: int, tail: float = TAIL) -> float:
     return float(special.stdtrit(degrees, 1 - tail)) if degrees > 0 else math.nan
 
 
-def margin_of_rows(variance: float, tail: float = TAIL) -> float:
-    """The half-width of an interval that has only the test set's noise, of this variance."""
-    return t_quantile(BLOCKS - 1, tail) * math.sqrt(variance)
+class Noise(NamedTuple):
+    """What the held-out rows add to a mean: a variance, and its degrees of freedom."""
+
+    variance: float
+    degrees: int = BLOCKS - 1
+
+    def margin(self, tail: float = TAIL) -> float:
+        """The half-width of an interval that has only this noise."""
+        return t_quantile(self.degrees, tail) * math.sqrt(self.variance)
 
 
-def mean_interval(values: ArrayLike, *, tail: float = TAIL, shared: float = 0.0) -> Interval:
+def mean_interval(
+    values: ArrayLike,
+    *,
+    tail: float = TAIL,
+    shared: float = 0.0,
+    skewed: bool = False,
+    strata: ArrayLike | None = None,
+) -> Interval:
     """Student's interval for a mean. On differences within seeds, it is the paired interval.
 
     Args:
@@ -43,14 +57,32 @@ def mean_interval(values: ArrayLike, *, tail: float = TAIL, shared: float = 0.0)
         tail: The chance of a miss on each side.
         shared: The half-width from a noise that all the values share. The two half-widths are
             added in squares, which is conservative (Banerjee, 1961).
+        skewed: Whether the upper limit must also hold where a few seeds have most of the gap.
+        strata: For each value, its stratum. Only the spread within the strata is then noise.
     """
     sample = np.asarray(values, float)
     mean, count = float(sample.mean()) if sample.size else math.nan, len(sample)
     if count < 2:
         return Interval(mean, math.nan, math.nan)
-    own = t_quantile(count - 1, tail) * sample.std(ddof=1) / math.sqrt(count)
-    half = math.hypot(own, shared)
-    return Interval(mean, mean - half, mean + half)
+    groups = np.zeros(count, int) if strata is None else np.unique(strata, return_inverse=True)[1]
+    means = np.bincount(groups, sample) / np.bincount(groups)
+    squares, degrees = float(np.square(sample - means[groups]).sum()), count - len(means)
+    below = above = t_quantile(degrees, tail) * math.sqrt(squares / degrees / count)
+    if skewed and mean > 0 and below > 0:
+        above = max(below, _gamma_limit(mean, below, count, tail) - mean)
+    return Interval(mean, mean - math.hypot(below, shared), mean + math.hypot(above, shared))
+
+
+def _gamma_limit(mean: float, half: float, count: int, tail: float) -> float:
+    """The upper limit for a mean of gamma variables, whose deviation grows with their mean.
+
+    A few seeds often miss the large gaps, and then have both a low mean and a low deviation. So the
+    deviation is that which a normal interval of half-width `half` implies, and 1/√count more.
+    """
+    deviation = half / special.ndtri(1 - tail) * (1 + 1 / math.sqrt(count))
+    relative = min(deviation / mean, _MOST_SKEW / math.sqrt(count))
+    shape = 1 / max(relative, 1e-6) ** 2
+    return float(mean * shape / special.gammaincinv(shape, tail))
 
 
 def log_log_slope(widths: ArrayLike, values: ArrayLike) -> Interval:
@@ -87,7 +119,7 @@ def crossing(
     residual = np.eye(count) - design @ fit
     squares = np.sum((residual @ logs.mean(axis=0)) ** 2)
     misfit = max(squares - 2 * np.trace(residual @ (of_seeds + of_rows)), 0) / (count - 2)
-    others = margin_of_rows(1) ** 2 * (of_rows + misfit * np.eye(count))
+    others = Noise(1).margin() ** 2 * (of_rows + misfit * np.eye(count))
     spread = fit @ (t_quantile(seeds - 1) ** 2 * of_seeds + others) @ fit.T
 
     # The bounds are the u at which (height + slope·u)² = (1, u) · spread · (1, u).

@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 
 from analysis.inference import intervals
-from analysis.results import pairing
+from analysis.results import arms
+from analysis.results.arms import Arm
 from analysis.results.group import QUANTITIES, Section
 from analysis.results.load import Run, final_rows
 from analysis.results.question import MEASURES, measures_of
@@ -28,13 +29,16 @@ def interval_of(row: pd.Series, name: str) -> intervals.Interval:
 def gap_table(section: Section) -> pd.DataFrame:
     """Each non-IID setting against its control, with Student's intervals over the paired seeds."""
     metric, rows = section.metric, []
-    for (variant, split, factor), arm in pairing.arms(section).items():
+    for (variant, split, factor), arm in arms.arms_of(section).items():
         for measure in measures_of(metric):
             column = metric.column(MEASURES[measure])
-            scores = np.array([[run.score(column) for run in pair] for pair in arm.pairs])
-            if not scores.size or np.isnan(scores).any():
+            sides = [
+                {run.replicate: run.score(column) for run in s}
+                for s in zip(*arm.pairs, strict=True)
+            ]
+            if not sides or np.isnan([list(side.values()) for side in sides]).any():
                 continue
-            control, other = scores.T
+            control, other = (np.array(list(arms.by_seed(side).values())) for side in sides)
             with np.errstate(all="ignore"):  # a control's score may be zero
                 gap = metric.gap(control, other)
                 relative = gap / control if metric.higher_is_better else gap
@@ -95,22 +99,18 @@ class Contender(NamedTuple):
 
 
 def contenders(section: Section) -> list[Contender]:
-    """Of searched rates, the best has the most finished seeds, then the lowest train loss."""
-    runs = [r for r in section.finished if r.method.federates and math.isfinite(r.width_factor)]
-    searches = pairing.grouped(
-        runs, lambda run: (split_name(run), section.variant(run, RATES), run.width_factor)
+    runs = [r for r in section.runs if r.method.federates and math.isfinite(r.width_factor)]
+    searches = arms.grouped(
+        (run for run in runs if run.ended),
+        lambda run: (split_name(run), section.variant(run, RATES), run.width_factor),
     )
-    if len({(variant, factor) for _, variant, factor in searches}) < 2:
-        return []
-
-    def rank(runs: list[Run]) -> tuple[int, float]:
-        return -len(runs), float(np.mean([run.score("train_loss") for run in runs]))
-
     found = []
     for (split, variant, factor), searched in searches.items():
-        best = min(pairing.grouped(searched, lambda run: run.rate).values(), key=rank)
-        found.append(Contender(split, variant, factor, best[0].rate, best))
-    return found
+        by_rate = arms.grouped(searched, lambda run: run.rate)
+        rivals = [Arm(factor, rate, own) for rate, own in by_rate.items()]
+        if best := arms.at_best_rate(rivals, section.metric).runs:
+            found.append(Contender(split, variant, factor, best[0].rate, best))
+    return found if len({(own.variant, own.width_factor) for own in found}) > 1 else []
 
 
 def cost_table(section: Section) -> pd.DataFrame:
@@ -123,7 +123,7 @@ def cost_table(section: Section) -> pd.DataFrame:
     for entry in entries:
         rivals = [run for other in entries if other.split == entry.split for run in other.runs]
         row = {name: getattr(entry, name) for name in ("split", "variant", "width_factor", "rate")}
-        row["seeds"] = len(entry.runs)
+        row["seeds"] = len({run.seed for run in entry.runs})
         for name, column in BUDGETS.items():
             budget = min(run.metrics[column].iloc[-1] for run in rivals)
             paid = [run.metrics[run.metrics[column] <= budget] for run in entry.runs]

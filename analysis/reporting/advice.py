@@ -1,27 +1,29 @@
-"""How wide is wide enough: the smallest width whose gap is under a bound."""
+"""The conclusions on a setting as the user gets them: `Advice`, and answer.json."""
 
 import dataclasses
-import functools
 import math
+from collections.abc import Sequence
 from pathlib import Path
 
-from analysis.inference.alternatives import Alternatives
-from analysis.inference.assessment import Assessment, Caution, Width
+from analysis import ways
+from analysis.inference.conclusions import Caution, Conclusions
+from analysis.inference.gaps import Gap
+from analysis.inference.options import Option
 from analysis.inference.verdict import Kind, Reason
-from analysis.reporting.text import phrases
-from analysis.reporting.text.commands import Commands
-from analysis.reporting.text.next_steps import Step, next_steps
-from analysis.results import group, pairing, question
+from analysis.reporting.text import commands, of_options, of_study, of_width, phrases
+from analysis.reporting.text.next_steps import next_steps
+from analysis.results import arms, group, question
+from analysis.results.arms import Setting
 from analysis.results.group import Section
-from analysis.results.pairing import Comparison
-from analysis.results.question import Question
+from analysis.results.question import OWN_OR_AGGREGATE, Question
+from analysis.ways import Method
 from tff_wide.fields import stored
 from tff_wide.storage.files import Json
 
 
 @dataclasses.dataclass(frozen=True)
 class WidthResult:
-    """What one width reached. A number that does not exist is None.
+    """What one width reached in the last 5% of rounds. A number that does not exist is None.
 
     Attributes:
         width_factor: k, or `math.inf`.
@@ -34,7 +36,7 @@ class WidthResult:
     """
 
     width_factor: float
-    rate: float
+    rate: float | None
     seeds: int
     score: float | None
     control_score: float | None
@@ -46,18 +48,60 @@ class WidthResult:
 
 
 @dataclasses.dataclass(frozen=True)
+class OptionResult:
+    """A way of training that was tried. A number that does not exist is None.
+
+    Attributes:
+        method: federated, personalized, alone, or pooled for a reference.
+        rate: Its learning rate; for personal models, that of their own steps.
+        score: The final test score, with each row by the model that its client would use.
+        gain, gain_low, gain_high: Over the user's own training at the answer's width, or else at
+            the widest. The intervals allow for the number of options.
+        bytes, flops: Of one run.
+        run: The first replicate's folder, for `load_model`, under the study's or the sweep's.
+    """
+
+    name: str
+    method: Method
+    width_factor: float | None
+    rate: float | None
+    score: float | None
+    gain: float | None
+    gain_low: float | None
+    gain_high: float | None
+    bytes: float | None
+    flops: float | None
+    run: str | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Recommendation(OptionResult):
+    """The option to use, in a few sentences, with the command that trains its `run` again.
+
+    There is no command where the data or the model was a Python object.
+    """
+
+    text: str
+    command: str | None
+
+
+@dataclasses.dataclass(frozen=True)
 class Advice:
     """The answer for one non-IID split and one choice of the other settings.
 
     Attributes:
         setting: The split and settings to which it applies.
         kind: measured, extrapolated or unsupported.
-        width_factor: The width to use, or None if the data support none.
+        width_factor: The smallest width whose gap is under the bound, or None if none is shown.
         interval: The 95% interval of an extrapolated width factor.
-        text: The answer in a few sentences, with what to do next.
+        text: That verdict in a few sentences, with what to do next.
         reason: Why it is unsupported.
         cautions: What may weaken it.
         widths: Each width's result.
+        complete: Whether nothing was left to run.
+        metric, rounds, folds: What it rests on.
+        options: Each way of training that was tried.
+        recommendation: The one to use, or None while none have been compared.
     """
 
     setting: str
@@ -68,6 +112,12 @@ class Advice:
     reason: Reason | None = None
     cautions: tuple[Caution, ...] = ()
     widths: tuple[WidthResult, ...] = ()
+    complete: bool = True
+    metric: str | None = None
+    rounds: int | None = None
+    folds: int = 1
+    options: tuple[OptionResult, ...] = ()
+    recommendation: Recommendation | None = None
 
     def to_json(self) -> Json:
         content = dataclasses.asdict(self)
@@ -76,85 +126,99 @@ class Advice:
         return content
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Answer:
-    """A setting's assessment, with what a report shows beside it."""
-
-    section: Section
-    assessment: Assessment
-
-    @property
-    def commands(self) -> Commands:
-        return Commands(self.section, self.assessment.comparison, self.assessment.question)
-
-    @functools.cached_property
-    def alternatives(self) -> Alternatives:
-        return Alternatives(self.section, self.assessment)
-
-    @functools.cached_property
-    def steps(self) -> list[Step]:
-        return next_steps(self.assessment, self.commands)
-
-    @functools.cached_property
-    def advice(self) -> Advice:
-        assessment = self.assessment
-        verdict, sentences = assessment.verdict, [phrases.verdict_sentence(assessment)]
-        factor, interval = None, None
-        if verdict.kind is Kind.MEASURED and (width := assessment.subject):
-            factor = int(width.factor)
-            sentences.append(phrases.cost_sentence(width))
-        elif crossing := verdict.crossing:
-            factor, interval = math.ceil(crossing.value), (crossing.low, crossing.high)
-        return Advice(
-            assessment.comparison.setting,
-            verdict.kind,
-            factor,
-            interval,
-            "\n".join([" ".join(sentences), *map(str, self.steps)]),
-            verdict.reason,
-            tuple(assessment.cautions),
-            tuple(map(_result, assessment.widths)),
-        )
-
-
-def _result(width: Width) -> WidthResult:
-    score, control, gap, low, high = (
-        number if math.isfinite(number) else None
-        for number in (width.score, width.control_score, *width.gap)
-    )
-    seeds, diverged = len(width.evidence.gaps), width.evidence.diverged
-    kernel = next((run.config.limit_kernel for run in width.runs), None)
-    return WidthResult(
-        width.factor, width.arm.rate, seeds, score, control, gap, low, high, diverged, kernel
-    )
-
-
 def recommend_width(
-    output_dir: str | Path, max_gap: float, *, gap_of: str = "aggregate", metric: str | None = None
+    output_dir: str | Path,
+    max_gap: float,
+    *,
+    gap_of: str = OWN_OR_AGGREGATE,
+    metric: str | None = None,
 ) -> list[Advice]:
     """Advice for each non-IID setting of a stored sweep or study. It writes nothing.
 
     Args:
         output_dir: A folder with runs of several widths, on a split and on its IID control.
         max_gap: The bound on the gap, as a fraction: 0.01 is one point.
-        gap_of: Whose gap: aggregate, local (the clients' mean) or last_client.
+        gap_of: Whose gap: aggregate, local (the clients' mean) or last_client. Default: a study's
+            own, or else the aggregate's.
         metric: The score. Default: a study's own, or else accuracy, or the loss for regression.
     """
     question.check(max_gap, gap_of)
-    _, found = group.sections(output_dir, metric)
-    return [answer.advice for section in found for answer in answers(section, max_gap, gap_of)]
+    _, sections = group.sections(output_dir, metric)
+    return [advise(found) for own in sections for found in conclude(own, max_gap, gap_of)]
 
 
-def answers(section: Section, max_gap: float | None, gap_of: str) -> list[Answer]:
-    """An answer for each of a section's non-IID settings.
-
-    Without `max_gap`, a study is asked its own question, and a sweep none.
-    """
+def conclude(section: Section, max_gap: float | None, gap_of: str) -> list[Conclusions]:
+    """For each of a section's non-IID settings. Without `max_gap`, a sweep is asked nothing."""
+    if study := section.study:
+        max_gap = max_gap or study.max_gap
+        applies = study.gap_of in question.measures_of(section.metric)
+        gap_of = study.gap_of if gap_of is OWN_OR_AGGREGATE and applies else gap_of
     if max_gap is None:
-        if section.study is None:
-            return []
-        max_gap = section.study.max_gap
-        gap_of = section.study.gap_of if gap_of == question.AGGREGATE else gap_of
-    asked = Question(max_gap, section.metric, gap_of)
-    comparisons = pairing.comparisons(section) or [Comparison(section.name, [])]
-    return [Answer(section, Assessment(comparison, asked)) for comparison in comparisons]
+        return []
+    asked = Question(max_gap, section.metric, str(gap_of))
+    ended = all(run.ended for run in section.runs)
+    settings = arms.settings_of(section) or [Setting(section.name, [], complete=ended)]
+    return [Conclusions(section, setting, asked) for setting in settings]
+
+
+def advise(found: Conclusions) -> Advice:
+    verdict, setting, study = found.verdict, found.setting, found.section.study
+    sentences = [of_study.unfinished(setting.stored), of_width.verdict(found)]
+    factor, interval, recommendation = None, None, None
+    if gap := verdict.measured:
+        factor = int(gap.width_factor)
+        sentences.append(of_width.cost(gap))
+    elif crossing := verdict.crossing:
+        factor, interval = math.ceil(crossing.value), (crossing.low, crossing.high)
+    if chosen := found.recommended:
+        recommendation = Recommendation(
+            **vars(_option(chosen, found.section)),
+            text=" ".join(of_options.recommendation(found)),
+            command=commands.train(chosen.arm.runs[0]),
+        )
+    run = next(iter(verdict.focus.runs if verdict.focus else setting.runs), None)
+    return Advice(
+        setting.name,
+        verdict.kind,
+        factor,
+        interval,
+        "\n".join([" ".join(filter(None, sentences)), *map(str, next_steps(found))]),
+        verdict.reason,
+        tuple(found.cautions),
+        tuple(_width(gap, found) for gap in verdict.gaps),
+        complete=setting.complete,
+        metric=found.question.metric.name,
+        rounds=run.settings["rounds"] if run else None,
+        folds=(run.settings["folds"] or 1) if run else study.folds if study else 1,
+        options=tuple(_option(option, found.section) for option in found.options),
+        recommendation=recommendation,
+    )
+
+
+def _or_none(*numbers: float) -> Sequence[float | None]:
+    return [float(number) if math.isfinite(number) else None for number in numbers]
+
+
+def _width(gap: Gap, found: Conclusions) -> WidthResult:
+    score, control, mean, low, high = _or_none(
+        gap.score, gap.control_score, *found.verdict.interval(gap)
+    )
+    kernel, rate = next((run.config.limit_kernel for run in gap.runs), None), found.arm_of(gap).rate
+    return WidthResult(
+        gap.width_factor, rate, gap.seeds, score, control, mean, low, high, gap.diverged, kernel
+    )
+
+
+def _option(option: Option, section: Section) -> OptionResult:
+    arm, is_run = option.arm, option.arm.way is not ways.TREES
+    costs = option.cost("bytes_communicated"), option.cost("train_flops")
+    score, gain, low, high, traffic, flops = _or_none(option.score, *option.gain, *costs)
+    rate = arm.runs[0].settings["personalize_rate"] if arm.way is ways.PERSONAL else None
+    return OptionResult(
+        phrases.name(arm),
+        arm.way.method,
+        arm.width_factor if is_run else None,
+        rate or arm.rate,
+        *(score, gain, low, high, traffic, flops),
+        run=arm.runs[0].path.relative_to(section.path).as_posix() if is_run else None,
+    )

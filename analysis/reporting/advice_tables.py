@@ -1,133 +1,110 @@
 """The tables under an answer, as text."""
 
-from collections.abc import Sequence
-
 import pandas as pd
 
-from analysis.inference.alternatives import lead
-from analysis.inference.assessment import Assessment, Width, mean_cost, mean_score
-from analysis.inference.intervals import Interval
-from analysis.reporting.advice import Answer
-from analysis.reporting.sweep_tables import MISSING, shown
-from analysis.reporting.text import phrases
-from analysis.results.load import Run
-from analysis.results.question import Question
-from analysis.results.study_file import Role
+from analysis import ways
+from analysis.inference.conclusions import Conclusions
+from analysis.inference.gaps import mean_cost
+from analysis.reporting.sweep_tables import shown
+from analysis.reporting.text import of_clients, phrases
+from analysis.reporting.text.phrases import MISSING
+from analysis.results.arms import Arm
+from analysis.ways import Method
 from tff_wide.machine import format_bytes
 
 
-def _interval(gap: Interval, question: Question) -> str:
-    text = gap.text(phrases.gap_form(question), 100)
-    return text.replace("-", "−").replace("[", "(").replace(", ", " to ").replace("]", ")")
-
-
-def _name(factor: float) -> str:
-    return str(factor).replace("inf", "∞")
-
-
-def _rate(width: Width) -> str:
-    scaled = any(run.settings["eta0"] for run in width.arm.splits)
-    return f"η₀ = {width.arm.rate:g}" if scaled else f"{width.arm.rate:g}"
+def _rate(arm: Arm) -> str:
+    if arm.rate is None:
+        return MISSING
+    scaled = arm.way is not ways.PERSONAL and any(run.settings["eta0"] for run in arm.splits)
+    return f"η₀ = {arm.rate:g}" if scaled else f"{arm.rate:g}"
 
 
 def _seeds(finished: int, diverged: int) -> str:
     return f"{finished}, and {diverged} diverged" if diverged else str(finished)
 
 
-def _costs(runs: Sequence[Run]) -> dict[str, str]:
-    return {
-        "traffic": shown(mean_cost(runs, "bytes_communicated"), format_bytes),
-        "FLOPs": shown(mean_cost(runs, "train_flops"), "{:.2g}".format),
+def widths(found: Conclusions) -> pd.DataFrame:
+    """Each width's gap. Its score is among the options."""
+    question, verdict = found.question, found.verdict
+    return pd.DataFrame(
+        {
+            "width factor": phrases.factor(gap.width_factor),
+            f"gap, {question.metric.gap_unit}": phrases.cell(verdict.interval(gap), question),
+            "rate": _rate(found.arm_of(gap)),
+            "seeds": _seeds(gap.seeds, gap.diverged),
+        }
+        for gap in verdict.gaps
+    )
+
+
+def options(found: Conclusions) -> pd.DataFrame:
+    """Each way of training: its score, its gain and its price."""
+    question, metric = found.question, found.question.metric
+    return pd.DataFrame(
+        {
+            "option": phrases.name(option.arm) + " (recommended)" * (option is found.recommended),
+            metric.title: phrases.score(option.score, metric),
+            f"gain, {metric.gap_unit}": MISSING
+            if option is found.base
+            else phrases.cell(option.gain, question),
+            "traffic": "all the data"
+            if option.arm.way.method is Method.POOLED
+            else shown(option.cost("bytes_communicated"), format_bytes),
+            "rate": _rate(option.arm),
+            "seeds": _seeds(option.seeds, option.arm.diverged),
+        }
+        for option in found.options
+    )
+
+
+def costs(found: Conclusions) -> pd.DataFrame:
+    """What one run of each option costs."""
+    return pd.DataFrame(
+        {
+            "option": phrases.name(arm),
+            "narrowest layer": arm.runs[0].config.width,
+            "parameters": f"{arm.runs[0].config.parameters:,}",
+            "rounds": arm.runs[0].settings["rounds"],
+            "FLOPs": shown(mean_cost(arm.runs, "train_flops"), "{:.2g}".format),
+            "time in rounds": shown(mean_cost(arm.runs, "train_seconds"), "{:.2g} s".format),
+        }
+        for arm in (option.arm for option in found.options)
+        if arm.way not in (ways.TREES, ways.PERSONAL)
+    )
+
+
+def clients(found: Conclusions) -> pd.DataFrame:
+    """Each client by name: alone, under the user's own training, and as recommended."""
+    question, metric = found.question, found.question.metric
+    rows = {
+        client.number: {"client": client.name, "alone": phrases.score(client.alone, metric)}
+        for client in found.clients
     }
+    for name, own in (("federated", found.clients), ("recommended", found.recommended_clients)):
+        for client in (client for client in own if client.number in rows):
+            gain = f"{phrases.cell(client.gain, question)}: {of_clients.standing(client)}"
+            rows[client.number][name] = phrases.score(client.score, metric)
+            rows[client.number][f"{name} against alone, {metric.gap_unit}"] = gain
+    for client in found.clients:
+        counts = {"training rows": client.train_rows, "test rows": client.test_rows}
+        rows[client.number] |= {name: f"{count:,}" for name, count in counts.items()}
+    return pd.DataFrame(rows.values()).fillna(MISSING)
 
 
-def widths(assessment: Assessment) -> pd.DataFrame:
-    """Each width's rate, scores and gap."""
-    question, metric = assessment.question, assessment.question.metric
-    return pd.DataFrame(
-        {
-            "width factor": _name(width.factor),
-            f"gap, {metric.gap_unit}": _interval(width.gap, question),
-            metric.title: shown(width.score, metric.text),
-            "IID control": shown(width.control_score, metric.text),
-            "rate": _rate(width),
-            "seeds": _seeds(len(width.runs), width.evidence.diverged),
-        }
-        for width in assessment.widths
-    )
-
-
-def costs(assessment: Assessment) -> pd.DataFrame:
-    """What one run of each finite width costs."""
-    return pd.DataFrame(
-        {
-            "width factor": _name(width.factor),
-            "narrowest layer": width.runs[0].config.width,
-            "parameters": f"{width.runs[0].config.parameters:,}",
-            "rounds": width.runs[0].settings["rounds"],
-            **_costs(width.runs),
-            "training time": shown(mean_cost(width.runs, "train_seconds"), "{:.2g} s".format),
-        }
-        for width in assessment.finite
-    )
-
-
-def remedies(answer: Answer) -> pd.DataFrame:
-    """The chosen width, its remedies and the wider widths: the gain of each, and its price."""
-    found, question = answer.alternatives.of(Role.REMEDY), answer.assessment.question
-    if not found:
-        return pd.DataFrame()
-    base, metric = found[0].base, question.metric
-    options = [(f"Width factor {base.factor} as it is", base.arm)]
-    options += [(item.title, item.arm) for item in found]
-    wider = (width for width in answer.assessment.finite if width.factor > base.factor)
-    options += [(f"Width factor {width.factor}", width.arm) for width in wider]
-    rows = []
-    for title, arm in options:
-        runs = [run for run in arm.splits if run.finished]
-        gain = _interval(lead(runs, base.runs, metric, question.column), question)
-        rows.append(
-            {
-                "option": title,
-                metric.title: shown(mean_score(runs, question.column), metric.text),
-                f"gain, {metric.gap_unit}": MISSING if arm is base.arm else gain,
-                **_costs(runs),
-                "rate": f"{arm.rate:g}",
-                "seeds": _seeds(len(runs), arm.diverged),
-            }
-        )
-    return pd.DataFrame(rows)
-
-
-def clients(answer: Answer) -> pd.DataFrame:
-    """Each client by name: alone, federated and pooled."""
-    table, question = answer.alternatives.by_client, answer.assessment.question
-    if table.empty:
-        return table
-    cells = {"client": table["name"]}
-    for name in (name for name in ("alone", "federated", "pooled") if name in table):
-        cells[name] = [shown(score, question.metric.text) for score in table[name]]
-    if "gain" in table:
-        gains = [_interval(gain, question) for gain in table["gain"]]
-        cells[f"gain over alone, {question.metric.gap_unit}"] = gains
-    for name, column in (("training rows", "train_examples"), ("test rows", "test_examples")):
-        cells[name] = [f"{count:,.0f}" for count in table[column]]
-    return pd.DataFrame(cells)
-
-
-def search(assessment: Assessment) -> pd.DataFrame:
+def search(found: Conclusions) -> pd.DataFrame:
     """The rates that a study tried, with their validation scores."""
-    inquiry, metric = assessment.comparison.inquiry, assessment.question.metric
+    setting, metric = found.setting, found.question.metric
+    stored = {(a.way, a.width_factor): a for a in (setting.stored.arms if setting.stored else [])}
     return pd.DataFrame(
         {
-            "training": entry.title,
-            "width factor": _name(entry.width_factor),
-            "chosen rate": f"{entry.rate:g}",
+            "training": phrases.name(arm),
+            "chosen rate": _rate(arm),
             "rates tried": "; ".join(
-                f"{rate:g}: {'failed' if score is None else shown(score, metric.text)}"
-                for rate, score in entry.tried
+                f"{rate:g}: {'diverged' if score is None else phrases.score(score, metric)}"
+                for rate, score in stored[arm.way.id, arm.width_factor].tried
             ),
         }
-        for entry in (inquiry.entries if inquiry else [])
-        if len(entry.tried) > 1
+        for arm in (*setting.widths, *setting.others)
+        if stored and len(arm.rates) > 1 and arm.splits
     )

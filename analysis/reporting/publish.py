@@ -51,6 +51,11 @@ def publish(root: Path, contents: Mapping[str, bytes]) -> dict[str, Path]:
     return places
 
 
+def published(root: Path) -> list[str]:
+    """The names of the last report's files in `root`."""
+    return sorted(_earlier_files(root, ()))
+
+
 def _hash(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 

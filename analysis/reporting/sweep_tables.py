@@ -7,14 +7,14 @@ from typing import NamedTuple
 import pandas as pd
 
 from analysis.inference import sweep_frames
-from analysis.reporting.text.findings import NAMES
+from analysis.reporting.text import phrases
+from analysis.reporting.text.of_sweep import NAMES
 from analysis.results import centralized, client_scores
 from analysis.results.group import Section
 from tff_wide.machine import format_bytes
 from tff_wide.metrics import Metric
 from tff_wide.storage.csv_files import as_text
 
-MISSING = "–"
 _SETTING = ["variant", "split", "measure", "width_factor", "rate", "seeds", "seed"]
 
 
@@ -27,7 +27,7 @@ class Table(NamedTuple):
 
 def shown(value: float, form: Callable[[float], str]) -> str:
     """A number as text, or a dash if it does not exist."""
-    return form(value).replace("-", "−") if math.isfinite(value) else MISSING
+    return form(value).replace("-", "−") if math.isfinite(value) else phrases.MISSING
 
 
 def as_csv(table: pd.DataFrame) -> bytes:
@@ -67,7 +67,9 @@ def _intervals(table: pd.DataFrame, column: str, form: str, scale: float = 1) ->
 def _gaps(table: pd.DataFrame, metric: Metric) -> _Columns:
     unit = ", ".join(filter(None, (metric.title, metric.unit)))
     columns = {
-        f"{title} {unit}": [format(metric.scale * score, metric.form) for score in table[column]]
+        f"{title} {unit}": [
+            format(metric.scale * score, "z" + metric.form) for score in table[column]
+        ]
         for title, column in (("IID", "iid"), ("non-IID", "non_iid"))
     }
     if metric.higher_is_better:
@@ -104,7 +106,7 @@ def _targets(table: pd.DataFrame, metric: Metric) -> _Columns:
     return {
         "round": [f"{row.round:.0f}" if row.reached else "never" for row in table.itertuples()],
         "traffic": [shown(value, format_bytes) for value in table["bytes_communicated"]],
-        f"best {metric.title}": [shown(value, metric.text) for value in table["best"]],
+        f"best {metric.title}": [phrases.score(value, metric) for value in table["best"]],
     }
 
 
@@ -113,7 +115,7 @@ def _clients(table: pd.DataFrame, metric: Metric) -> _Columns:
         "client": list(table["client"]),
         "training rows": [f"{count:,.0f}" for count in table["train_examples"]],
         "test rows": [f"{count:,.0f}" for count in table["test_examples"]],
-        metric.title: [shown(value, metric.text) for value in table["score"]],
+        metric.title: [phrases.score(value, metric) for value in table["score"]],
     }
 
 

@@ -21,7 +21,7 @@ _HASHES = ("data_hash", "model_hash")
 _LOSSES = ("train_loss", "test_loss")
 
 
-class Twins(NamedTuple):
+class Beside(NamedTuple):
     """A FedAvg run, with its centralized twin and its predicted curves where they exist."""
 
     label: str
@@ -63,28 +63,28 @@ def prediction_of(run: Run) -> pd.DataFrame | None:
     return table.set_index("round") if alike else None
 
 
-def twins(section: Section) -> Iterator[Twins]:
+def beside_centralized(section: Section) -> Iterator[Beside]:
     """Each finished FedAvg run that has a centralized twin or a prediction."""
 
     def label(run: Run) -> str:
         size = run.config.limit_kernel or f"n = {run.config.width}"
         return ", ".join(filter(None, (size, section.variant(run, ["algorithm"]), split_name(run))))
 
-    def key(run: Run) -> tuple[float, int, str]:
-        return run.width_factor, run.seed, label(run)
+    def key(run: Run) -> tuple[float, tuple[int, int], str]:
+        return run.width_factor, run.replicate, label(run)
 
     runs = sorted(section.finished, key=key)
     pooled = {key(run): run for run in runs if run.method.pools}
     for run in (run for run in runs if run.method is FEDAVG):
         twin, prediction = pooled.get(key(run)), prediction_of(run)
         if twin or prediction is not None:
-            yield Twins(label(run), run, twin, prediction)
+            yield Beside(label(run), run, twin, prediction)
 
 
 def centralized_table(section: Section) -> pd.DataFrame:
     """Final losses of each pair, and the distance between their weights (Eq. 42)."""
     rows = []
-    for pair in twins(section):
+    for pair in beside_centralized(section):
         label, fedavg, centralized, prediction = pair
         last = fedavg.metrics.iloc[-1]
         row = {"setting": label, "seed": fedavg.seed, "round": int(last["round"])}

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from analysis.results import pairing
+from analysis.results import arms
 from analysis.results.group import Section
 from analysis.results.load import Run
 from analysis.results.variants import split_name
@@ -35,12 +35,6 @@ def client_scores(run: Run, metric: Metric) -> pd.DataFrame:
     return pd.DataFrame(table)
 
 
-def own_rows_score(run: Run, metric: Metric) -> float:
-    """The mean of `client_scores`, weighted by test rows, over the clients that have a score."""
-    table = client_scores(run, metric).dropna()
-    return np.average(table["score"], weights=table["test_examples"]) if len(table) else math.nan
-
-
 def mean_client_scores(runs: Sequence[Run], metric: Metric) -> pd.DataFrame:
     """`client_scores`, averaged over runs. It is empty if any lacks them."""
     tables = [client_scores(run, metric) for run in runs]
@@ -59,15 +53,19 @@ def same_clients(runs: Sequence[Run]) -> bool:
 
 def client_table(section: Section) -> pd.DataFrame:
     """Each client's score under each setting: the mean over seeds, or else the first seed's."""
-    groups = pairing.grouped(
+    groups = arms.grouped(
         section.finished, lambda run: (section.variant(run), split_name(run), run.width_factor)
     )
     tables = []
     for (variant, split, factor), runs in groups.items():
         if not same_clients(runs):
-            runs = [min(runs, key=lambda run: run.seed)]
+            runs = [min(runs, key=lambda run: run.replicate)]
         scores = mean_client_scores(runs, section.metric).rename(columns={"name": "client"})
         if not scores.empty:
             setting = {"variant": variant, "split": split, "width_factor": str(factor)}
-            tables.append(pd.DataFrame(setting | {"seeds": len(runs)}, scores.index).join(scores))
+            tables.append(
+                pd.DataFrame(
+                    setting | {"seeds": len({run.seed for run in runs})}, scores.index
+                ).join(scores)
+            )
     return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()

@@ -10,10 +10,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from analysis import ways
 from analysis.results import variants
-from analysis.results.load import Run, load_runs, require_runs
+from analysis.results.load import Run, load_reference, load_runs, require_runs
 from analysis.results.question import MEASURES
-from analysis.results.study_file import RECORD, RUNS, SEARCH, Role, StudyRecord, read_record
+from analysis.results.study_file import REFERENCES, RUNS, SEARCH, STUDY, StoredStudy, read_study
 from tff_wide import metrics
 from tff_wide.errors import UserError
 from tff_wide.metrics import Metric
@@ -46,15 +47,15 @@ class Section:
         name: The folder's path under the one that was loaded.
         stored: Its runs, copies included. Of a study, only the widths at their chosen rates.
         metric_name: The value of --metric.
-        study: The record of the study, if it is one.
-        beside: A study's baselines and remedies.
+        study: Its study.json, if it is a study.
+        beside: The runs of a study's other ways of training.
     """
 
     name: str
     path: Path
     stored: list[Run]
     metric_name: str | None = None
-    study: StudyRecord | None = None
+    study: StoredStudy | None = None
     beside: list[Run] = dataclasses.field(default_factory=list)
 
     @functools.cached_property
@@ -131,6 +132,7 @@ class Section:
             "width": run.config.width,
             "parameters": run.config.parameters,
             "seed": run.seed,
+            **({"fold": run.replicate.fold} if (run.settings["folds"] or 1) > 1 else {}),
             **{column: run.score(column) for column in scores},
             **{column: run.cost(column) for column in COSTS},
             **{name: run.metrics[name].max() for name in QUANTITIES if name in run.metrics},
@@ -151,9 +153,9 @@ def sections(folder: str | Path, metric: str | None = None) -> tuple[list[Run], 
     """All the runs in or under a folder, and its sections, with the studies first."""
     root = Path(folder).expanduser()
     runs, studies = load_runs(root), []
-    for path in sorted(root.rglob(RECORD)):
-        if record := read_record(path.parent):
-            studies.append(_study(root, path.parent, record, runs, metric))
+    for path in sorted(root.rglob(STUDY)):
+        if study := read_study(path.parent):
+            studies.append(_study(root, path.parent, study, runs, metric))
         elif (path.parent / RUNS).is_dir() or (path.parent / SEARCH).is_dir():
             raise UserError(f"{path} is damaged. Run the same study again to restore it.")
     if not studies:
@@ -163,18 +165,16 @@ def sections(folder: str | Path, metric: str | None = None) -> tuple[list[Run], 
 
 
 def _study(
-    root: Path, path: Path, record: StudyRecord, runs: list[Run], metric: str | None
+    root: Path, path: Path, study: StoredStudy, runs: list[Run], metric: str | None
 ) -> Section:
-    roles = {
-        path / RUNS / cell: entry.role
-        for inquiry in record.inquiries
-        for entry in inquiry.entries
-        for cell in entry.cells
-    }
-    widths = [run for run in runs if roles.get(run.path) is Role.WIDTH]
-    beside = [run for run in runs if roles.get(run.path, Role.WIDTH) is not Role.WIDTH]
+    arms = [arm for setting in study.settings for arm in setting.arms]
+    way_of = {path / RUNS / cell: arm.way for arm in arms for cell in arm.cells}
+    widths = [run for run in runs if way_of.get(run.path) == ways.OWN.id]
+    beside = [run for run in runs if way_of.get(run.path, ways.OWN.id) != ways.OWN.id]
+    references = (cell for arm in arms if arm.way == ways.TREES.id for cell in arm.cells)
+    beside += filter(None, (load_reference(path / REFERENCES / cell) for cell in references))
     name = "" if path == root else path.relative_to(root).as_posix()
-    return Section(name, path, widths, metric, record, beside)
+    return Section(name, path, widths, metric, study, beside)
 
 
 def group(runs: list[Run], metric: str | None = None) -> list[Section]:

@@ -6,11 +6,12 @@ import logging
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from analysis.results.outputs import Outputs
 from analysis.settings import NAMES, Settings
 from tff_wide import metrics
 from tff_wide.algorithms import ALGORITHMS, Algorithm
@@ -21,11 +22,27 @@ from tff_wide.settings import in_final_stretch
 from tff_wide.storage import files
 from tff_wide.storage.config import RunConfig
 from tff_wide.storage.manifest import MANIFEST, read_manifest
-from tff_wide.storage.run_folder import CLIENT_METRICS, PARTITION, RunFolder, find_runs
+from tff_wide.storage.run_folder import (
+    CLIENT_METRICS,
+    PARTITION,
+    TEST_OUTPUTS,
+    VALIDATION_OUTPUTS,
+    RunFolder,
+    find_runs,
+)
 from tff_wide.storage.status import State
 
 _LOG = logging.getLogger(__name__)
 _DEFAULTS = Settings().resolved()
+OUTPUTS = {"test": TEST_OUTPUTS, "validation": VALIDATION_OUTPUTS}
+REFERENCE = "reference.json"  # in place of config.json, for a model that is no run
+
+
+class Replicate(NamedTuple):
+    """One repeat of an arm."""
+
+    seed: int
+    fold: int = 0
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,6 +53,7 @@ class Run:
         name: Its path under the folder that was loaded.
         reason: Why it is not finished.
         metrics: A row for each evaluated round.
+        memo: What has been read or worked out from it already.
     """
 
     name: str
@@ -44,6 +62,7 @@ class Run:
     reason: str
     config: RunConfig
     metrics: pd.DataFrame
+    memo: dict = dataclasses.field(default_factory=dict, init=False)
 
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
@@ -55,6 +74,20 @@ class Run:
     @property
     def finished(self) -> bool:
         return self.state is State.FINISHED
+
+    @property
+    def ended(self) -> bool:
+        """Whether it is a result. A crash is none."""
+        return self.state in (State.FINISHED, State.DIVERGED)
+
+    @functools.cached_property
+    def replicate(self) -> Replicate:
+        return Replicate(self.seed, self.settings["fold"])
+
+    @property
+    def validation_rows(self) -> int:
+        share = self.settings["validation_fraction"]
+        return round((self.config.train_examples or 0) * share / (1 - share))
 
     @property
     def width_factor(self) -> float:
@@ -83,9 +116,9 @@ class Run:
         return self.settings["shuffle_clients"] or self.settings["partition"] == "iid"
 
     @functools.cached_property
-    def final(self) -> pd.Series:
+    def final(self) -> dict[str, float]:
         """The mean of each column over the last 5% of rounds."""
-        return final_rows(self.metrics, self.settings["rounds"]).mean()
+        return final_rows(self.metrics, self.settings["rounds"]).mean().to_dict()
 
     def score(self, column: str) -> float:
         """A column's mean over the last 5% of rounds, or NaN if the run lacks it."""
@@ -107,6 +140,16 @@ class Run:
             return files.read_arrays(self.path / name)
         except (FileNotFoundError, DamagedError):
             return {}
+
+    def outputs(self, part: str = "test", personal: bool = False) -> Outputs | None:
+        """The final model, or the personal ones, on the test or validation rows, if it has them."""
+        if (part, personal) not in self.memo:
+            found, name = self.arrays(OUTPUTS[part]), "personal_outputs" if personal else "outputs"
+            key = self.config.test_hash if part == "test" else hash(bytes(found.get("rows", 0)))
+            rest = (found.get(name) for name in ("targets", "client_test", "blocks"))
+            held = Outputs(found[name], *rest, self.loss, key) if name in found else None  # type: ignore[call-arg,arg-type]
+            self.memo[part, personal] = held
+        return self.memo[part, personal]
 
     @functools.cached_property
     def class_counts(self) -> np.ndarray | None:
@@ -164,6 +207,16 @@ def load_run(path: Path, name: str, planned: Mapping[str, Stored] | None) -> Run
     if state is State.DIVERGED and reached > config.rounds:  # in its extension
         config = dataclasses.replace(config, settings={**config.settings, "rounds": rounds})
     return Run(name, path, state, reason, config, _metrics(folder))
+
+
+def load_reference(path: Path) -> Run | None:
+    """A model that has outputs and no rounds, or None if it is not whole."""
+    try:
+        config = RunConfig.from_json(path, files.read_json(path / REFERENCE))
+    except (FileNotFoundError, DamagedError):
+        return None
+    run = Run(path.name, path, State.FINISHED, "", config, _no_metrics())
+    return run if all(map(run.outputs, OUTPUTS)) else None
 
 
 def _planned(settings: Mapping[str, Stored]) -> RunConfig:

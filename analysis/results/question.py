@@ -3,6 +3,9 @@
 import dataclasses
 import math
 
+import numpy as np
+
+from tasks.data_warnings import MAJORITY_SHARE
 from tff_wide import metrics
 from tff_wide.errors import UserError
 from tff_wide.metrics import Metric
@@ -10,6 +13,13 @@ from tff_wide.metrics import Metric
 # For each value of --gap_of, the start of its columns' names.
 MEASURES = {"aggregate": "test", "local": "local_test", "last_client": "last_client_test"}
 AGGREGATE = "aggregate"
+
+
+class _Default(str):
+    """A default that can be told from the same value given."""
+
+
+OWN_OR_AGGREGATE = _Default(AGGREGATE)  # of `gap_of`: a study's own, or else the aggregate
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,6 +73,11 @@ def check(max_gap: float | None, gap_of: str) -> None:
         raise UserError(f"--max_gap must be a finite number above 0, not {max_gap!r}.")
     if gap_of not in MEASURES:
         raise UserError(f"--gap_of must be one of {', '.join(MEASURES)}, not {gap_of!r}.")
+
+
+def is_rare(class_counts: np.ndarray | None) -> bool:
+    """Whether one class has so many of the rows that accuracy hardly sees the others."""
+    return class_counts is not None and class_counts.max() > MAJORITY_SHARE * class_counts.sum()
 
 
 def measures_of(metric: Metric) -> list[str]:

@@ -9,10 +9,11 @@ from analysis.settings import NAMES, effective, place_of
 RATES = ("learning_rate", "eta0")
 SPACINGS = ("eval_every", "final_eval_every")
 KERNEL = ("kernel_width_factor", "kernel_rank")
+PERSONAL = ("personalize", "personalize_steps", "personalize_rate")
 SPLITS = ("partition", "alpha", "classes_per_client", "shuffle_clients")
 # Infinite width has neither, and still stands beside finite runs that have them.
 _NOT_AT_THE_LIMIT = ("clip_norm", "weight_decay")
-_AXES = ("width_factor", "seed", *SPLITS)
+_AXES = ("width_factor", "seed", "fold", *SPLITS)
 
 
 def split_name(run: Run) -> str:
@@ -32,7 +33,7 @@ def split_title(settings: Mapping[str, object]) -> str:
 
 
 class Variants:
-    """What differs among some runs, besides their widths, splits and seeds."""
+    """What differs among some runs, besides their widths, splits and replicates."""
 
     def __init__(self, runs: Sequence[Run]) -> None:
         begun = [run for run in runs if run.config.data_hash]
@@ -59,7 +60,7 @@ class Variants:
         """Equal for two folders that hold the same run."""
         if run not in self._values:
             return run.name
-        return self.name(run), split_name(run), run.width_factor, run.seed
+        return self.name(run), split_name(run), run.width_factor, run.replicate
 
 
 def _used(run: Run) -> dict[str, object]:

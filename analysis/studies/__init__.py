@@ -1,1 +1,1 @@
-"""From data and a time limit to an answer: which runs to make, and in what order."""
+"""Which runs to make: a policy that knows no clock, and an executor that follows it."""

@@ -5,18 +5,21 @@ import logging
 from collections.abc import Mapping
 from pathlib import Path
 
+from analysis.results.variants import PERSONAL
+from analysis.runs import identity
 from analysis.settings import Settings
 from analysis.sweeps import grid, preflight
 from analysis.workers.pool import Pool
 from tff_wide.algorithms import OPTION_NAMES
 from tff_wide.fields import stored
+from tff_wide.storage.config import RunConfig
 
 _LOG = logging.getLogger(__name__)
 _KEYS = ("seed", "width_factor", "partition", "algorithm")
 # What a report compares. Another value of these adds cells, where any other setting is refused.
 _COMPARED = {
     *("width_factor", "partition", "alpha", "classes_per_client", "shuffle_clients"),
-    *("algorithm", *OPTION_NAMES),
+    *("algorithm", *OPTION_NAMES, "fold"),
 }
 
 
@@ -38,15 +41,22 @@ def _place(
     for path, config in runs.items():
         alike[tuple(map(config.settings.get, _KEYS))].append(path)
     placed: dict[str, Settings] = {}
+    # A run takes other personal models, unless the grid compares them.
+    in_grid = len({tuple(getattr(cell, k) for k in PERSONAL) for cell in cells.values()}) > 1
     for name, cell in cells.items():
         candidates = alike[tuple(stored(getattr(cell, key)) for key in _KEYS)]
         matches = (
             path.name
             for path in sorted(candidates, key=lambda path: path.name != name)
+            if path.name == name or _personal(cell, runs[path]) or not in_grid
             if not cell.changes(runs[path]) and not compare.changed(cell, path, runs[path])
         )
         placed[next(matches, "") or _free_name(name, cell, root, runs)] = cell
     return placed
+
+
+def _personal(cell: Settings, config: RunConfig) -> bool:
+    return not identity.spelled_otherwise(cell, config, PERSONAL)
 
 
 def _free_name(name: str, cell: Settings, root: Path, runs: preflight.Runs) -> str:

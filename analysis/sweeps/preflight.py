@@ -1,7 +1,6 @@
 """What is checked before any cell of a sweep runs, and what `--dry_run` checks alike."""
 
 import contextlib
-import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -48,10 +47,9 @@ def stored_runs(root: Path) -> Runs:
 
 
 def state_of(cell: Settings, folder: RunFolder) -> State:
-    """The cell's state. A run that finished at fewer rounds is running."""
-    status = folder.outcome(cell.rounds)
-    short = status.state is State.FINISHED and status.round != cell.rounds
-    return State.RUNNING if short else status.state
+    """The cell's state. A finished run that has rounds or personal models to add is running."""
+    state = folder.outcome(cell.rounds).state
+    return State.RUNNING if state is State.FINISHED and not folder.is_done(cell) else state
 
 
 def looks_unfinished(cell: Settings, path: Path) -> bool:
@@ -65,8 +63,8 @@ def looks_unfinished(cell: Settings, path: Path) -> bool:
 class Checks:
     """Compares cells with stored runs. A user's model may crash, so the pool's workers build it."""
 
-    def __init__(self, pool: Pool, deadline: float = math.inf) -> None:
-        self._pool, self._deadline = pool, deadline
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
 
     def of(self, cells: Mapping[str, Settings], root: Path, others: Runs) -> dict[str, Checked]:
         """Refuses unreadable data, and a cell that conflicts with its own or the `others` runs."""
@@ -111,7 +109,7 @@ class Checks:
         if key not in self._pool.known:
             source = self._pool.sources.of(cell, stored.data_hash)
             job = jobs.pack(jobs.hash_model, source, cell.as_in(stored), path)
-            for _, answer in list(self._pool.run({path.name: job}, self._deadline)):
+            for _, answer in list(self._pool.run({path.name: job})):
                 if isinstance(answer, Lost | UserError):
                     reason = (
                         answer.reason.partition("\n")[0] if isinstance(answer, Lost) else answer
@@ -120,7 +118,7 @@ class Checks:
                         f"--model={cell.model} cannot be compared with {path}: {reason}"
                     )
                 self._pool.known[key] = isinstance(answer, set) and stored.model_hash in answer
-        return bool(self._pool.known.get(key, True))  # past the deadline, nothing is run anyway
+        return bool(self._pool.known[key])
 
     def _join(self, cell: Settings, asked: list[Settings], others: Runs) -> Source:
         """A new cell's data, read as for the stored runs. Refuses files edited since those."""

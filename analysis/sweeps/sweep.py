@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import math
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -52,7 +51,7 @@ def sweep(
     root = fields.folder(output_dir)
     with open_pool(workers, scheduler) as pool:
         cells = cells_in(root, settings, {} if grid is None else grid, seeds, pool)
-        states = run_cells(cells, root, pool, progress=progress, in_order=False)
+        states = run_cells(cells, root, pool, progress=progress)
     return {name: state.value for name, state in states.items()}
 
 
@@ -61,9 +60,7 @@ def run_cells(
     root: Path,
     pool: Pool,
     *,
-    deadline: float | None = None,
     progress: bool = False,
-    in_order: bool = True,
 ) -> dict[str, State]:
     """Runs the cells that have work left. A conflict with a stored run is refused before any.
 
@@ -71,16 +68,13 @@ def run_cells(
         cells: Settings by the name of their folder in `root`.
         root: The sweep's folder.
         pool: From `open_pool`. It keeps its workers and the data that was read between calls.
-        deadline: The `time.monotonic()` at which cells are stopped. They can be resumed.
         progress: Whether to show a progress bar.
-        in_order: Whether cells start in the order given, or grouped so that less is traced.
 
     Returns:
-        Each cell's state. One that the deadline stopped is running or pending.
+        Each cell's state.
     """
-    deadline = math.inf if deadline is None else deadline
     pool.start(sum(preflight.looks_unfinished(cell, root / name) for name, cell in cells.items()))
-    checked = preflight.Checks(pool, deadline).of(cells, root, preflight.stored_runs(root))
+    checked = preflight.Checks(pool).of(cells, root, preflight.stored_runs(root))
     states = {name: found.state for name, found in checked.items()}
     pending = {
         name: jobs.pack(jobs.train_cell, found.source, cells[name], root / name)
@@ -92,23 +86,21 @@ def run_cells(
     listed = {name: cell.resolved() for name, cell in cells.items()}
     if not pending and manifest.lists(root, listed):
         return states
-    with files.exclusive(root), contextlib.closing(pool.run(pending, deadline, in_order)) as ended:
+    with files.exclusive(root), contextlib.closing(pool.run(pending)) as ended:
         manifest.update_manifest(root, listed)
         shown = None if progress and pending else True
         for name, result in tqdm.tqdm(ended, total=len(pending), unit="cell", disable=shown):
-            states[name] = _record(RunFolder(root / name), result)
-            checked.pop(name)
-    for name in pending.keys() & checked.keys():
-        states[name] = preflight.state_of(cells[name], RunFolder(root / name))
+            status = recorded(RunFolder(root / name), result)
+            if status.state is not State.FINISHED:
+                _LOG.warning("%s %s: %s", name, status.state, status.message)
+            states[name] = status.state
     return states
 
 
-def _record(folder: RunFolder, result: object) -> State:
+def recorded(folder: RunFolder, result: object) -> Status:
     """The state as the worker saw it. A shared file system may show it here only later."""
     if isinstance(result, Lost):
         folder.record_error(result.reason)
         result = Status(State.CRASHED, message=result.reason.partition("\n\n")[0])
     assert isinstance(result, Status)
-    if result.state is not State.FINISHED:
-        _LOG.warning("%s %s: %s", folder.path.name, result.state, result.message)
-    return result.state
+    return result

@@ -48,14 +48,17 @@ def pack(work: Work, source: Source, settings: Settings, folder: Path) -> Job:
     return Job(request, id(source), functools.partial(cloudpickle.dumps, source), kind)
 
 
-def train_cell(source: Source, settings: Settings, path: Path) -> Status:
-    """Trains a cell, with its log in its folder. Running means that another process has it."""
+def train_cell(
+    source: Source, settings: Settings, path: Path, until: float | None = None
+) -> Status:
+    """Trains a cell, with its log in its folder. Running means that another process has it, or
+    that the `time.time()` of `until` came first."""
     folder = RunFolder(path)
     try:
         with files.exclusive(path):
             (path / ERROR).unlink(missing_ok=True)
         with _logging_to(path / LOG), contextlib.suppress(DivergedError):
-            train.train_from(source, settings, path)
+            train.train_from(source, settings, path, until=until)
     except BusyError as error:
         return Status(State.RUNNING, 0, str(error))
     except machine.CrowdedError:
@@ -78,13 +81,24 @@ def hash_model(source: Source, settings: Settings, path: Path) -> set[str] | Use
         return UserError(str(error))
 
 
+class _Log(logging.Handler):
+    """Adds each message to a file. On a full disk it is lost, and the run names that fault."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self._path = path
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with contextlib.suppress(OSError), self._path.open("a", encoding="utf-8") as file:
+            print(record.getMessage(), file=file)
+
+
 @contextlib.contextmanager
 def _logging_to(path: Path) -> Iterator[None]:
-    with contextlib.closing(logging.FileHandler(path, encoding="utf-8")) as handler:
-        logging.basicConfig(handlers=[handler], format="%(message)s", force=True)
-        for package in _PACKAGES:
-            logging.getLogger(package).setLevel(logging.INFO)
-        try:
-            yield
-        finally:
-            logging.basicConfig(handlers=[logging.NullHandler()], force=True)
+    logging.basicConfig(handlers=[_Log(path)], force=True)
+    for package in _PACKAGES:
+        logging.getLogger(package).setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logging.basicConfig(handlers=[logging.NullHandler()], force=True)

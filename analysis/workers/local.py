@@ -32,13 +32,11 @@ class LocalPool(Pool):
         for thread, slot in zip(self._threads[:jobs], self._slots, strict=False):
             thread.submit(slot.start, self._share)
 
-    def run(
-        self, jobs: Mapping[str, Job], deadline: float = math.inf, in_order: bool = True
-    ) -> Results:
+    def run(self, jobs: Mapping[str, Job], deadline: float = math.inf) -> Results:
         workers = self.size
         while jobs:
             crowded = {}
-            passing = self._run_on(workers, dict(jobs), deadline, in_order)
+            passing = self._run_on(workers, dict(jobs), deadline)
             try:
                 for name, result in passing:
                     if isinstance(result, Crowded):
@@ -56,16 +54,14 @@ class LocalPool(Pool):
                 ):
                     thread.submit(slot.close).result()
 
-    def _run_on(
-        self, workers: int, waiting: dict[str, Job], deadline: float, in_order: bool
-    ) -> Results:
+    def _run_on(self, workers: int, waiting: dict[str, Job], deadline: float) -> Results:
         running: dict[concurrent.futures.Future[object], tuple[int, str]] = {}
         share, stopping = self._share._replace(workers=workers), threading.Event()
         try:
             while (waiting or running) and (left := deadline - time.monotonic()) > 0:
                 busy = {index for index, _ in running.values()}
                 for index in [i for i in range(workers) if i not in busy][: len(waiting)]:
-                    name = next(iter(waiting)) if in_order else self._choose(index, waiting)
+                    name = self._choose(index, waiting)
                     job = waiting.pop(name)
                     self._kinds[index] = job.kind
                     future = self._threads[index].submit(

@@ -58,13 +58,11 @@ class Pool(abc.ABC):
         """Gets workers ready for this many jobs, without waiting for them."""
 
     @abc.abstractmethod
-    def run(
-        self, jobs: Mapping[str, Job], deadline: float = math.inf, in_order: bool = True
-    ) -> Results:
+    def run(self, jobs: Mapping[str, Job], deadline: float = math.inf) -> Results:
         """Yields each job's name and result, or `Lost`, as it ends.
 
         Jobs that are under way at the `time.monotonic()` of `deadline`, or when the generator is
-        closed, are stopped and not yielded. Without `in_order`, a worker stays with one kind.
+        closed, are stopped and not yielded. A worker stays with one kind of job while it can.
         """
 
     @abc.abstractmethod

@@ -51,11 +51,17 @@ def _plan(cells: "pd.DataFrame", workers: int) -> list[str]:
 def report(result: "Report") -> None:
     """Prints a report with its answers first. A command stays on one line, to be pasted."""
     count = len(result.answers)
-    for line in (line for text in result.findings[:count] for line in ("", *text.splitlines())):
-        text, start, command = line.partition(" tff-wide ")
-        print(textwrap.fill(text, 100, break_on_hyphens=False))
-        if command:
-            print(f"   {start}{command}")
+    for answer, verdict in zip(result.answers, result.findings, strict=False):
+        texts = [verdict]
+        if chosen := answer.recommendation:
+            again = f"\nTo train it again: {chosen.command}" if chosen.command else ""
+            use = f"{chosen.text}\nIts first run is {chosen.run}{again}"
+            texts = [use, verdict] if answer.complete else [verdict, use]
+        for line in (line for text in texts for line in ("", *text.splitlines())):
+            text, start, command = line.partition(" tff-wide ")
+            print(textwrap.fill(text, 100, break_on_hyphens=False, break_long_words=False))
+            if command:
+                print(f"   {start}{command}")
     if result.gaps:
         print(f"\n{result.gaps}")
     print()

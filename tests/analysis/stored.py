@@ -23,11 +23,14 @@ def write_run(
     *,
     validation=None,
     state=State.FINISHED,
+    reason="why",
+    columns=lambda round_: {},
     rows=20_000,
     outputs=False,
     **facts,
 ):
-    """A run of two classes. `score` and `validation` are numbers, or functions of the round.
+    """A run of two classes. `score` and `validation` are numbers, or functions of the round,
+    and `columns(round)` adds to its row.
 
     It has only the files of format 1, unless `outputs` asks for the final model's too.
     """
@@ -44,7 +47,9 @@ def write_run(
     config |= {} if finite else {"limit_kernel": "an estimate from width factor 8"}
     config |= {"test_hash": "0", "constant_scores": {"accuracy": 0.5}} if outputs else {}
     decided = settings.replace(
-        task="classification", loss="cross_entropy", clients=settings.clients or 10
+        task=settings.task.replace("auto", "classification"),
+        loss=settings.loss or "cross_entropy",
+        clients=settings.clients or 10,
     )
     folder.write_config(RunConfig(settings=decided.resolved(), **config | facts))
     table = []
@@ -57,7 +62,9 @@ def write_run(
             held = at(validation, round_)
             row |= {"validation_accuracy": held, "validation_loss": 1 - held}
         table.append(
-            row | {"bytes_communicated": cost, "train_flops": cost, "train_seconds": round_ / 1e3}
+            row
+            | {"bytes_communicated": cost, "train_flops": cost, "train_seconds": round_ / 1e3}
+            | columns(round_)
         )
     csv_files.write_rows(path / "metrics.csv", table)
     (path / "client_metrics.csv").write_bytes(b"")
@@ -66,17 +73,22 @@ def write_run(
     if not finite:
         files.write_arrays(path / "features.npz", np.zeros(1))
     if outputs:
-        _write_outputs(path, at(score, settings.rounds), rows)
-    folder.write_status(Status(state, settings.rounds, "" if state is State.FINISHED else "why"))
+        _write_outputs(path, "test", at(score, settings.rounds), rows)
+        if validation is not None:
+            _write_outputs(path, "validation", at(validation, settings.rounds), rows)
+    folder.write_status(
+        Status(State(state), settings.rounds, "" if state == State.FINISHED else reason)
+    )
 
 
-def _write_outputs(path, score, rows):
+def _write_outputs(path, part, score, rows):
     """The model is right on the first rows, and the clients take turns."""
     targets, client = np.eye(2)[np.arange(rows) // 2 % 2], np.arange(rows) % 2
     outputs = np.where((np.arange(rows) < round(score * rows))[:, None], targets, 1 - targets)
-    files.write_arrays(
-        path / "test_outputs.npz", outputs=outputs, targets=targets, client_test=client
-    )
+    arrays = {"outputs": outputs, "personal_outputs": outputs, "targets": targets}
+    files.write_arrays(path / f"{part}_outputs.npz", **arrays, client_test=client)
+    if part != "test":
+        return
     files.write_json(path / "encoding.json", {})
     scores = [
         metrics.ACCURACY.score(outputs[client == i], targets[client == i], MSE) for i in (0, 1)

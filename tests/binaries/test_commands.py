@@ -48,8 +48,8 @@ def test_the_installed_command_works_on_an_ascii_terminal(tmp_path):
         ("lazy_training", "--preset=slow", "--preset"),
     ],
 )
-def test_a_bad_flag_is_named_before_any_work(name, flag, message, tmp_path):
-    result = run_binary(name, flag, status=2, cwd=tmp_path)
+def test_a_bad_flag_is_named_before_any_work(name, flag, message, tmp_path, here):
+    result = here(name, flag, status=2)
     assert message in result.stderr
     assert not list(tmp_path.iterdir())
 
@@ -63,24 +63,20 @@ def test_train_learns_the_digits_quietly(tmp_path):
     assert last["test_accuracy"] > 0.85 > last["local_test_accuracy"]
 
 
-def test_divergence_gives_a_failing_status(blobs, tmp_path):
-    result = run_binary(
-        "train", f"--dataset={blobs}", "--loss=mse", "--eta0=1e6", status=1, cwd=tmp_path
-    )
+def test_divergence_gives_a_failing_status(blobs, here):
+    result = here("train", f"--dataset={blobs}", "--loss=mse", "--eta0=1e6", status=1)
     assert "diverged at round 1" in result.stderr and "--eta0" in result.stderr
 
 
-def test_a_dry_run_lists_cells_and_writes_nothing(tmp_path):
-    result = run_binary(
-        "sweep", "--grid=width_factor=1,1000000", "--seeds=2", "--dry_run", cwd=tmp_path
-    )
+def test_a_dry_run_lists_cells_and_writes_nothing(tmp_path, here):
+    result = here("sweep", "--grid=width_factor=1,1000000", "--seeds=2", "--dry_run")
     assert "6,442" in result.stdout and "4 of 4 to run" in result.stdout
     assert "2 would be refused" in result.stdout
     assert not list(tmp_path.iterdir())
 
 
-def test_kernel(tmp_path):
-    result = run_binary("kernel", f"--output_dir={tmp_path}")
+def test_kernel(tmp_path, here):
+    result = here("kernel", f"--output_dir={tmp_path}")
     assert "Assumption 3 holds" in result.stdout and "Assumption 2 holds" in result.stdout
     stored = np.load(tmp_path / "kernel.npz")
     assert np.linalg.norm(stored["empirical"] - stored["analytic"]) < 0.4 * np.linalg.norm(
@@ -88,8 +84,8 @@ def test_kernel(tmp_path):
     )
 
 
-def test_predict(tmp_path):
-    result = run_binary("predict", "--kernel=analytic", "--rounds=20", f"--output_dir={tmp_path}")
+def test_predict(tmp_path, here):
+    result = here("predict", "--kernel=analytic", "--rounds=20", f"--output_dir={tmp_path}")
     assert all(text in result.stdout for text in ("At round 20", "at this width", "at any width"))
     assert list(pd.read_csv(tmp_path / "prediction.csv")["round"]) == [0, 10, 20]
 
@@ -115,8 +111,10 @@ def test_predict(tmp_path):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_presets_end_with_their_figures_and_a_report(name, flags, outputs, tmp_path):
-    result = run_binary(name, *TINY, *flags, f"--output_dir={tmp_path}")
+def test_presets_end_with_their_figures_and_a_report(
+    name, flags, outputs, tmp_path, here, one_worker
+):
+    result = here(name, *TINY, *flags, f"--output_dir={tmp_path}")
     assert "warning" not in result.stderr.lower()
     assert set(pd.read_csv(tmp_path / "results.csv")["state"]) == {"finished"}
     assert all((tmp_path / output).stat().st_size for output in [*outputs, "report.html"])
@@ -126,4 +124,4 @@ def test_presets_end_with_their_figures_and_a_report(name, flags, outputs, tmp_p
         row = pd.read_csv(tmp_path / "centralized.csv").iloc[0]
         assert 0 < row["parameter_distance"] < row["parameter_drift"]
         assert row["predicted_train_loss"] == pytest.approx(row["fedavg_train_loss"], rel=0.2)
-        assert run_binary("report", f"--output_dir={tmp_path}").stdout == result.stdout
+        assert here("report", f"--output_dir={tmp_path}").stdout == result.stdout

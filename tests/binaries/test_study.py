@@ -2,45 +2,59 @@
 
 import json
 import shlex
+import shutil
 
 import numpy as np
 import pandas as pd
 
 import analysis
-from analysis.studies import study
+from analysis.studies import rehearsal
 from analysis.studies.request import Given
 from tests.helpers import run_binary, snapshot
 
 
-def test_a_study_answers_and_its_report_gives_the_same_answer(tmp_path):
-    rng = np.random.default_rng(0)
-    site = np.arange(3600) % 3
-    ill = rng.uniform(size=3600) < np.array([0.1, 0.5, 0.9])[site]
-    table = {"a": rng.normal(4 * ill), "b": rng.normal(size=3600), "label": ill, "client": site}
-    pd.DataFrame(table).replace({"client": {0: "<north>"}}).to_csv(
-        tmp_path / "my data.csv", index=False
-    )
+def test_a_study_gives_one_answer_however_it_is_cut_and_whoever_runs_it(
+    tmp_path, here, one_worker, undrawn
+):
+    rng, site = np.random.default_rng(0), np.arange(900) % 3
+    a = rng.normal(size=900)
+    table = pd.DataFrame({"a": a, "label": (a > 0) ^ (site == 0), "client": site})
+    table.replace({"client": {0: "<north>"}}).to_csv(tmp_path / "my data.csv", index=False)
     flags = ["--dataset=my data.csv", "--width_factor=1", "--rounds=20", "--algorithm=fedavg"]
-    flags += ["--local_steps=5", "--max_gap=0.1", "--workers=1", "--output_dir=out"]
-    result = run_binary("study", *flags, cwd=tmp_path)
+    flags += ["--local_steps=5", "--learning_rate=0.3", "--personalize=head", "--folds=2"]
+    flags += ["--personalize_steps=30", "--personalize_rate=1.0"]
+    asked = [*flags, "--seeds=3", "--max_gap=0.2", "--output_dir=out"]
+    result = here("study", *asked, "--workers=1")
 
     stored = (tmp_path / "out/answer.json").read_text("utf-8")
     (answer,) = json.loads(stored)["answers"]
-    assert (answer["setting"], answer["kind"], answer["width_factor"]) == ("natural", "measured", 1)
-    assert result.stdout.lstrip().startswith("natural: Width factor 1 is the smallest")
+    assert (answer["setting"], answer["complete"], answer["folds"]) == ("natural", True, 2)
+    assert "client_harmed" in answer["cautions"]
+    assert "training alone for 1 client (<north>)" in " ".join(result.stdout.split())
+    assert result.stdout.lstrip().startswith("Use ") and "Trying personal models." in result.stderr
+    scores = {option["method"]: option["score"] for option in answer["options"]}
+    assert scores["federated"] < 0.7 and min(scores["alone"], scores["personalized"]) > 0.9
+    model = analysis.load_model(
+        tmp_path / "out" / answer["recommendation"]["run"], client="<north>"
+    )
+    assert list(model.predict(pd.DataFrame({"a": [-1, 1]}))) == [True, False]
     page = (tmp_path / "out/report.html").read_text("utf-8")
-    assert "&lt;north&gt;" in page and "with all the data pooled" in page
-    configs = [json.loads(p.read_text("utf-8")) for p in tmp_path.glob("out/*/*/config.json")]
-    assert len({config["test_hash"] for config in configs}) == 1
-
-    record = json.loads((tmp_path / "out/study.json").read_text("utf-8"))
-    assert set(record["flags"]) == set(flags[:5])
+    assert "&lt;north&gt;" in page and "<north>" not in page and "for pooled training" in page
     assert shlex.quote(flags[0]).replace("'", "&#39;") in page
-    (again,) = analysis.report(tmp_path / "out").answers
-    assert json.loads(json.dumps(again.to_json())) == answer
+    assert set(json.loads((tmp_path / "out/study.json").read_text("utf-8"))["flags"]) == set(flags)
+
+    # As if cut: the later runs are not there, and one was stopped before its first checkpoint.
+    for i, run in enumerate(sorted((tmp_path / "out/trials").glob("*/"))):
+        if i % 2 or "personalize" in run.name:
+            shutil.rmtree(run)
+    for name in ("checkpoint.npz", "status.json", "final_weights.npz"):
+        min((tmp_path / "out/trials").glob(f"*/{name}")).unlink()
+    run_binary("study", *asked, "--workers=2", "--minutes=20", cwd=tmp_path)
+    assert (tmp_path / "out/answer.json").read_text("utf-8") == stored
 
 
-def test_a_dry_run_writes_nothing(blobs, tmp_path):
-    cells = study.plan(Given(analysis.Settings(dataset=blobs), {}, None), tmp_path, workers=1)
-    assert list(cells["state"]) == ["pending"] * 6 and cells["parameters"].nunique() == 3
-    assert not snapshot(tmp_path)
+def test_a_dry_run_writes_nothing_and_bounds_the_study(blobs, tmp_path, one_worker):
+    given = Given(analysis.Settings(dataset=blobs), {"width_factor": [1]}, None)
+    cells, (least, most, wider) = rehearsal.rehearse(given, tmp_path, 1, 0.01, None, "aggregate")
+    assert list(cells["state"]) == ["pending"] * 2 and not snapshot(tmp_path)
+    assert 0 < least.runs < most.runs == wider.runs and 0 < least.minutes < most.minutes

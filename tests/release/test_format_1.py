@@ -19,7 +19,7 @@ CASES = json.loads((FORMAT_1 / "cases.json").read_text("utf-8"))
 
 
 @pytest.fixture(autouse=True)
-def in_a_copy(tmp_path, monkeypatch):
+def in_a_copy(tmp_path, monkeypatch, undrawn, one_worker):
     monkeypatch.chdir(shutil.copytree(FORMAT_1, tmp_path / "format_1"))
 
 

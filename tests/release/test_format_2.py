@@ -20,7 +20,7 @@ RUNS = ("run", "infinite", "local", "categories", "sweep")
 
 
 @pytest.fixture
-def cases(tmp_path, monkeypatch):
+def cases(tmp_path, monkeypatch, undrawn, one_worker):
     with tarfile.open(ARCHIVE) as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path / "format_2")
@@ -33,7 +33,9 @@ def stored_answer(folder):
 
 
 def assert_same_widths(now, then):
+    """An upper limit may have risen, as it now allows for skewed seeds."""
     for ours, theirs in zip(now["widths"], then["widths"], strict=True):
+        assert ours["gap_high"] >= theirs.pop("gap_high") - 1e-12
         assert {name: ours[name] for name in theirs} == pytest.approx(theirs, abs=1e-12)
 
 
@@ -88,8 +90,11 @@ def test_a_study_that_was_cut_short_goes_on_with_its_own_runs(cases):
     study = cases["study"]
     before = {p: p.stat().st_mtime_ns for p in Path("cut_study").rglob("final_weights.npz")}
     options = {name: study[name] for name in ("max_gap", "grid", "seeds")}
-    analysis.study(Settings(**study["settings"]), "cut_study", **options, workers=1)
+    personal = {"personalize": "bias", "personalize_steps": 3, "personalize_rate": 0.1}
+    analysis.study(Settings(**study["settings"], **personal), "cut_study", **options, workers=1)
     assert {path: path.stat().st_mtime_ns for path in before} == before
     assert_same_widths(stored_answer("cut_study"), stored_answer("reported/study"))
     algorithms = set(analysis.load_sweep("cut_study")["algorithm"])
-    assert algorithms >= {"fedavg", "centralized", "local", "scaffold", "fedprox"}
+    assert algorithms >= {"fedavg", "centralized", "local", "scaffold", "fedprox", "fedavgm"}
+    answer = stored_answer("cut_study")
+    assert answer["complete"] and answer["recommendation"] and len(answer["options"]) == 11

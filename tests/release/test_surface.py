@@ -21,6 +21,9 @@ SURFACES = {
     for path in sorted(FIXTURES.glob("release_*/surface.json"))
 }
 
+# From Python, a study was silent for minutes. `progress=False` still is.
+CORRECTED = {("study", "progress"): "None"}
+
 
 def released(part):
     return [(release, name) for release, found in SURFACES.items() for name in found[part]]
@@ -29,6 +32,7 @@ def released(part):
 @pytest.mark.parametrize(("release", "name"), released("names"))
 def test_a_name_keeps_its_signature_and_gains_only_options(release, name):
     then, now = SURFACES[release]["names"][name], surface.parameters(name)
+    then = [[*p[:2], CORRECTED[name, p[0]]] if (name, p[0]) in CORRECTED else p for p in then]
     assert name.partition(".")[0] in analysis.__all__
     assert [parameter for parameter in now if parameter in then] == then
     for _, kind, default in (parameter for parameter in now if parameter not in then):

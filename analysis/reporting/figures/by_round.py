@@ -20,9 +20,9 @@ from analysis.reporting.figures.style import (
     width_colours,
 )
 from analysis.results import centralized
+from analysis.results.arms import grouped
 from analysis.results.group import Section
 from analysis.results.load import Run
-from analysis.results.pairing import grouped
 from analysis.results.variants import split_name
 
 
@@ -86,7 +86,7 @@ def costs(section: Section) -> Figure:
 def against_centralized(section: Section, table: pd.DataFrame) -> Figure:
     """A row for each pair of the first seed: both losses, and the differences that they hide."""
     first, colours = table["seed"].min(), width_colours(section.width_factors)
-    pairs = [pair for pair in centralized.twins(section) if pair.fedavg.seed == first]
+    pairs = [pair for pair in centralized.beside_centralized(section) if pair.fedavg.seed == first]
     figure, axes = panels(3 * len(pairs))
     for i, pair in enumerate(pairs):
         colour = colours[pair.fedavg.width_factor]
@@ -97,7 +97,7 @@ def against_centralized(section: Section, table: pd.DataFrame) -> Figure:
     return figure
 
 
-def _losses(panel: Axes, pair: centralized.Twins, loss: str, colour: str) -> None:
+def _losses(panel: Axes, pair: centralized.Beside, loss: str, colour: str) -> None:
     name = f"FedAvg, n = {pair.fedavg.config.width or '∞'}"
     panel.plot(pair.fedavg.curve(loss), color=colour, linewidth=2.5, label=name)
     if pair.centralized:
@@ -110,7 +110,7 @@ def _losses(panel: Axes, pair: centralized.Twins, loss: str, colour: str) -> Non
     label(panel, "round", loss.replace("_", " "), pair.label)
 
 
-def _differences(panel: Axes, pair: centralized.Twins) -> None:
+def _differences(panel: Axes, pair: centralized.Beside) -> None:
     def from_fedavg(curve: pd.Series) -> pd.Series:
         return (curve - pair.fedavg.curve("train_loss")).abs().dropna().iloc[1:]
 

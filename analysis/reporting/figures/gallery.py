@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from analysis.reporting.figures.by_round import against_centralized, costs, curves
 from analysis.reporting.figures.by_width import gap, scaling
-from analysis.reporting.figures.style import label, literal, panels
+from analysis.reporting.figures.style import drawable, label, panels
 from analysis.results.group import Section
 from analysis.results.load import Run
 from analysis.results.variants import split_name
@@ -29,10 +29,10 @@ _LINEAR = {
 _CAPTIONS = {
     "gap": "The non-IID gap against width, with 95% intervals of the seeds' noise only.",
     "scaling_laws": "Largest values over the rounds: geometric means, 95% intervals and slopes.",
-    "fedavg_vs_centralized": "FedAvg, centralized GD and the kernel's predictions (Fig. 5).",
+    "fedavg_vs_centralized": "FedAvg beside what it matches at infinite width (Fig. 5).",
     "lazy_training": "Drift of the kernels and the parameters (Fig. 3).",
     "linearization": "The networks against their linear models (Fig. 4).",
-    "curves": "Means and ranges over seeds. A thin line that ends in × is an unfinished run.",
+    "curves": "Means and ranges over seeds.",
     "costs": "The same runs against rounds, traffic and compute.",
     "splits": "Examples of each class at each client.",
 }
@@ -40,8 +40,13 @@ _CAPTIONS = {
 
 def draw(section: Section, tables: Mapping[str, pd.DataFrame]) -> Iterator[tuple[str, str, Figure]]:
     """(name, caption, figure) for each figure."""
-    if section.started:
-        yield from ((name, _CAPTIONS[name], figure) for name, figure in _figures(section, tables))
+    for name, figure in _figures(section, tables) if section.started else ():
+        cut = name == "curves" and len(section.finished) < len(section.started)
+        yield (
+            name,
+            _CAPTIONS[name] + " A thin line that ends in × is an unfinished run." * cut,
+            figure,
+        )
 
 
 def _figures(section: Section, tables: Mapping[str, pd.DataFrame]) -> Iterator[tuple[str, Figure]]:
@@ -81,10 +86,7 @@ def _splits(runs: list[Run]) -> Figure:
         image = panel.imshow(counts, cmap="Greys", vmin=0, aspect="auto", interpolation="nearest")
         figure.colorbar(image, ax=panel, label="examples")
         for axis, key in ((panel.xaxis, "class_names"), (panel.yaxis, "client_names")):
-            names = [
-                literal(name if len(name) <= 16 else name[:15] + "…")
-                for name in getattr(run.config, key)
-            ]
+            names = [drawable(name, f"no. {i}") for i, name in enumerate(getattr(run.config, key))]
             step = math.ceil(len(names) / 12)
             turn = 45 if key == "class_names" and max(map(len, names)) > 2 else 0
             axis.set_ticks(range(0, len(names), step), names[::step], rotation=turn, fontsize=8)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
@@ -57,6 +58,14 @@ def panels(count: int, columns: int = 3) -> tuple[Figure, list[Axes]]:
 def literal(text: str) -> str:
     """Text that matplotlib will not read as mathematics."""
     return text.replace("$", r"\$")
+
+
+def drawable(name: str, stand_in: str) -> str:
+    """A user's name for something, shortened; or `stand_in` if the font lacks its letters."""
+    font = font_manager.get_font(font_manager.findfont(font_manager.FontProperties()))
+    if not all(font.get_char_index(ord(letter)) for letter in name):
+        return stand_in
+    return literal(name if len(name) <= 16 else name[:15] + "…")
 
 
 def limit_name(kernel: str | None) -> str:

@@ -1,11 +1,17 @@
 """Verdicts on simulated sweeps whose truth is known."""
 
+import math
+
 import numpy as np
 import pytest
 
 from analysis.inference import intervals, test_noise
-from analysis.inference.verdict import FIRST_SEEDS, Evidence, Judgement, Kind
-from analysis.studies import moves
+from analysis.inference.gaps import Gap
+from analysis.inference.intervals import Noise
+from analysis.inference.verdict import Kind, Verdict
+from analysis.results.outputs import Outputs
+from analysis.studies import looks
+from analysis.studies.request import FEWEST_SEEDS, MOST_SEEDS
 from tff_wide.losses import MSE
 from tff_wide.metrics import ACCURACY, METRICS
 
@@ -21,43 +27,38 @@ class World:
             shared, own = rng.normal(size=(count, 1)), rng.normal(size=(count, len(FACTORS)))
             return correlation**0.5 * shared + (1 - correlation) ** 0.5 * own
 
-        self.truth, self._variance = truth, of_rows**2
-        self._noise = of_seeds * draw(moves.MOST_SEEDS) + of_rows * draw(1)
+        self.truth, self._rows = truth, Noise(of_rows**2)
+        self.noise = of_seeds * draw(MOST_SEEDS) + of_rows * draw(1)
 
-    def judge(self, seeds, adaptive=False):
-        widths = [
-            Evidence(
-                k,
-                dict(enumerate(self.truth(k) + self._noise[:count, FACTORS.index(k)])),
-                self._variance,
-            )
-            for k, count in sorted(seeds.items())
+    def judge(self, seeds, first_look=0):
+        gaps = [
+            Gap(k, dict(enumerate(self.truth(k) + self.noise[:n, FACTORS.index(k)])), self._rows)
+            for k, n in sorted(seeds.items())
         ]
-        return Judgement(widths, BOUND, adaptive)
+        return Verdict(gaps, BOUND, first_look)
 
     def study(self):
-        """The last judgement of a study that goes on for as long as its rule allows."""
-        seeds = dict.fromkeys((1, 4, 16), FIRST_SEEDS)
+        """The last verdict of a study that goes on for as long as its rule allows."""
+        seeds = dict.fromkeys((1, 4, 16), FEWEST_SEEDS)
         while True:
-            judgement = self.judge(seeds, adaptive=True)
-            factor = moves.new_width(judgement)
-            if factor and factor not in seeds and len(seeds) < 3 + moves.MOST_NEW_WIDTHS:
-                seeds[factor] = FIRST_SEEDS
-            elif more := moves.more_seeds(judgement):
-                seeds |= more
+            verdict = self.judge(seeds, FEWEST_SEEDS)
+            factor = looks.new_width(verdict, MOST_SEEDS)
+            if factor and factor not in seeds and len(seeds) < 3 + looks.MOST_NEW_WIDTHS:
+                seeds[factor] = FEWEST_SEEDS
+            elif gaps := looks.open_gaps(verdict, MOST_SEEDS):
+                seeds[gaps[0].width_factor] *= 2
             else:
-                return judgement
+                return verdict
 
 
-def rates(judgements, truth):
+def rates(verdicts, truth):
     """How often a width at or over the bound is measured, and how often an interval is right."""
     false, covered = [], []
-    for judgement in judgements:
-        verdict = judgement.verdict
-        false.append(verdict.kind is Kind.MEASURED and truth(verdict.width.width_factor) >= BOUND)
-        for width in judgement.widths:
-            gap = judgement.interval(width)
-            covered.append(gap.low < truth(width.width_factor) < gap.high)
+    for verdict in verdicts:
+        false.append(bool(verdict.measured) and truth(verdict.measured.width_factor) >= BOUND)
+        for gap in verdict.gaps:
+            interval = verdict.interval(gap)
+            covered.append(interval.low < truth(gap.width_factor) < interval.high)
     return np.mean(false), np.mean(covered)
 
 
@@ -78,26 +79,44 @@ def test_a_gap_at_the_bound_is_seldom_measured(correlation, seeds, of_rows):
 @pytest.mark.parametrize("truth", [at_the_bound, lambda k: BOUND * (1 + 2 / k)])
 def test_that_holds_when_seeds_and_widths_are_added_until_the_answer_is_clear(truth, of_rows):
     rng = np.random.default_rng(1)
-    judgements = [World(rng, truth, 0.5, 0.004, of_rows).study() for _ in range(300)]
-    false, covered = rates(judgements, truth)
+    verdicts = [World(rng, truth, 0.5, 0.004, of_rows).study() for _ in range(300)]
+    false, covered = rates(verdicts, truth)
     assert false <= 0.05 and covered >= 0.95
-    assert np.mean([len(judgement.widths) > 3 for judgement in judgements]) > 0.1
-    assert np.mean([len(judgement.widths[2].gaps) > 6 for judgement in judgements]) > 0.5
+    assert np.mean([len(verdict.gaps) > 3 for verdict in verdicts]) > 0.1
+    assert np.mean([max(gap.seeds for gap in verdict.gaps) > 6 for verdict in verdicts]) > 0.2
+
+
+def skewed(rng, family, spread):
+    """A world whose gaps have the bound as their mean, and `spread` times that as deviation."""
+    world, shape = World(rng, at_the_bound, 0, 0, 0), (MOST_SEEDS, len(FACTORS))
+    sigma = math.sqrt(math.log(1 + spread**2))
+    draws = rng.lognormal(-(sigma**2) / 2, sigma, shape)
+    draws = rng.gamma(spread**-2, spread**2, shape) if family == "gamma" else draws
+    world.noise = BOUND * (draws - 1)
+    return world
+
+
+@pytest.mark.parametrize("family", ["lognormal", "gamma"])
+@pytest.mark.parametrize("spread", [0.4, 0.9])
+def test_that_holds_for_skewed_seeds(family, spread):
+    rng = np.random.default_rng(7)
+    worlds = [skewed(rng, family, spread) for _ in range(500)]
+    for seeds in (3, 12):
+        sweeps = (world.judge(dict.fromkeys((1, 4, 16), seeds)) for world in worlds)
+        assert rates(sweeps, at_the_bound)[0] <= 0.05
+    assert rates((world.study() for world in worlds[:250]), at_the_bound)[0] <= 0.05
 
 
 def test_a_study_finds_a_width_that_meets_the_bound_beyond_its_grid():
     rng = np.random.default_rng(2)
-    verdicts = [
-        World(rng, lambda k: 0.25 / k, 0.5, 0.004, 0.001).study().verdict for _ in range(100)
-    ]
-    found = [v.kind is Kind.MEASURED and v.width.width_factor == 64 for v in verdicts]
-    assert np.mean(found) > 0.9
+    verdicts = [World(rng, lambda k: 0.25 / k, 0.5, 0.004, 0.001).study() for _ in range(100)]
+    assert np.mean([bool(v.measured) and v.measured.width_factor == 64 for v in verdicts]) > 0.9
 
 
 def test_a_clear_case_is_measured_with_three_seeds():
     rng, counts = np.random.default_rng(3), dict.fromkeys((1, 4, 16), 3)
     worlds = [World(rng, lambda k: 0.001, 0.5, 0.001, 0.001) for _ in range(200)]
-    assert np.mean([world.judge(counts).verdict.kind is Kind.MEASURED for world in worlds]) > 0.97
+    assert np.mean([world.judge(counts).kind is Kind.MEASURED for world in worlds]) > 0.97
 
 
 @pytest.mark.parametrize("seeds", [3, 10])
@@ -107,71 +126,94 @@ def test_an_extrapolation_covers_the_truth_when_each_seed_has_its_own_exponent(s
     # The mean of 0.08·k^−e, with e ~ N(0.6, 0.1²), is 0.08·exp(−0.6u + 0.005u²) at u = log k.
     truth = np.exp(np.roots([0.005, -0.6, np.log(0.08 / BOUND)]).min())
     for _ in range(400):
-        gaps = 0.08 * rng.lognormal(-0.005, 0.1, (seeds, 1))
-        gaps = gaps * factors ** -rng.normal(0.6, 0.1, (seeds, 1))
-        gaps += 0.001 * rng.normal(size=gaps.shape) + of_rows * rng.normal(size=4)
-        widths = [
-            Evidence(k, dict(enumerate(g)), of_rows**2)
-            for k, g in zip(factors, gaps.T, strict=True)
-        ]
-        if crossing := Judgement(widths, BOUND).verdict.crossing:
+        values = 0.08 * rng.lognormal(-0.005, 0.1, (seeds, 1))
+        values = values * factors ** -rng.normal(0.6, 0.1, (seeds, 1))
+        values += 0.001 * rng.normal(size=values.shape) + of_rows * rng.normal(size=4)
+        own = zip(factors, values.T, strict=True)
+        gaps = [Gap(k, dict(enumerate(g)), Noise(of_rows**2)) for k, g in own]
+        if crossing := Verdict(gaps, BOUND).crossing:
             covered.append(crossing.low < truth < crossing.high)
     assert len(covered) > 300 and np.mean(covered) >= 0.9
 
 
-def outputs_of(right):
-    return np.stack([right, ~right], axis=1).astype(float)
+def two_classes(first):
+    return np.stack([first, ~first], axis=1).astype(float)
 
 
-@pytest.mark.parametrize(("rows", "lost", "won"), [(184, 0.01, 0.0), (600, 0.05, 0.04)])
-def test_rows_on_which_all_seeds_agree_are_still_noise(rows, lost, won):
-    """Some rows are always lost to the split and some always won; each run also errs alone."""
-    rng, targets, covered = np.random.default_rng(5), outputs_of(np.ones(rows, bool)), []
-    for _ in range(100):
-        kind = rng.uniform(size=rows)
-        sides = (kind < 1 - won, kind > lost)
-        runs = [[side & (rng.uniform(size=rows) > 0.002) for side in sides] for _ in range(3)]
-        pairs = [
-            [test_noise.jackknife(outputs_of(r), targets, ACCURACY, MSE) for r in p] for p in runs
+def held(right, blocks=None, key=0):
+    """The outputs of a model that is right on these rows."""
+    clients = np.zeros(len(right), int)
+    return Outputs(two_classes(right), two_classes(right | True), clients, blocks, MSE, key)
+
+
+@pytest.mark.parametrize(
+    ("rows", "lost", "won", "folds", "group"),
+    [
+        (184, 0.01, 0.0, 1, 1),
+        (600, 0.05, 0.04, 1, 1),
+        (184, 0.05, 0.04, 5, 1),
+        (400, 0.08, 0.07, 1, 20),
+        (120, 0.02, 0.01, 5, 20),
+    ],
+)
+def test_rows_on_which_all_seeds_agree_are_still_noise(rows, lost, won, folds, group):
+    """Some rows or groups are always lost to the split and some won; each run also errs alone."""
+    rng, covered, truth = np.random.default_rng(5), [], 0.998 * (lost - won)
+    blocks = np.arange(rows) // group if group > 1 else None
+    for _ in range(60):
+        kinds = rng.uniform(size=(folds, rows // group)).repeat(group, axis=1)
+        sides = [
+            (kinds[seed % folds] < 1 - won, kinds[seed % folds] > lost)
+            for seed in range(max(folds, 3))
         ]
-        gaps = {seed: control.mean() - split.mean() for seed, (control, split) in enumerate(runs)}
-        width = Evidence(1, gaps, test_noise.paired_variance(pairs, ACCURACY))
-        gap = Judgement([width], BOUND).interval(width)
-        covered.append(gap.low < 0.998 * (lost - won) < gap.high)
+        runs = [[side & (rng.uniform(size=rows) > 0.002) for side in pair] for pair in sides]
+        pairs = [[held(run, blocks, i % folds) for run in pair] for i, pair in enumerate(runs)]
+        values = {seed: control.mean() - split.mean() for seed, (control, split) in enumerate(runs)}
+        gap = Gap(1, values, test_noise.measured(pairs, ACCURACY, folds))
+        interval = Verdict([gap], BOUND).interval(gap)
+        covered.append(interval.low < truth < interval.high)
     assert np.mean(covered) >= 0.92
 
 
 def test_no_disagreement_on_184_rows_leaves_wilsons_interval():
-    right = np.arange(184) % 5 > 0
-    same = test_noise.jackknife(outputs_of(right), outputs_of(right | True), ACCURACY, MSE)
-    margin = intervals.margin_of_rows(test_noise.paired_variance([(same, same)] * 50, ACCURACY))
+    same = held(np.arange(184) % 5 > 0)
+    margin = test_noise.measured([(same, same)] * 50, ACCURACY).margin()
     assert margin == pytest.approx(1.96**2 / (184 + 1.96**2), rel=0.1)
 
 
+def test_folds_divide_the_variance_and_copies_of_a_row_do_not():
+    rng = np.random.default_rng(8)
+    control, split = rng.uniform(size=(2, 40)) < 0.8
+    one = test_noise.measured([(held(control), held(split))], ACCURACY).variance
+    expected = np.var(control * 1.0 - split, ddof=1) / 40
+    assert one == pytest.approx(expected + 4 / 40**2, rel=1e-12)
+    pairs = [(held(control, key=fold), held(split, key=fold)) for fold in range(5)]
+    five = test_noise.measured(pairs, ACCURACY, 5).variance
+    assert five == pytest.approx(expected / 5 + 4 / 200**2, rel=1e-12)
+    copies = [held(right.repeat(20), np.arange(800) // 20) for right in (control, split)]
+    assert test_noise.measured([copies], ACCURACY).variance == pytest.approx(one, rel=0.1)
+
+
 def test_a_rare_class_sets_the_resolution_of_balanced_accuracy():
-    targets = outputs_of(np.arange(1000) >= 10)
-    steps = {
-        name: test_noise.jackknife(targets, targets, METRICS[name], MSE).step for name in METRICS
-    }
+    targets = two_classes(np.arange(1000) >= 10)
+    perfect = Outputs(targets, targets, np.zeros(1000), None, MSE)
+    steps = {name: test_noise.jackknife(perfect, METRICS[name]).step for name in METRICS}
     assert steps["balanced_accuracy"] == pytest.approx(1 / 20)
     assert steps["accuracy"] == pytest.approx(1 / 1000) == steps["auc"]
 
 
 def test_the_jackknife_of_a_mean_is_its_usual_variance():
-    rng = np.random.default_rng(6)
-    errors = rng.normal(size=(intervals.BLOCKS, 1))
-    found = test_noise.jackknife(errors, np.zeros_like(errors), METRICS["loss"], MSE)
+    errors = np.random.default_rng(6).normal(size=(intervals.BLOCKS, 1))
+    outputs = Outputs(errors, np.zeros_like(errors), np.zeros(len(errors)), None, MSE)
+    scores = test_noise.jackknife(outputs, METRICS["loss"]).scores
     expected = (errors**2 / 2).var(ddof=1) / len(errors)
-    assert test_noise.shared_variance(found.scores[np.newaxis]) == pytest.approx(
-        expected, rel=1e-12
-    )
+    assert test_noise.shared_variance(scores[np.newaxis]) == pytest.approx(expected, rel=1e-12)
 
 
 def test_an_extrapolation_that_could_be_any_width_is_no_answer():
-    gaps = {1: [0.022, 0.0185, 0.015], 2: [0.012, 0.0085, 0.005], 4: [0.009, 0.007, 0.005]}
-    widths = [Evidence(k, dict(enumerate(g)), 0.0018**2) for k, g in gaps.items()]
-    found = intervals.crossing(
-        list(gaps), np.array(list(gaps.values())).T, 0.005, 0.0018**2 * np.ones(3)
-    )
+    values = {1: [0.022, 0.0185, 0.015], 2: [0.012, 0.0085, 0.005], 4: [0.009, 0.007, 0.005]}
+    gaps = [Gap(k, dict(enumerate(g)), Noise(0.0018**2)) for k, g in values.items()]
+    table = np.array(list(values.values())).T
+    found = intervals.crossing(list(values), table, 0.005, 0.0018**2 * np.ones(3))
     assert found.low < 4 < found.value < 128 < found.high
-    assert Judgement(widths, 0.005).verdict.reason == "too_noisy"
+    assert Verdict(gaps, 0.005).reason == "too_noisy"

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from analysis.inference import intervals
-from analysis.reporting.text import findings
+from analysis.reporting.text import of_sweep
 
 WIDTHS = np.array([1, 2, 4, 8])
 
@@ -56,4 +56,10 @@ def test_no_crossing_without_a_falling_power_law(means):
     ],
 )
 def test_an_exponent_is_judged_by_its_interval(low, high, verdict):
-    assert verdict in findings.slope_verdict(intervals.Interval((low + high) / 2, low, high))
+    assert verdict in of_sweep.slope_verdict(intervals.Interval((low + high) / 2, low, high))
+
+
+def test_the_spread_between_strata_is_no_noise():
+    values, strata = np.array([1.0, 11, 3, 13]), [0, 1, 0, 1]
+    half = 4.302652729911275 * np.sqrt(2 / 4)  # Student's factor for 2 degrees of freedom
+    assert intervals.mean_interval(values, strata=strata) == pytest.approx((7, 7 - half, 7 + half))

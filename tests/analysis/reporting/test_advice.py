@@ -211,3 +211,59 @@ def test_the_constant_of_an_old_regression_comes_from_its_deciles(tmp_path):
     (run,) = load.load_runs(tmp_path)
     run.settings["task"], run.metrics.loc[0, "test_loss"] = "regression", 150**2 / 2
     assert constant_guess.constant_score(run, LOSS) == pytest.approx(targets.var() / 2, rel=0.1)
+
+
+def test_noisy_seeds_call_for_seeds_and_not_for_rows(tmp_path):
+    add_sweep(tmp_path, {1: 0.01}, noise=0.2, score=0.78, rows=184)
+    text = advise(tmp_path).text
+    assert "Add seeds: tff-wide sweep" in text and "more test rows" not in text
+
+
+def test_a_seeds_gap_is_over_all_its_folds(tmp_path):
+    for fold, gap in enumerate((0.01, 0.03)):
+        add_sweep(tmp_path, {1: gap}, values={"folds": 2, "fold": fold}, rows=1000, noise=0.001)
+    add_sweep(tmp_path, {1: 0.5}, seeds=1, values={"folds": 2, "seed": 3}, rows=1000)
+    advice = advise(tmp_path, 0.001)
+    assert (advice.folds, advice.widths[0].seeds) == (2, 3)
+    assert advice.widths[0].gap == pytest.approx(0.02)
+
+
+def skew_classes(root):
+    for path in root.iterdir():
+        files.write_arrays(path / "partition.npz", class_counts=np.array([[95, 1], [95, 9]]))
+
+
+@pytest.mark.parametrize("score", [0.5, 0.9])
+def test_accuracy_on_a_rare_label_names_the_better_metrics(score, tmp_path):
+    add_sweep(tmp_path, {1: 0.001}, score=score)
+    skew_classes(tmp_path)
+    advice = advise(tmp_path)
+    assert "rare_label" in advice.cautions and "Check the label" not in advice.text
+    assert "average_precision" in advice.text and "tff-wide report" in advice.text
+    assert "rare_label" not in advise(tmp_path, metric="loss").cautions
+
+
+@pytest.mark.parametrize(("lost", "disagree"), [(0.1, True), (0.021, False)])
+def test_another_score_that_is_clearly_over_the_bound_is_a_caution(lost, disagree, tmp_path):
+    for seed in range(3):
+        for values, score in (({}, 0.8), (SPLIT, 0.8 - lost)):
+            other = {"test_balanced_accuracy": score}
+            add_run(tmp_path, 0.9, values | {"seed": seed}, columns=lambda _, other=other: other)
+    advice = advise(tmp_path)
+    assert (advice.kind, "metrics_disagree" in advice.cautions) == ("measured", disagree)
+
+
+def test_a_sweep_with_a_cell_left_is_not_complete(tmp_path):
+    add_sweep(tmp_path, {1: 0.001})
+    assert advise(tmp_path).complete
+    add_run(tmp_path, 0.9, SPLIT | {"width_factor": 1, "seed": 3}, state=State.RUNNING)
+    assert not advise(tmp_path).complete and "unfinished" in advise(tmp_path).cautions
+
+
+def test_a_command_holds_the_flags_that_the_warnings_advise_and_a_shell_can_read_it(tmp_path):
+    warnings = ["Leave it out with '--ignore_columns=row no.'.", "Give --standardize_targets."]
+    values = {"dataset": "my $data.csv", "ignore_columns": "it's"}
+    add_sweep(tmp_path, {1: 0.05, 4: 0.05}, values=values, warnings=warnings)
+    words = shlex.split(advise(tmp_path).text.partition(": tff-wide ")[2])
+    expected = {"--dataset=my $data.csv", "--ignore_columns=it's,row no.", "--standardize_targets"}
+    assert expected < set(words)

@@ -14,18 +14,12 @@ from analysis import Settings
 from analysis.inference import sweep_frames
 from analysis.reporting import publish
 from analysis.reporting.figures import style
-from analysis.reporting.text import findings
+from analysis.reporting.text import of_sweep
 from analysis.results import centralized, group, load
 from tests.analysis.stored import SPLIT, add_run, add_sweep
 from tff_wide.storage import files
 
 FORMAT_1 = Path(__file__).parents[2] / "fixtures" / "format_1"
-
-
-@pytest.fixture
-def undrawn(monkeypatch):
-    """Figures are built but not rendered, which takes most of a report's time."""
-    monkeypatch.setattr(style, "render", lambda figure: {"png": b"png", "pdf": b"pdf"})
 
 
 def names(root):
@@ -86,9 +80,9 @@ def test_the_answer_is_stored_shown_and_removed_when_stale(tmp_path, undrawn):
     assert result.findings[0].endswith(answer["text"])
     page = result.path.read_text("utf-8")
     for text in (
-        "93.00% with all the data pooled, 60.00% for a client that trains alone (60.00% on",
-        "50.00% for a constant guess",
-        "clearly better for 2 of 2 clients",
+        "93.00% for pooled training and 50.00% for a constant guess",
+        "<td>Each client alone at width factor 4</td><td>60.00%</td><td>−29.9 (",
+        "Of 2 clients, 2 (north and =&lt;b&gt;south) would clearly do better",
         "=&lt;b&gt;south",
         "an estimate from width factor 8",
         "not a floor",
@@ -106,7 +100,7 @@ def test_size_is_said_to_be_part_of_the_gap_unless_the_control_keeps_it(
 ):
     control = SPLIT | {"shuffle_clients": True} if shuffled else {}
     add_sweep(tmp_path, {1: 0.05}, seeds=1, control=control)
-    assert (findings.SIZE_NOTE in analysis.report(tmp_path).findings) is not shuffled
+    assert (of_sweep.SIZE_NOTE in analysis.report(tmp_path).findings) is not shuffled
 
 
 def test_a_target_gives_the_first_round_or_says_never(tmp_path, undrawn):

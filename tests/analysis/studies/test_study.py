@@ -1,196 +1,212 @@
-"""A study's decisions, with a simulated trainer whose truth is known."""
+"""A study in its folder, with a simulated trainer and clock."""
 
-import math
-import time
+import contextlib
+import json
+import pickle
+import shlex
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import analysis
 from analysis import Settings, UserError
-from analysis.results.question import Question
-from analysis.results.study_file import Entry, Inquiry, Role, read_record
-from analysis.studies import lab, notes, overview, rates, study
-from analysis.studies.request import Given, Request
-from analysis.sweeps import sweep
+from analysis.reporting.figures import gallery, of_answer
+from analysis.results.study_file import read_study
+from analysis.studies import differences, executor, study
+from analysis.workers.pool import Pool
+from analysis.workers.process import Lost
+from tasks.task import load_task
 from tests.analysis.stored import write_run
-from tff_wide.metrics import ACCURACY
+from tests.analysis.studies.world import NARROW, World
+from tests.helpers import snapshot
 from tff_wide.storage.run_folder import RunFolder
 from tff_wide.storage.status import State
 
-BEST = {1: 0.01, 2: 0.1, 4: 0.1, 8: 0.3, 16: 1, 64: 1, math.inf: 30}
-NARROW = {"width_factor": [1, 4], "rounds": [40], "local_steps": [5], "algorithm": ["fedavg"]}
+ONE = NARROW | {"width_factor": [1], "learning_rate": [0.01]}
+FIXED = {"personalize": "bias", "personalize_rate": 0.1, "personalize_steps": 3}
 
 
-class Trainer:
-    """Stands in for `run_cells`. A rate loses two points for each decade from its width's best."""
+class Machine(Pool):
+    """Trains in `World`, and is the clock: each round takes `pace` seconds."""
+
+    size = 1
 
     def __init__(self):
-        self.trained, self.allowed = [], math.inf
-        self.gap = lambda cell: 0.1 / cell.width_factor
-        self.lag = lambda round_: 0
-        self.diverges = lambda cell: False
+        super().__init__()
+        self.world, self.trained, self.now, self.pace = World(), [], 0.0, 1e-3
+        self.crashes = lambda cell: False
 
-    def __call__(self, cells, root, pool, deadline):
-        for name, cell in cells.items():
-            if (
-                RunFolder(root / name).status().round < cell.rounds
-                and len(self.trained) < self.allowed
-            ):
-                self._train(root / name, cell, pool.sources.of(cell).digest())
-        return {name: RunFolder(root / name).outcome().state for name in cells}
+    def monotonic(self):
+        return self.now
 
-    def _train(self, path, cell, data_hash):
-        off = abs(math.log10((cell.eta0 or cell.learning_rate) / BEST[cell.width_factor]))
-        held = 0.9 - 0.02 * off - (0 if cell.shuffle_clients else self.gap(cell))
-        test = held + 0.04 * off  # so the test set prefers the wrong rates
-        write_run(
-            path,
-            cell,
-            lambda round_: test - self.lag(round_),
-            validation=lambda round_: held - self.lag(round_),
-            state=State.DIVERGED if self.diverges(cell) else State.FINISHED,
-            data_hash=data_hash,
-        )
-        self.trained.append(cell)
+    time = monotonic
+
+    def start(self, jobs):
+        pass
+
+    def close(self):
+        pass
+
+    def run(self, jobs, deadline):
+        for name, job in jobs.items():
+            work, cell = pickle.loads(job.request.work)
+            self.now += self.pace * cell.rounds
+            if self.now > deadline:
+                return
+            source, path = self.sources.of(cell), job.request.folder
+            if path.name == "references":
+                yield name, work(source, cell, path)
+            elif self.crashes(cell):
+                yield name, Lost("Its process ended by SIGKILL.")
+            else:
+                held, test = self.world.scores(cell)
+                state = State.DIVERGED if self.world.diverges(cell) else State.FINISHED
+                facts = {"data_hash": source.digest(), "state": state, "rate": cell.learning_rate}
+                write_run(path, cell, test, validation=held, outputs=True, rows=1000, **facts)
+                self.trained.append(cell)
+                yield name, (RunFolder(path).outcome(), 0.1 + self.pace * cell.rounds)
 
 
 @pytest.fixture
-def trainer(monkeypatch):
-    monkeypatch.setattr(sweep, "run_cells", fake := Trainer())
-    monkeypatch.setattr(lab.Lab, "largest_eigenvalue", lambda self, cell: 0.5)
+def machine(monkeypatch):
+    fake = Machine()
+    monkeypatch.setattr(study, "open_pool", lambda *_: contextlib.nullcontext(fake))
+    for module in (study, executor):
+        monkeypatch.setattr(module, "time", fake)
+    for module in (gallery, of_answer):
+        monkeypatch.setattr(module, "draw", lambda *_: [])
     return fake
 
 
 @pytest.fixture
-def conduct(trainer, blobs, tmp_path):
-    def run(grid=None, seeds=None, max_gap=0.02, **values):
-        options = study.Options(max_gap, 60, None, "aggregate", 1, None, False, time.monotonic())
-        study.conduct(
-            Given(Settings(dataset=blobs, **values), grid or {}, seeds), tmp_path, options
-        )
-        return read_record(tmp_path).inquiries[0], analysis.recommend_width(tmp_path, max_gap)[0]
+def conduct(machine, blobs, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(grid=ONE, folder="a study", values=None, **options):
+        settings = Settings(dataset=blobs, **FIXED | (values or {}))
+        options = {"max_gap": 0.2, "progress": False} | options
+        return analysis.study(settings, folder, grid=grid, **options).answers[0]
 
     return run
 
 
-def test_a_study_needs_nothing_but_the_data(conduct, trainer):
-    inquiry, advice = conduct()
-    assert (advice.setting, advice.kind, advice.width_factor) == ("natural", "measured", 8)
-    assert {w.width_factor: w.rate for w in advice.widths} == {
-        k: BEST[k] for k in (1, 4, 8, 16, math.inf)
-    }
-    assert advice.cautions == () and inquiry.complete
-    chosen = [entry.role for entry in inquiry.entries if entry.width_factor == 8]
-    assert sorted(chosen) == [Role.ALONE, Role.POOLED, *[Role.REMEDY] * 3, Role.WIDTH]
-    controls = [cell for cell in trainer.trained if cell.shuffle_clients]
-    assert controls and all(c.replace(shuffle_clients=False) in trainer.trained for c in controls)
-    searched = {cell.seed for cell in trainer.trained if cell.final_eval_every is None}
-    assert not searched & {cell.seed for cell in controls}
-    fewer = next(cell for cell in trainer.trained if cell.local_steps == 1)
-    assert fewer.rounds == 5 * inquiry.rounds
+def test_a_slow_machine_gets_the_same_answer_in_more_calls(conduct, machine, tmp_path):
+    grid = ONE | {"learning_rate": [0.01, 0.03]}
+    expected, runs = conduct(grid), len(machine.trained)
+    (tmp_path / "a study").rename("fast")
+    machine.pace, cut = 1, []
+    while not (advice := conduct(grid, minutes=10, workers=2)).complete:
+        cut.append(advice)
+    assert advice == expected and len(machine.trained) == 2 * runs and len(cut) > 1
+    assert all("unfinished" in a.cautions and a.text.startswith("This study is unf") for a in cut)
+    before = snapshot(tmp_path)
+    assert conduct(grid, minutes=10, workers=2) == expected and snapshot(tmp_path) == before
 
 
-def test_what_the_user_fixes_is_not_searched(conduct, trainer, caplog):
-    caplog.set_level("INFO", "analysis")
-    _, advice = conduct(NARROW, seeds=2, learning_rate=0.1, max_gap=0.001)
-    assert {(c.learning_rate, c.local_steps) for c in trainer.trained} == {(0.1, 5)}
-    assert {c.algorithm for c in trainer.trained} == {"fedavg", "centralized", "local"}
-    assert [(w.width_factor, w.seeds) for w in advice.widths] == [(1, 2), (4, 2)]
-    assert max(cell.rounds for cell in trainer.trained) == 40
-    assert "rate_not_searched" in advice.cautions
-    assert "Trying the given rate" in caplog.text and "Searching" not in caplog.text
+def test_with_no_time_there_is_still_an_answer_and_a_command(conduct, machine, tmp_path):
+    machine.pace = 1e3
+    advice = conduct(values={"batch_size": 8}, workers=2, seeds=2, gap_of="local", minutes=1)
+    (stored,) = json.loads((tmp_path / "a study/answer.json").read_text("utf-8"))["answers"]
+    assert (stored["complete"], stored["reason"], stored["widths"]) == (False, "unfinished", [])
+    assert "the rest takes" in advice.text
+    command = shlex.split(advice.text.partition("here: ")[2])
+    kept = {"--batch_size=8", "--workers=2", "--seeds=2", "--gap_of=local", "--output_dir=a study"}
+    assert kept < set(command)
 
 
-def test_rounds_double_until_the_curves_are_flat(conduct, trainer):
-    trainer.lag = lambda round_: 0.3 * max(1 - round_ / 190, 0)
-    inquiry, advice = conduct({"width_factor": [4], "algorithm": ["fedavg"], "local_steps": [5]})
-    assert inquiry.rounds == 400 and "still_improving" not in advice.cautions
+def test_a_crash_is_tried_again_and_decides_nothing(conduct, machine, tmp_path):
+    grid = ONE | {"learning_rate": [0.01, 0.03]}
+    expected = conduct(grid, "clean")
+    machine.crashes = lambda cell: cell.learning_rate == 0.01
+    advice = conduct(grid)
+    assert (advice.complete, advice.reason, advice.widths) == (False, "unfinished", ())
+    assert "crashed twice" in advice.text and "SIGKILL" in advice.text
+    once = iter([True])
+    machine.crashes = lambda cell: next(once, False)
+    assert conduct(grid).widths == expected.widths and expected.widths[0].rate == 0.01
 
 
-def test_a_width_beyond_the_grid_is_added_and_inf_is_skipped_with_a_note(conduct, trainer):
-    trainer.gap = lambda cell: {1: 0.3, 4: 0.12, 16: 0.04}.get(cell.width_factor, 0.002)
-    inquiry, advice = conduct({"algorithm": ["fedavg"], "local_steps": [5]}, clip_norm=60)
-    assert [width.width_factor for width in advice.widths] == [1, 4, 16, 64]
-    assert (advice.kind, advice.width_factor) == ("measured", 64)
-    assert any("Infinite width was skipped" in n and "clip_norm" in n for n in inquiry.notes)
+def test_where_nothing_trains_the_cause_is_the_error(conduct, machine):
+    machine.crashes = lambda cell: True
+    with pytest.raises(UserError, match="SIGKILL"):
+        conduct()
 
 
-def test_seeds_go_only_to_the_width_that_is_open(conduct, trainer):
-    trainer.gap = lambda cell: 0.2 / cell.width_factor**3 + 0.004 * (cell.seed % 3)
-    _, advice = conduct(NARROW)
-    assert [(width.width_factor, width.seeds) for width in advice.widths] == [(1, 3), (4, 6)]
-    assert (advice.kind, advice.width_factor) == ("measured", 4)
-
-
-def test_a_rate_at_which_one_seed_diverges_is_lowered(conduct, trainer):
-    trainer.diverges = lambda cell: cell.seed == 2 and cell.learning_rate >= 0.1
-    _, advice = conduct(NARROW)
-    assert [(width.rate, width.diverged) for width in advice.widths] == [(0.01, 0), (0.03, 0)]
-
-
-def test_a_tie_on_few_validation_rows_goes_to_the_lower_loss():
-    def best(tie):
-        tried = {
-            0.03: rates.Tried(0.575, 1.0, tie, False, True),
-            0.1: rates.Tried(0.59, 1.4, tie, False, True),
-        }
-        return rates.Search(None, Question(0.01, ACCURACY), 0.1, tried).best
-
-    assert (best(3 / 150), best(3 / 2000)) == (0.03, 0.1)
-
-
-def test_when_every_rate_diverges_the_answer_says_so(conduct, trainer):
-    trainer.diverges = lambda cell: True
-    assert conduct(NARROW | {"width_factor": [1]})[1].reason == "diverged"
-
-
-@pytest.mark.parametrize(
-    ("tried", "reached"), [([], "the remedies"), (["SCAFFOLD"], "2 of the remedies")]
-)
-def test_a_study_that_is_cut_short_counts_the_remedies_that_it_left_out(tried, reached):
-    request = Request("", "", Settings(), frozenset(), (1,), {}, ())
-    roles = {"": Role.WIDTH, "pooled": Role.POOLED} | dict.fromkeys(tried, Role.REMEDY)
-    entries = [Entry(role, title, 1, 100, 0.1, []) for title, role in roles.items()]
-    note = notes.unfinished(request, Inquiry("", True, [], [], entries=entries), has_limit=False)
-    assert note.startswith(f"The study ended before it reached {reached}.")
-
-
-def test_more_minutes_are_not_the_cure_for_too_few_fixed_seeds(conduct, trainer):
-    trainer.gap = lambda cell: 0.05 + 0.04 * (cell.seed == 0) - 0.04 * (cell.seed == 1)
-    grid = NARROW | {"width_factor": [1], "learning_rate": [0.01]}
-    trainer.allowed = 10
-    inquiry, advice = conduct(grid, seeds=3, max_gap=0.1)
-    assert (advice.reason, inquiry.complete) == ("too_noisy", False)
-    assert "more --seeds" in advice.text
-
-
-def test_a_study_that_is_cut_short_goes_on_and_repeats_no_run(conduct, trainer):
-    for trainer.allowed in (0, 9, 36):
-        inquiry, advice = conduct(NARROW)
-        assert not inquiry.complete and "The study ended before" in inquiry.notes[-1]
-        assert "more minutes" in advice.text
-    trainer.allowed = math.inf
-    inquiry, advice = conduct(NARROW)
-    assert inquiry.complete and len(set(trainer.trained)) == (count := len(trainer.trained))
-    assert conduct(NARROW) == (inquiry, advice) and len(trainer.trained) == count
-
-
-def test_each_setting_of_a_grid_gets_an_answer(conduct, tmp_path):
-    grid = NARROW | {"width_factor": [4], "partition": ["iid", "natural", "dirichlet"]}
-    conduct(grid, seeds=1, learning_rate=0.1)
-    assert [a.setting for a in analysis.recommend_width(tmp_path, 0.02)] == [
-        "natural",
-        "dirichlet α=0.1",
-    ]
+def test_other_flags_keep_the_earlier_answer(conduct, tmp_path, caplog):
+    conduct(seeds=2)
+    folder = tmp_path / "a study"
+    first = {name: (folder / name).read_bytes() for name in ("answer.json", "report.html")}
+    conduct(seeds=2, minutes=3)
+    assert not (folder / "earlier").exists()
+    conduct(ONE | {"learning_rate": [0.03]}, seeds=2)
+    assert {name: (folder / "earlier/1" / name).read_bytes() for name in first} == first
+    assert "are kept in" in caplog.text
 
 
 def test_other_settings_in_the_same_folder_are_refused_and_change_nothing(conduct, tmp_path):
-    conduct(NARROW, seeds=1, learning_rate=0.1)
-    before = read_record(tmp_path)
+    conduct(seeds=1)
+    before = snapshot(tmp_path)
     with pytest.raises(UserError, match="--batch_size"):
-        conduct(NARROW, seeds=1, learning_rate=0.1, batch_size=8)
-    assert read_record(tmp_path) == before
+        conduct(seeds=1, values={"batch_size": 8})
+    assert snapshot(tmp_path) == before
+
+
+def test_a_report_keeps_the_studys_own_gap_unless_another_is_asked_for(conduct, here):
+    assert "the local models' gap" in conduct(seeds=2, gap_of="local").text
+    for ask in (
+        analysis.recommend_width,
+        lambda *a, **k: analysis.report(a[0], max_gap=a[1], **k).answers,
+    ):
+        assert "the local models' gap" in ask("a study", 0.3)[0].text
+        assert "keeps the gap" in ask("a study", 0.3, gap_of="aggregate")[0].text
+    assert "the local models' gap" in " ".join(
+        here("report", "--output_dir=a study").stdout.split()
+    )
+    printed = here("report", "--output_dir=a study", "--gap_of=aggregate").stdout
+    assert "keeps the gap" in " ".join(printed.split())
+
+
+def test_more_minutes_are_not_the_cure_for_too_few_fixed_seeds(conduct, machine):
+    machine.world.gap = lambda cell: 0.05 + 0.04 * (cell.seed == 0) - 0.04 * (cell.seed == 1)
+    machine.pace = 1
+    advice = conduct(seeds=3, max_gap=0.1, minutes=7)
+    assert (advice.reason, advice.complete) == ("too_noisy", False)
+    assert "test rows:" not in advice.text
+    (command,) = [line for line in advice.text.splitlines() if "tff-wide study" in line]
+    assert "more --seeds" in command and "--seeds=6" in command and "--seeds=3" not in command
+    assert "--minutes=" in command
+
+
+def test_stages_are_told_unless_silence_is_asked_for(conduct, capsys):
+    conduct(seeds=1)
+    assert capsys.readouterr().err == ""
+    conduct(folder="told", seeds=1, progress=None)
+    lines = capsys.readouterr().err.splitlines()
+    assert "Measuring the gap at width factor 1 on 1 seed, over 40 rounds." in lines
+    assert "Trying personal models." not in lines[:3] and len(lines) == len(set(lines)) > 3
+
+
+def test_each_setting_of_a_grid_gets_an_answer(conduct):
+    conduct(ONE | {"partition": ["iid", "natural", "dirichlet"]}, seeds=1)
+    found = analysis.recommend_width("a study", 0.02)
+    assert [advice.setting for advice in found] == ["natural", "dirichlet α=0.1"]
+
+
+def test_a_rare_label_is_judged_by_auc_unless_the_study_began_otherwise(machine, tmp_path, caplog):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(
+        {"a": rng.normal(size=200), "label": np.arange(200) % 10 == 0, "client": np.arange(200) % 3}
+    )
+    machine.pace = 1e6
+
+    def asked(folder, **options):
+        analysis.study(Settings(dataset=table), tmp_path / folder, progress=False, **options)
+        return read_study(tmp_path / folder).metric
+
+    assert asked("new") == "auc" and "judges by --metric=auc" in caplog.text
+    assert asked("local", gap_of="local") == "accuracy"
+    assert [asked("old", metric="accuracy"), asked("old")] == ["accuracy"] * 2
 
 
 @pytest.mark.parametrize(
@@ -199,6 +215,9 @@ def test_other_settings_in_the_same_folder_are_refused_and_change_nothing(conduc
         ({"max_gap": 2}, "--max_gap=0.02"),
         ({"minutes": 0}, "--minutes"),
         ({"seeds": 0}, "--seeds"),
+        ({"max_rounds": 0}, "--max_rounds"),
+        ({"max_rounds": 50, "grid": {"rounds": [20]}}, "--max_rounds"),
+        ({"grid": {"fold": [1]}}, "no --fold"),
         ({"metric": "r2"}, "--metric"),
         ({"metric": "auc", "gap_of": "local"}, "--gap_of=local needs"),
         ({"grid": {"partition": ["iid"]}}, "non-IID --partition"),
@@ -208,19 +227,34 @@ def test_other_settings_in_the_same_folder_are_refused_and_change_nothing(conduc
     ],
 )
 def test_a_bad_request_is_refused_before_anything_is_written(
-    options, message, trainer, blobs, tmp_path
+    options, message, machine, blobs, tmp_path
 ):
     with pytest.raises(UserError, match=message):
         analysis.study(Settings(dataset=blobs), tmp_path / "study", **options)
     assert not list(tmp_path.iterdir())
 
 
-def test_a_users_own_study_json_is_kept(trainer, blobs, tmp_path):
+def test_a_users_own_study_json_is_kept(machine, blobs, tmp_path):
     (tmp_path / "study.json").write_text('{"patients": 3}')
     with pytest.raises(UserError, match="not a study's"):
         analysis.study(Settings(dataset=blobs), tmp_path)
 
 
 def test_unlikeness_is_the_share_of_rows_that_would_change():
-    assert overview.unlikeness(np.array([[5, 0], [0, 5]])) == 0.5
-    assert overview.unlikeness(np.array([[2, 4], [1, 2], [0, 0]])) == 0
+    assert differences.unlikeness(np.array([[5, 0], [0, 5]])) == 0.5
+    assert differences.unlikeness(np.array([[2, 4], [1, 2], [0, 0]])) == 0
+
+
+@pytest.mark.parametrize("kind", ["alike", "labels", "inputs", "rule"])
+def test_each_kind_of_difference_shows_in_its_own_measure(kind):
+    rng, site = np.random.default_rng(0), np.arange(1200) % 2
+    a, b = rng.normal(size=(2, 1200))
+    label = (a > 0) ^ (site * (kind == "rule") > 0)
+    label = rng.uniform(size=1200) < 0.2 + 0.6 * site if kind == "labels" else label
+    table = pd.DataFrame(
+        {"a": a, "b": b + 6 * site * (kind == "inputs"), "y": label, "client": site}
+    )
+    task = load_task(Settings(dataset=table, partition="natural", validation_fraction=0.2))
+    found = differences.measure(task)
+    clear = {name for name, (split, control) in found.items() if split > control + 0.15}
+    assert clear == {"alike": set(), "labels": {"labels", "rule"}}.get(kind, {kind})

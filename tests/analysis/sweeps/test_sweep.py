@@ -48,7 +48,7 @@ def test_the_splits_of_a_seed_share_their_initial_weights(serial):
     assert first["train_loss"] == second["train_loss"]
 
 
-def test_only_new_cells_run_however_the_grid_is_written(settings, serial, tmp_path):
+def test_only_new_cells_run_however_the_grid_is_written(settings, serial, tmp_path, one_worker):
     folder = shutil.copytree(serial, tmp_path / "sweep")
     before = snapshot(folder)
     with pytest.raises(UserError, match="--local_steps is 2 here and 5 there"):
@@ -67,7 +67,7 @@ def test_only_new_cells_run_however_the_grid_is_written(settings, serial, tmp_pa
     assert analysis.load_sweep(folder)["run"].nunique() == 5
 
 
-def test_failed_cells_are_recorded_and_stop_no_other(settings, tmp_path):
+def test_failed_cells_are_recorded_and_stop_no_other(settings, tmp_path, undrawn, one_worker):
     fragile = settings.replace(model="tests.user_models:fragile", loss="mse", rounds=2)
     grid = {"width_factor": [3, 2, 1], "learning_rate": [1e9, 0.1]}
     states = analysis.sweep(fragile, tmp_path, grid=grid)

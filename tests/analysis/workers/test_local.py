@@ -1,5 +1,6 @@
 """Local workers: what they keep, when they are replaced, and that none is left behind."""
 
+import logging
 import os
 import pickle
 import subprocess
@@ -96,20 +97,29 @@ def test_a_cell_gets_its_threads_and_a_grown_worker_is_replaced(pool, tmp_path):
     assert not psutil.pid_exists(other)
 
 
-def test_a_deadline_leaves_cells_resumable_and_not_crashed(pool, blobs, tmp_path, monkeypatch):
-    endless = Settings(dataset=blobs, rounds=10**7, checkpoint_every=1, threads=1)
-    cells, folder = {"first": endless, "second": endless.replace(seed=1)}, tmp_path / "first"
+def test_at_its_deadline_a_cell_keeps_its_progress_or_else_is_stopped(pool, blobs, tmp_path):
+    endless = Settings(dataset=blobs, rounds=10**7, threads=1)
+    source, folder = pool.sources.of(endless), RunFolder(tmp_path)
     worker = psutil.Process(ask(pool, pid, tmp_path))
 
-    class Clock:
-        @staticmethod
-        def monotonic():
-            return RunFolder(folder).status().round
+    def for_a_moment(source, settings, path):
+        while not RunFolder(path).status().round:
+            status = jobs.train_cell(source, settings, path, until=time.time() + 1)
+        return status
 
-    monkeypatch.setattr(local, "time", Clock)
-    assert run_cells(cells, tmp_path, pool, deadline=2) == {"first": "running", "second": "pending"}
+    ((_, status),) = pool.run({"cell": jobs.pack(for_a_moment, source, endless, tmp_path)})
+    assert status.state == "running" and folder.load().round == status.round > 0
+    job = jobs.pack(jobs.train_cell, source, endless, tmp_path)
+    assert not list(pool.run({"cell": job}, deadline=time.monotonic() + 0.5))
     assert not worker.is_running() and not list(tmp_path.rglob("error.txt"))
-    assert RunFolder(folder).load().round >= 2
+
+
+def test_a_log_on_a_full_disk_prints_nothing(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(logging.root, "handlers", [])
+    (tmp_path / "log.txt").symlink_to("/dev/full")
+    with jobs._logging_to(tmp_path / "log.txt"):
+        logging.getLogger("analysis").warning("lost")
+    assert capsys.readouterr().err == ""
 
 
 def test_a_closed_pipe_ends_a_busy_worker_beside_a_users_tasks_py(tmp_path, monkeypatch):
@@ -174,14 +184,12 @@ def faked(monkeypatch):
     monkeypatch.setattr(local, "Slot", FakeSlot)
 
 
-def test_cells_start_in_order_or_stay_with_the_worker_of_their_kind(faked):
+def test_cells_stay_with_the_worker_of_their_kind(faked):
     todo = {f"{kind}{i}": Job(None, 9, None, kind) for i in range(3) for kind in "ab"}
     with open_pool(1, None) as pool:
-        assert [name for name, _ in pool.run(todo)] == list(todo)
-    with open_pool(1, None) as pool:
-        assert "".join(name[0] for name, _ in pool.run(todo, in_order=False)) == "aaabbb"
+        assert [name for name, _ in pool.run(todo)] == ["a0", "a1", "a2", "b0", "b1", "b2"]
     with open_pool(2, None) as pool:
-        list(pool.run(dict(sorted(todo.items())), in_order=False))
+        list(pool.run(dict(sorted(todo.items()))))
         assert [slot.ran[0] for slot in pool._slots] == ["a", "b"]
 
 

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Mapping
 
 import pandas as pd
 
-from analysis.inference import intervals, sweep_frames, test_noise, verdict
+from analysis.inference import gaps, intervals, sweep_frames
+from analysis.inference.gaps import Gap
 from analysis.inference.sweep_frames import interval_of
-from analysis.results import pairing
+from analysis.results import arms
 from analysis.results.group import QUANTITIES, Section
 from analysis.results.question import MEASURES, measures_of
 from tasks.wording import counted
@@ -26,11 +27,12 @@ LIMIT_NOTE = (
 NAMES = QUANTITIES | {"residual_decay": "decay rate of the residual"}
 
 
-def sentences(section: Section, tables: Mapping[str, pd.DataFrame]) -> list[str]:
-    """What a sweep shows, from its tables by name."""
+def sentences(section: Section, tables: Mapping[str, pd.DataFrame], with_gaps: bool) -> list[str]:
+    """What a sweep shows, from its tables by name. An answer gives the gaps in its own words."""
     found = [
-        *_gaps(section),
-        *_limits(section),
+        *(_gaps(section) if with_gaps else ()),
+        *(_limits(section) if with_gaps else ()),
+        *_sizes(section),
         *_slopes(tables["slopes"]),
         *_centralized(tables["centralized"]),
     ]
@@ -39,7 +41,7 @@ def sentences(section: Section, tables: Mapping[str, pd.DataFrame]) -> list[str]
     ):
         found += _costs(section, tables["costs"])
     if not tables["slopes"].size:
-        found += _extremes(section, with_scores=not found)
+        found += _extremes(section, with_scores=with_gaps and not found)
     return found
 
 
@@ -74,46 +76,45 @@ def targets(section: Section, table: pd.DataFrame) -> Iterator[str]:
         yield text + "."
 
 
-def _about(*parts: str) -> str:
-    return ", ".join(filter(None, parts))
+def _about(split: str, *others: str) -> str:
+    """Such as "the dirichlet α=0.1 split and algorithm=fedprox"."""
+    return " and ".join(filter(None, (f"the {split} split", ", ".join(filter(None, others)))))
 
 
 def _gaps(section: Section) -> Iterator[str]:
-    series: dict[str, list[pairing.Arm]] = {}
-    for (variant, split, factor), arm in pairing.arms(section).items():
+    """The table of gaps has their intervals."""
+    series: dict[str, list[arms.Arm]] = {}
+    for (variant, split, factor), arm in arms.arms_of(section).items():
         if arm.pairs and math.isfinite(factor):
             series.setdefault(_about(split, variant), []).append(arm)
     metric = section.metric
-    for about, arms in series.items():
+    for about, own in series.items():
         for measure in (name for name in measures_of(metric) if name in _WHO):
-            narrow, wide = (_evidence(section, arm, measure) for arm in (arms[0], arms[-1]))
+            column = metric.column(MEASURES[measure])
+            narrow, wide = (Gap.of(arm, metric, column) for arm in (own[0], own[-1]))
             if math.isnan(narrow.mean + wide.mean):
                 continue
             text = (
                 f"With {about}, the gap of {_WHO[measure]} is {_gap(narrow)} {metric.gap_unit} of "
                 f"{metric.title} at width factor {narrow.width_factor}"
             )
-            if len(arms) > 1:
+            if len(own) > 1:
                 text += f", and {_gap(wide)} at {wide.width_factor}. {_change(narrow, wide)}"
             yield text + "."
-    controls = (arm.pairs[0].control for arms in series.values() for arm in arms)
+
+
+def _sizes(section: Section) -> Iterator[str]:
+    controls = (pair.control for arm in arms.arms_of(section).values() for pair in arm.pairs)
     if not all(run.settings["shuffle_clients"] for run in controls):
         yield SIZE_NOTE
 
 
-def _evidence(section: Section, arm: pairing.Arm, measure: str) -> verdict.Evidence:
-    column = section.metric.column(MEASURES[measure])
-    variance = test_noise.gap_variance(arm.pairs, section.metric, column)
-    return verdict.Evidence(arm.width_factor, arm.gaps(section.metric, column), variance)
+def _gap(gap: Gap) -> str:
+    return format(100 * gap.mean, "z.2f")
 
 
-def _gap(width: verdict.Evidence) -> str:
-    margin = intervals.margin_of_rows(width.test_variance)
-    return intervals.mean_interval(list(width.gaps.values()), shared=margin).text(scale=100)
-
-
-def _change(narrow: verdict.Evidence, wide: verdict.Evidence) -> str:
-    fall = verdict.rise(wide, narrow)
+def _change(narrow: Gap, wide: Gap) -> str:
+    fall = gaps.rise(wide, narrow)
     if math.isnan(fall.low):
         return "One seed gives no interval"
     if fall.low > 0:
@@ -123,9 +124,9 @@ def _change(narrow: verdict.Evidence, wide: verdict.Evidence) -> str:
 
 def _limits(section: Section) -> Iterator[str]:
     metric = section.metric
-    for (variant, split, factor), arm in pairing.arms(section).items():
+    for (variant, split, factor), arm in arms.arms_of(section).items():
         if arm.pairs and math.isinf(factor):
-            gap = _gap(_evidence(section, arm, "aggregate"))
+            gap = _gap(Gap.of(arm, metric, metric.column()))
             yield (
                 f"With {_about(split, variant)}, the gap at infinite width is {gap} "
                 f"{metric.gap_unit} of {metric.title}."
@@ -190,9 +191,10 @@ def _costs(section: Section, table: pd.DataFrame) -> Iterator[str]:
             if scores.empty:  # the budget pays for no evaluated round
                 continue
             best = rows.loc[scores.idxmax() if section.metric.higher_is_better else scores.idxmin()]
-            who = _about(f"width factor {best['width_factor']}", best["variant"])
+            who = ", ".join(filter(None, (f"width factor {best['width_factor']}", best["variant"])))
             winners.append(f"{best[f'equal_{budget}']:.3g} at equal {budget} ({who})")
-        yield f"With {split}, the best mean test {section.metric.title} is {'; '.join(winners)}."
+        best_is = f"the best mean test {section.metric.title} is"
+        yield f"With {_about(split)}, {best_is} {'; '.join(winners)}."
 
 
 def _extremes(section: Section, with_scores: bool) -> Iterator[str]:

@@ -1,0 +1,75 @@
+"""The one rule by which a rate, or any other searched value, is chosen. It reads no test score."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from analysis.results.load import Run
+from tff_wide.metrics import LOSS, Metric
+
+_TIED_ROWS = 3
+_Key = TypeVar("_Key")
+
+
+class Merit(NamedTuple):
+    """How some runs did on their validation rows.
+
+    Attributes:
+        score, loss: The means over the runs. Without validation rows, NaN and the training loss.
+        tie: A score that is behind by less than this is as good.
+    """
+
+    score: float
+    loss: float
+    tie: float = 0.0
+
+
+def merit(runs: Sequence[Run], metric: Metric, rounds: int | None = None) -> Merit | None:
+    """None if a run did not get to `rounds`, which default to its own, or is not finite there."""
+    values = [_of_run(run, metric, rounds or run.settings["rounds"]) for run in runs]
+    if not values or not all(math.isfinite(loss) for _, loss in values):
+        return None
+    score, loss = np.mean(values, axis=0).tolist()
+    return Merit(score, loss, _TIED_ROWS / max(runs[0].validation_rows, 1) / math.sqrt(len(runs)))
+
+
+def best(merits: Mapping[_Key, Merit | None], metric: Metric) -> _Key | None:
+    """Of those that tie for the best score, the first with the lowest loss.
+
+    On few validation rows a score alone would often pick a rate that overfits.
+    """
+    found = {key: own for key, own in merits.items() if own}
+    scores = [own.score for own in found.values()]
+    if found and np.isfinite(scores).all():
+        top = max(scores) if metric.higher_is_better else min(scores)
+        found = {
+            key: own
+            for key, own in found.items()
+            if own.score == top or (top and metric.gap(top, own.score) < own.tie)
+        }
+    return min(found, key=lambda key: found[key].loss) if found else None
+
+
+def _of_run(run: Run, metric: Metric, rounds: int) -> tuple[float, float]:
+    """A shared model's means over the last fifth of the rounds, as it may swing from one to the
+    next. Models of the clients' own count as they end, each on its client's rows."""
+    if (key := ("merit", metric, rounds)) not in run.memo:
+        personal = bool(run.settings["personalize"])
+        own = run.outputs("validation", personal) if personal or run.method.isolates else None
+        if own and run.finished:
+            run.memo[key] = own.score(metric), own.score(LOSS)
+        else:
+            loss = LOSS.column("validation")
+            columns = metric.column("validation"), loss if loss in run.metrics else "train_loss"
+            run.memo[key] = tuple(_last_fifth(run, column, rounds) for column in columns)
+    return run.memo[key]
+
+
+def _last_fifth(run: Run, column: str, rounds: int) -> float:
+    curve = run.curve(column)
+    if curve.empty or curve.index[-1] < rounds:
+        return math.nan
+    curve = curve.loc[:rounds]
+    return float(curve[5 * curve.index > 4 * curve.index[-1]].mean())

@@ -1,0 +1,231 @@
+"""Which runs a study needs next. It is a pure function: no clock, no files, no worker count.
+
+Each call goes through the steps from the start, until one lacks a result. So a study that is cut
+anywhere holds a part of the same runs, and goes on to the same answer.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from analysis import ways
+from analysis.inference import convergence, options
+from analysis.inference.verdict import Verdict
+from analysis.results import arms
+from analysis.results.arms import Arm
+from analysis.results.study_file import StoredSetting
+from analysis.studies import looks, rate_search
+from analysis.studies.planned_arm import Cell, PlannedArm
+from analysis.studies.request import Request
+from analysis.studies.waiting import Results, Waiting, each, need
+from analysis.ways import Method, Way
+from tff_wide.storage.status import State
+
+_MOST_RETREATS = 3
+
+
+class Plan(NamedTuple):
+    """The cells to run next, which may end in any order, and what has been decided so far."""
+
+    cells: list[Cell]
+    decided: StoredSetting
+
+
+def plan(request: Request, results: Results) -> Plan:
+    """A study is complete when its plan has no cells."""
+    policy, cells = _Policy(request, results), []
+    try:
+        policy.follow()
+    except Waiting as waiting:
+        cells = waiting.cells
+    return Plan(cells, dataclasses.replace(policy.decided(), complete=not cells))
+
+
+class _Policy:
+    def __init__(self, request: Request, results: Results) -> None:
+        self._request, self._results = request, results
+        self._length, self._settled, self._no_limit = request.lengths[0], False, request.no_limit
+        self._arms: dict[tuple[Way, float], PlannedArm] = {}  # whose runs have all ended
+
+    def follow(self) -> None:
+        first = self._lengthened(self._first_pass())
+        first = each(lambda arm: self._measured(arm, self._request.looks[0]), first)
+        if self._length > self._request.lengths[0]:
+            self._arms.clear()
+        self._settled = True
+        self._keep(*first)
+        steps: list[Callable[[], None]] = [lambda: self._other_ways(first), self._widths]
+        each(lambda step: step(), steps)
+        self._personal_models()
+        self._finalists()
+        self._widths()
+        self._infinite_width(first[-1])
+
+    def decided(self) -> StoredSetting:
+        request = self._request
+        return StoredSetting(
+            request.name,
+            request.first_look,
+            data=[],
+            warnings=[],
+            rounds=self._length,
+            arms=[arm.stored() for arm in self._in_order(self._arms.values())],
+            skipped=request.skipped,
+            no_limit=self._no_limit,
+            settled=self._settled,
+        )
+
+    def _first_pass(self) -> list[PlannedArm]:
+        """A rate and a first gap at each first width, and the baselines, from the shortest runs."""
+        request = self._request
+        narrowest, *others = filter(math.isfinite, request.widths)
+        start = rate_search.first_rate(request.settings)
+        first = self._searched(ways.OWN, narrowest, start)
+
+        def glance(key: tuple[Way, float]) -> PlannedArm:
+            way, factor = key
+            arm = first.but(way=way, tried=()) if way is not ways.OWN else first
+            arm = arm if factor == narrowest else self._searched(way, factor, first.rate)
+            need(arm.but(count=1).cells(), self._results)
+            self._keep(arm.but(count=1))
+            return arm
+
+        baselines = [(way, narrowest) for way in (ways.POOLED, ways.ALONE) if way in request.ways]
+        found = each(glance, [(ways.OWN, narrowest), *baselines, *((ways.OWN, k) for k in others)])
+        return [arm for arm in found if arm.way is ways.OWN]
+
+    def _lengthened(self, found: list[PlannedArm]) -> list[PlannedArm]:
+        """Doubles the rounds, with a new search, until no width's validation curve rises."""
+        for length in self._request.lengths[1:]:
+            if not any(map(self._rises, found)):
+                break
+            self._length = length
+            found = each(lambda arm: self._searched(arm.way, arm.width_factor, arm.rate), found)
+        return found
+
+    def _rises(self, arm: PlannedArm) -> bool:
+        runs, question = need(arm.search_cells(), self._results), self._request.question
+        if (key := ("rises", question, arm.rounds)) not in runs[0].memo:
+            curve = convergence.mean_curve(runs, question.metric.column("validation"))
+            whole = len(curve) > 0 and curve.index[-1] >= arm.rounds
+            rows = runs[0].validation_rows
+            runs[0].memo[key] = whole and convergence.rises(curve.loc[: arm.rounds], question, rows)
+        return runs[0].memo[key]
+
+    def _widths(self) -> None:
+        """Adds widths, and seeds from the narrowest width up, while they can change the verdict."""
+        request, most = self._request, self._request.looks[-1]
+        while True:
+            verdict, own = self._verdict(), self._own_arms()
+            factor, added = looks.new_width(verdict, most), own.keys() - request.widths
+            free = "width_factor" not in request.fixed and len(added) < looks.MOST_NEW_WIDTHS
+            open_arms = (own[gap.width_factor] for gap in looks.open_gaps(verdict, most))
+            if free and factor and factor not in own and request.settings.model != "linear":
+                nearest = min(own, key=lambda known: abs(math.log(known / factor)))  # type: ignore[operator]
+                self._add(ways.OWN, factor, own[nearest].rate)
+            elif arm := next((arm for arm in open_arms if arm.count < most), None):
+                self._keep(self._measured(arm, 2 * arm.count))
+            else:
+                return
+
+    def _other_ways(self, first: Sequence[PlannedArm]) -> None:
+        """At the narrowest of the first widths that is not clearly worse than the best."""
+        request = self._request
+        own = self._choice(first, options.choose) or first[0]
+        gaps = Verdict.of(list(map(self._arm, first)), request.question).gaps
+        learns = any(gap.learned or gap.control_learned for gap in gaps)
+
+        def add(way: Way) -> None:
+            factor = 1 if way in (ways.LINEAR, ways.TREES) else own.width_factor
+            self._add(way, factor, (own.rate or 1) * way.start)
+
+        left_out = (ways.OWN, ways.PERSONAL, *(() if learns else ways.REMEDIES))
+        each(add, [way for way in request.ways if way not in left_out])
+
+    def _personal_models(self) -> None:
+        shared = [arm for arm in self._arms.values() if arm.way.method is Method.FEDERATED]
+        base = self._choice(self._in_order(shared), options.best)
+        if base and ways.PERSONAL in self._request.ways:
+            rate = need(base.cells(), self._results)[0].config.rate
+            self._add(ways.PERSONAL, base.width_factor, rate, base)
+
+    def _finalists(self) -> None:
+        """A second look at the choice, at the best, and at what the choice is compared with."""
+        for count in self._request.looks[1:2]:
+            while True:
+                found, focus = self._in_order(self._arms.values()), self._verdict().focus
+                finalists = [self._choice(found, rule) for rule in (options.choose, options.best)]
+                finalists += [arm for arm in found if arm.way is ways.ALONE]
+                finalists += [self._own_arms()[focus.width_factor]] if focus else []
+                short = [arm for arm in dict.fromkeys(finalists) if arm and arm.count < count]
+                if not short:
+                    break
+                self._keep(*each(lambda arm: self._measured(arm, count), short))  # noqa: B023
+
+    def _infinite_width(self, widest: PlannedArm) -> None:
+        """Its search begins at the widest width's η₀ = ηn. Its first run shows if it exists."""
+        if math.inf not in self._request.widths:
+            return
+        config = need(widest.cells(), self._results)[0].config
+        start = rate_search.neighbours((config.rate or 1) * (config.width or 1), 0)[0]
+        start = self._request.allowed.get("eta0", [start])[0]
+        arm = PlannedArm(self._request, ways.OWN, math.inf, self._length, start)
+        (run,) = need(arm.search_cells(), self._results)
+        if run.state is State.CRASHED:
+            self._no_limit = run.reason
+        else:
+            self._add(ways.OWN, math.inf, start)
+
+    def _searched(
+        self, way: Way, factor: float, start: float | None, base: PlannedArm | None = None
+    ) -> PlannedArm:
+        arm = PlannedArm(self._request, way, factor, self._length, base=base)
+        return arm if way is ways.TREES else rate_search.search(arm, start or 1, self._results)
+
+    def _measured(self, arm: PlannedArm, count: int) -> PlannedArm:
+        """The arm with this many replicates, at a lower rate if one diverges at the chosen one."""
+        arm = arm.but(count=count)
+        for _ in range(_MOST_RETREATS):
+            if not self._arm(arm).diverged or not (lower := rate_search.lower(arm, self._results)):
+                return arm
+            arm = lower
+        need(arm.cells(), self._results)
+        return arm
+
+    def _add(
+        self, way: Way, factor: float, start: float | None, base: PlannedArm | None = None
+    ) -> None:
+        self._keep(self._measured(self._searched(way, factor, start, base), self._request.looks[0]))
+
+    def _keep(self, *found: PlannedArm) -> None:
+        """Only the user's own way stands at several widths."""
+        self._arms |= {
+            (arm.way, arm.width_factor if arm.way is ways.OWN else 0): arm for arm in found
+        }
+
+    def _arm(self, arm: PlannedArm) -> Arm:
+        """The arm with its runs."""
+        cells = arm.cells()
+        need([cell.origin for cell in cells if cell.origin], self._results)
+        runs = dict(zip((cell.name for cell in cells), need(cells, self._results), strict=True))
+        return arms.of_stored(arm.stored(), runs)
+
+    def _own_arms(self) -> dict[float, PlannedArm]:
+        own = {factor: arm for (way, factor), arm in self._arms.items() if way is ways.OWN}
+        return dict(sorted(own.items()))
+
+    def _in_order(self, found: Iterable[PlannedArm]) -> list[PlannedArm]:
+        """As a report has them, so that both break a tie alike."""
+        order = list(ways.WAYS.values())
+        return sorted(found, key=lambda arm: (order.index(arm.way), arm.width_factor))
+
+    def _verdict(self) -> Verdict:
+        widths = list(map(self._arm, self._own_arms().values()))
+        return Verdict.of(widths, self._request.question, self._request.first_look)
+
+    def _choice(self, found: Sequence[PlannedArm], rule: options.Rule) -> PlannedArm | None:
+        most = max(self._request.looks[:2])
+        planned = {self._arm(arm.but(count=min(arm.count, most))): arm for arm in found}
+        chosen = rule(options.deficits(list(planned), self._request.question.metric))
+        return planned[chosen] if chosen else None

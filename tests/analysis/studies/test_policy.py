@@ -1,0 +1,218 @@
+"""A study's decisions, on a table in memory."""
+
+import math
+import random
+
+import numpy as np
+import pytest
+
+from tests.analysis.studies.world import BEST, NARROW, Table, World
+
+
+@pytest.fixture
+def world():
+    return World()
+
+
+@pytest.fixture(scope="session")
+def unsplit(tmp_path_factory):
+    """Arrays with no test set."""
+    rng, path = np.random.default_rng(0), tmp_path_factory.mktemp("data") / "unsplit.npz"
+    x, y, clients = rng.normal(size=(200, 3)), np.arange(200) % 2, np.arange(200) // 50
+    np.savez(path, x_train=x, y_train=y, client_train=clients)
+    return str(path)
+
+
+def names(advice):
+    return [option.name for option in advice.options]
+
+
+def test_a_study_needs_nothing_but_the_data(world, blobs):
+    advice = (table := Table(world, blobs, max_gap=0.024)).finish()
+    assert (advice.setting, advice.kind, advice.width_factor) == ("natural", "measured", 8)
+    rates = {k: BEST[k] for k in (1, 4, 8, 16, math.inf)}
+    assert {width.width_factor: width.rate for width in advice.widths} == rates
+    assert advice.cautions == () and advice.complete
+    assert (advice.metric, advice.rounds, advice.folds) == ("accuracy", 100, 1)
+    assert [name.partition(" at ")[0] for name in names(advice)[4:]] == [
+        *("SCAFFOLD", "FedProx (μ = 1)", "Server momentum", "One local step", "Linear model"),
+        *("Personal models from FedAvg", "Each client alone", "Pooled training"),
+        "Pooled boosted trees",
+    ]
+    trained = table.trained
+    controls = [cell for cell in trained if cell.shuffle_clients]
+    assert controls and all(cell.replace(shuffle_clients=False) in trained for cell in controls)
+    searched = {cell.settings.seed for cell in table.results if cell.sweep == "rate_search"}
+    assert not searched & {cell.seed for cell in controls}
+    assert {cell.rounds for cell in trained if cell.local_steps == 1} == {500}
+    assert {cell.threads for cell in trained} == {1}
+
+
+def test_the_answer_is_the_same_wherever_it_is_cut_and_however_cells_end(world, blobs):
+    world.gap = lambda cell: 0.06 / cell.width_factor + 0.004 * (cell.seed % 3)
+    world.lag = lambda round_: 0.3 * max(1 - round_ / 95, 0)
+    world.diverges = lambda cell: cell.seed == 4 and (cell.learning_rate or 0) >= 0.1
+    grid = {"width_factor": [1, 4], "local_steps": [5], "algorithm": ["fedavg"]}
+    whole, cut, rng = Table(world, blobs, grid), Table(world, blobs, grid), random.Random(0)
+    expected = whole.finish()
+    assert expected.rounds == 200 and [width.rate for width in expected.widths] == [0.01, 0.03]
+    while cells := cut.plan().cells:  # no state is kept, so each call is a new start
+        assert set(cells) <= whole.results.keys()
+        cell = rng.choice(cells)
+        cut.results[cell] = whole.results[cell]
+    assert cut.results.keys() == whole.results.keys() and cut.advice() == expected
+
+
+def test_a_prefix_has_a_gap_at_each_width_and_the_baselines_before_any_longer_run(world, blobs):
+    world.lag = lambda round_: 0.3 * max(1 - round_ / 190, 0)
+    table = Table(world, blobs)
+    while not any(cell.rounds > 100 for cell in table.plan().cells):
+        assert table.advice().reason == "unfinished"
+        table.end(table.plan().cells)
+    advice = table.advice()
+    assert (advice.kind, advice.reason, advice.complete) == ("unsupported", "unfinished", False)
+    assert advice.cautions == ("unfinished",) and advice.recommendation is None
+    assert [(width.width_factor, width.seeds) for width in advice.widths] == [
+        (1, 1),
+        (4, 1),
+        (16, 1),
+    ]
+    assert {option.method for option in advice.options} == {"federated", "alone", "pooled"}
+    assert advice.text.startswith("This study is unfinished") and "10.0 points at" in advice.text
+
+
+def test_what_the_user_fixes_is_not_searched(world, blobs):
+    table = Table(world, blobs, NARROW, seeds=2, learning_rate=0.1, max_gap=0.001)
+    advice, runs = table.finish(), [cell for cell in table.trained if cell.learning_rate]
+    assert {(cell.learning_rate, cell.local_steps, cell.rounds) for cell in runs} == {(0.1, 5, 40)}
+    assert {cell.algorithm for cell in runs} == {"fedavg", "centralized", "local"}
+    assert [(width.width_factor, width.seeds) for width in advice.widths] == [(1, 2), (4, 2)]
+    assert "rate_not_searched" in advice.cautions
+
+
+@pytest.mark.parametrize(("max_rounds", "rounds"), [(None, 400), (3200, 400), (150, 150), (30, 30)])
+def test_rounds_double_until_the_curves_are_flat_or_capped(world, blobs, max_rounds, rounds):
+    world.lag = lambda round_: 0.3 * max(1 - round_ / 190, 0)
+    grid = {"width_factor": [4], "algorithm": ["fedavg"], "local_steps": [5]}
+    advice = Table(world, blobs, grid, max_rounds=max_rounds).finish()
+    assert advice.complete and advice.rounds == rounds
+    assert ("still_improving" in advice.cautions) is (rounds < 400)
+
+
+def test_a_width_beyond_the_grid_is_added_and_inf_is_skipped_with_a_note(world, blobs):
+    world.gap = lambda cell: {1: 0.3, 4: 0.12, 16: 0.04}.get(cell.width_factor, 0.002)
+    table = Table(world, blobs, {"algorithm": ["fedavg"], "local_steps": [5]}, clip_norm=60)
+    advice = table.finish()
+    assert [width.width_factor for width in advice.widths] == [1, 4, 16, 64]
+    assert (advice.kind, advice.width_factor) == ("measured", 64)
+    assert "clip_norm" in table.plan().decided.no_limit
+
+
+def test_seeds_go_only_to_the_width_that_is_open(world, blobs):
+    world.gap = lambda cell: 0.2 / cell.width_factor**3 + 0.006 * (cell.seed % 3)
+    advice = Table(world, blobs, NARROW).finish()
+    assert [(width.width_factor, width.seeds) for width in advice.widths] == [(1, 3), (4, 24)]
+    assert (advice.kind, advice.width_factor) == ("measured", 4)
+
+
+def test_seeds_stop_where_the_test_rows_leave_the_verdict_open(world, blobs):
+    world.gap = lambda cell: 0.02 + 0.002 * (cell.seed % 3 - 1)
+    advice = Table(world, blobs, NARROW | {"width_factor": [4]}).finish()
+    assert (advice.reason, advice.widths[0].seeds) == ("too_noisy", 6)
+    assert "more test rows" in advice.text
+
+
+def test_more_seeds_repeat_no_search(world, blobs):
+    few, more = (Table(world, blobs, NARROW, seeds=seeds) for seeds in (2, 5))
+    few.finish(), more.finish()
+    assert few.results.keys() <= more.results.keys()
+    assert {cell.sweep for cell in more.results.keys() - few.results.keys()} == {
+        "trials",
+        "references",
+    }
+
+
+def test_a_rate_at_which_one_seed_diverges_is_lowered(world, blobs):
+    world.diverges = lambda cell: cell.seed == 2 and (cell.learning_rate or 0) >= 0.1
+    advice = Table(world, blobs, NARROW).finish()
+    assert [(width.rate, width.diverged) for width in advice.widths] == [(0.01, 0), (0.03, 0)]
+
+
+def test_when_every_rate_diverges_the_answer_says_so(world, blobs):
+    world.diverges = lambda cell: True
+    advice = Table(world, blobs, NARROW | {"width_factor": [1]}).finish()
+    assert (advice.reason, advice.complete, advice.recommendation) == ("diverged", True, None)
+
+
+@pytest.mark.parametrize(
+    ("values", "seeds", "replicates"),
+    [
+        ({}, None, [(seed, seed % 5) for seed in range(10)]),
+        ({}, 2, [(seed, fold) for seed in range(2) for fold in range(5)]),
+        ({"folds": 1}, 2, [(0, 0), (1, 0)]),
+        ({"test_fraction": 0.3}, 2, [(0, 0), (1, 0)]),
+    ],
+)
+def test_a_small_table_is_cross_validated(world, unsplit, values, seeds, replicates):
+    table = Table(world, unsplit, NARROW | {"width_factor": [16]}, seeds, **values)
+    advice = table.finish()
+    controls = sorted((cell.seed, cell.fold) for cell in table.trained if cell.shuffle_clients)
+    assert controls == replicates and {cell.test_seed for cell in table.trained} == {0}
+    assert advice.folds == max(fold for _, fold in replicates) + 1
+    assert advice.widths[0].seeds == len({seed for seed, _ in replicates})
+
+
+def test_part_steps_and_mu_are_chosen_on_validation_rows(world, blobs):
+    def bonus(cell):
+        personal = 0.05 * (cell.personalize == "head") + 0.01 * (cell.personalize_steps == 30)
+        return 0.02 * (cell.prox_mu == 10) + (personal if cell.personalize else 0)
+
+    world.gap, world.bonus = lambda cell: 0, bonus
+    advice = Table(world, blobs, {"width_factor": [1], "rounds": [40]}).finish()
+    chosen = advice.recommendation
+    assert chosen.name == "Personal models from FedProx (μ = 10) at width factor 1"
+    assert (chosen.method, chosen.gain) == ("personalized", pytest.approx(0.08))
+    assert 0 < chosen.gain_low < chosen.gain < chosen.gain_high
+    assert "its last layer on its own rows for 30 steps" in chosen.text
+    for flag in ("--personalize=head", "--personalize_steps=30", "--prox_mu=10", "--threads=1"):
+        assert flag in chosen.command
+
+
+@pytest.mark.parametrize(
+    ("bonus", "name"),
+    [
+        (lambda cell: 0, "Linear model"),
+        (lambda cell: -0.1 * (cell.model == "linear"), "FedAvg at width factor 1"),
+        (
+            lambda cell: (
+                0.002 * (cell.seed % 2) * (1 - cell.seed % 4 / 2) * bool(cell.personalize)
+                - 0.1 * (cell.model == "linear")
+            ),
+            "FedAvg at width factor 1",
+        ),
+        (lambda cell: 0.05 * (cell.algorithm == "local"), "Each client alone at width factor 1"),
+        (lambda cell: 0.05 * (cell.algorithm == "centralized"), "Linear model"),
+    ],
+)
+def test_a_shared_model_and_then_few_bytes_win_among_equals(world, blobs, bonus, name):
+    world.gap, world.bonus = lambda cell: 0, bonus
+    assert Table(world, blobs, NARROW).finish().recommendation.name == name
+
+
+def test_the_recommendation_never_sees_a_test_score(world, blobs):
+    honest = world.scores
+    world.gap = lambda cell: 0
+    world.scores = lambda cell: np.add(honest(cell), [0, 0.08 * (cell.algorithm == "local")])
+    advice = Table(world, blobs, NARROW).finish()
+    assert advice.recommendation.method == "federated" and "client_harmed" in advice.cautions
+
+
+def test_a_small_gap_at_a_low_score_is_cautioned_and_not_recommended(world, blobs):
+    world.gap, world.bonus = lambda cell: 0, lambda cell: -0.3 * (cell.width_factor == 1)
+    advice = Table(world, blobs, NARROW).finish()
+    assert (advice.kind, advice.width_factor) == ("measured", 1)
+    assert "wider_scores_better" in advice.cautions
+    assert (advice.recommendation.width_factor, advice.recommendation.gain) == (
+        4,
+        pytest.approx(0.3),
+    )
