@@ -20,7 +20,7 @@ from analysis.studies.planned_arm import Cell
 from analysis.sweeps import preflight, sweep
 from analysis.workers import jobs
 from analysis.workers.pool import Pool
-from analysis.workers.process import Job, Lost
+from analysis.workers.worker import Job, Lost
 from tasks.source import Source
 from tasks.task import load_task
 from tff_wide.storage import manifest

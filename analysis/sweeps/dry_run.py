@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from analysis.runs import identity
 from analysis.settings import Settings
 from analysis.sweeps import preflight
-from analysis.sweeps.folders import cells_in
+from analysis.sweeps.cell_folders import cells_in
 from analysis.sweeps.grid import Grid, idle_flags
 from analysis.workers.pool import Pool, open_pool
 from tasks.source import Source

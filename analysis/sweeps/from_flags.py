@@ -106,11 +106,11 @@ def _without(preset: Mapping[str, Any], given: set[str]) -> dict[str, Any]:
 def add_predictions(sweep: Sweep, states: Mapping[str, str]) -> None:
     """Stores the kernel's curves in each finished FedAvg run that the theory covers."""
     from analysis.runs import kernel_files, predict
-    from analysis.sweeps import folders
+    from analysis.sweeps import cell_folders
     from analysis.workers.pool import open_pool
 
     with open_pool(1, None) as pool:
-        cells = folders.cells_in(sweep.folder, sweep.settings, sweep.grid, sweep.seeds, pool)
+        cells = cell_folders.cells_in(sweep.folder, sweep.settings, sweep.grid, sweep.seeds, pool)
     for name, cell in cells.items():
         folder = sweep.folder / name
         covered = cell.method is FEDAVG and not cell.infinite and states[name] == State.FINISHED

@@ -9,7 +9,7 @@ from analysis.runs import identity
 from analysis.settings import Settings, place_of
 from analysis.workers import jobs
 from analysis.workers.pool import Pool
-from analysis.workers.process import Lost
+from analysis.workers.worker import Lost
 from tasks.settings import READER_SETTINGS
 from tasks.source import Source
 from tasks.task import load_task

@@ -9,11 +9,11 @@ import tqdm
 
 from analysis.settings import Settings
 from analysis.sweeps import preflight
-from analysis.sweeps.folders import cells_in
+from analysis.sweeps.cell_folders import cells_in
 from analysis.sweeps.grid import Grid
 from analysis.workers import jobs
 from analysis.workers.pool import Pool, open_pool
-from analysis.workers.process import Lost
+from analysis.workers.worker import Lost
 from tff_wide import fields
 from tff_wide.storage import files, manifest
 from tff_wide.storage.run_folder import RunFolder

@@ -15,7 +15,7 @@ import distributed
 from analysis.workers import dask_tasks
 from analysis.workers.jobs import LOG
 from analysis.workers.pool import POLL_SECONDS, Pool, Results
-from analysis.workers.process import Job, Lost, Stopped
+from analysis.workers.worker import Job, Lost, Stopped
 from tff_wide.errors import UserError
 from tff_wide.storage.run_folder import RunFolder
 from tff_wide.storage.status import State, Status

@@ -8,7 +8,7 @@ import time
 import distributed
 from distributed.comm import get_address_host
 
-from analysis.workers.process import Job, Share, Slot
+from analysis.workers.worker import Job, Share, Slot
 from tff_wide import machine
 
 _SLOTS: dict[int, tuple[str, Slot]] = {}  # by thread, with the pool that it serves

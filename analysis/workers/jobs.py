@@ -12,7 +12,7 @@ import cloudpickle
 
 from analysis.runs import train
 from analysis.settings import Settings
-from analysis.workers.process import Job, Request
+from analysis.workers.worker import Job, Request
 from tasks.source import Source
 from tasks.task import load_task
 from tff_wide import machine

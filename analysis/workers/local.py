@@ -8,7 +8,7 @@ import time
 from collections.abc import Hashable, Mapping
 
 from analysis.workers.pool import POLL_SECONDS, Pool, Results
-from analysis.workers.process import Crowded, Job, Share, Slot
+from analysis.workers.worker import Crowded, Job, Share, Slot
 from tff_wide import machine
 
 _LOG = logging.getLogger(__name__)

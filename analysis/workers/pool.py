@@ -7,7 +7,7 @@ import math
 from collections.abc import Generator, Hashable, Iterator, Mapping
 
 from analysis.settings import Settings
-from analysis.workers.process import Job
+from analysis.workers.worker import Job
 from tasks.settings import READER_SETTINGS
 from tasks.source import Source
 from tasks.task import read_source

@@ -14,7 +14,7 @@ from typing import IO
 
 import psutil
 
-from analysis.workers.process import Crowded, Lost, OtherThreads, Request, Share
+from analysis.workers.worker import Crowded, Lost, OtherThreads, Request, Share
 from tff_wide import machine
 
 _MOST_GROWTH = 10**9  # bytes, beyond which a worker makes way for a new one

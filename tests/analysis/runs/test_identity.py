@@ -10,7 +10,7 @@ import pytest
 import analysis
 from analysis import Settings, UserError
 from analysis.settings import effective
-from analysis.sweeps.folders import cells_in
+from analysis.sweeps.cell_folders import cells_in
 from analysis.sweeps.sweep import run_cells
 from analysis.workers.pool import Sources
 from tests.helpers import results_of, snapshot

@@ -15,7 +15,7 @@ from analysis.reporting.figures import gallery, of_answer
 from analysis.results.study_file import read_study
 from analysis.studies import differences, executor, study
 from analysis.workers.pool import Pool
-from analysis.workers.process import Lost
+from analysis.workers.worker import Lost
 from tasks.task import load_task
 from tests.analysis.stored import write_run
 from tests.analysis.studies.world import NARROW, World

@@ -17,7 +17,7 @@ from analysis import Settings, UserError
 from analysis.sweeps.sweep import run_cells
 from analysis.workers import dask as dask_pool
 from analysis.workers.pool import open_pool
-from analysis.workers.process import Job, Lost, Request
+from analysis.workers.worker import Job, Lost, Request
 from tests.helpers import all_gone, command, started, wait_until
 from tests.user_models import plain
 from tff_wide import machine

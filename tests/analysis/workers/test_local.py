@@ -17,7 +17,7 @@ from analysis import Settings, UserError
 from analysis.sweeps.sweep import run_cells
 from analysis.workers import jobs, local
 from analysis.workers.pool import open_pool
-from analysis.workers.process import Crowded, Job, Share, Stopped, Worker
+from analysis.workers.worker import Crowded, Job, Share, Stopped, Worker
 from tests.helpers import all_gone, snapshot, wait_until
 from tff_wide import machine
 from tff_wide.fields import InMemory
