@@ -27,6 +27,8 @@ def of_data(source: Source, task: str, class_names: Sequence[str]) -> tuple[str,
     """What no seed or split changes. `class_names` are all of the source's, or none."""
     if task not in source.findings:
         found = list(_respelled(class_names, "The labels", "choose among them with --classes"))
+        if source.clients is not None:
+            found += _respelled(source.clients.names, "The clients", "make their names more unlike")
         if source.x_train.ndim == 2:
             found += _of_columns(source, bool(class_names))
         source.findings[task] = tuple(found)

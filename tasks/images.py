@@ -42,6 +42,9 @@ def decode(files: Mapping[str, Path | bytes], where: str, size: int | None) -> n
     headers = dict(_each(files, where, lambda image: (image.size, image.mode)))
     modes = {mode for _, mode in headers.values()}
     channels = 1 if all(map(_is_grey, modes)) else 3
+    if channels == 3 and any(map(_is_grey, modes)):
+        coloured = next(name for name, (_, mode) in headers.items() if not _is_grey(mode))
+        _LOG.info("%s: the grey images are read in colour too, as %s has it.", where, coloured)
     pixels = len(files) * size**2 if size else sum(w * h for (w, h), _ in headers.values())
     remedy = "Give a smaller --image_size, or fewer images."
     what = f"Reading the {counted(len(files), 'image')} of {where}"

@@ -13,6 +13,7 @@ from tasks.columns.cells import Cells, Table, distinct, is_text
 _MARKS = {"point": ".", "comma": ","}
 _MISSING = frozenset(("", "na", "n/a", "#n/a", "nan", "null", "?"))
 _GROUPERS = " '\u2019"
+_DIGIT = re.compile(r"\d")
 _VOTERS = 10_000  # of a column's cells with a point or a comma
 _RARE = 20  # cells that are outnumbered by this factor in their columns are odd
 
@@ -38,7 +39,9 @@ def is_missing(text: str) -> bool:
 
 def is_number(text: str) -> bool:
     """Whether a text is a number under either decimal mark."""
-    return any(math.isfinite(number(text, mark)) for mark in _MARKS)
+    if not _DIGIT.search(text):
+        return False
+    return math.isfinite(number(text, "point")) or math.isfinite(number(text, "comma"))
 
 
 def number(text: str, decimal: str) -> float:

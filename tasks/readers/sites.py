@@ -1,5 +1,6 @@
 """Joins a table for each client into the one table that they would be if all were written alike."""
 
+import collections
 import re
 from collections.abc import Mapping, Sequence
 
@@ -87,8 +88,7 @@ def _joined(where: str, sites: list[Table], clients: list[str] | None, reading: 
     ignored = table.find(*settings.ignore_columns)
     used = table.find(*reading.wanted) if reading.predicting else names
     used = [name for name in used if name not in ignored]
-    for name in used:
-        _require_everywhere(table, name, sites)
+    _require_everywhere(table, used, sites)
     require_sound(table, *sites)
     _write_alike(table, sites, used, settings, reading.predicting)
     require_sound(table, *sites)
@@ -107,15 +107,21 @@ def _joined(where: str, sites: list[Table], clients: list[str] | None, reading: 
     return table
 
 
-def _require_everywhere(table: Table, name: str, sites: list[Table]) -> None:
-    lacking = [site.where for site in sites if name not in site.columns]
-    having = [site.where for site in sites if name in site.columns]
-    if lacking:
+def _require_everywhere(table: Table, names: list[str], sites: list[Table]) -> None:
+    by_lack = collections.defaultdict(list)
+    for name in names:
+        if lacking := tuple(site.where for site in sites if name not in site.columns):
+            by_lack[lacking].append(repr(name))
+    for lacking, columns in by_lack.items():
+        having = sorted({site.where for site in sites} - set(lacking))
         fewer = len(having) < len(lacking)
-        which = f"is only in {listed(having)}" if fewer else f"is lacking in {listed(lacking)}"
+        which = f"only in {listed(having)}" if fewer else f"lacking in {listed(lacking)}"
+        subject = (
+            f"column {columns[0]} is" if len(columns) == 1 else f"columns {listed(columns)} are"
+        )
         table.problems.append(
-            f"the column {name!r} {which}. Give it to all under one name, or leave it out with "
-            "--ignore_columns"
+            f"the {subject} {which}. Give all the same columns, or leave those that differ out "
+            "with --ignore_columns"
         )
 
 

@@ -40,10 +40,11 @@ def marked(values, marker, count=10):
         ({"label": ["Yes", "yes", "no", "no"] * 25}, "'Yes' and 'yes' differ"),
         ({"c": ["Self-emp", "self emp"] * 50}, "column 'c', the categories .* differ"),
         ({"c": [f"2020-01-{i % 25 + 1:02}" for i in range(100)]}, "holds dates.*--date_columns"),
+        ({"client": ["Oslo", "Oslo."] * 50}, "The clients 'Oslo' and 'Oslo.' differ"),
         ({"c": np.nan}, "'c' is empty"),
         ({"label": ["rare"] * 4 + ["a", "b"] * 48}, "No test row has the class 'rare'.*--classes"),
     ],
-    ids=range(19),
+    ids=range(20),
 )
 def test_each_fault_gives_one_warning(columns, message, caplog):
     (warning,) = task_of(noise(**columns)).warnings
