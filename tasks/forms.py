@@ -63,7 +63,7 @@ class Reader:
             absent = isinstance(error, FileNotFoundError)
             cause = "there is no such file" if absent else error.strerror or error
             raise UserError(
-                f"--{reading.flag}={error.filename or given} cannot be read: {cause}."
+                f"{reading.named(error.filename or given)} cannot be read: {cause}."
             ) from error
 
 
@@ -154,6 +154,7 @@ REGISTERED = Reader(
 )
 PUBLIC = dataclasses.replace(REGISTERED, matches=_named(_is_public), refuses=EMBEDDED.refuses)
 TEXT = Reader(_ends(*_TEXT), "text_files:read", "tables", _IDLE_ON_CELLS)
+OTHER_FILE = Reader(_named(_is_path), "folders:refuse_path")
 ARCHIVE = Reader(
     _ends(".npz"),
     "arrays:read_archive",
@@ -176,7 +177,7 @@ READERS = (
     Reader(_ends(".json"), "leaf_files:read", "LEAF", ("data_dir", "image_size")),
     Reader(_ends(*_IMAGES), "folders:read_one_image", "images"),
     Reader(_named(_is_function), "python_objects:load", place=_place_of_function),
-    Reader(_named(_is_path), "folders:refuse_path"),
+    OTHER_FILE,
     REGISTERED,
     Reader(_files("tables"), "sites:read_files"),
     Reader(_files("images"), "image_folders:read"),

@@ -23,6 +23,10 @@ class Reading:
     predicting: bool = False  # then labels are not needed, and every row counts
     inputs: tuple[str, ...] = ()  # the columns of the model that predicts
 
+    def named(self, name: object) -> str:
+        """Some data's name in messages, as the user gave it."""
+        return str(name) if self.predicting else f"--{self.flag}={name}"
+
     @property
     def wanted(self) -> list[str]:
         """Names that a table's header is likely to hold."""

@@ -38,7 +38,7 @@ def read_pattern(name: str, reading: Reading) -> Files | Pair:
     """All files that a pattern such as sites/*.csv matches, or that lie under its matches."""
     pattern = os.path.expanduser(name)
     if not (matches := glob.glob(pattern, recursive=True)):
-        raise UserError(f"--{reading.flag}={name} is a pattern that matches no file.")
+        raise UserError(f"{reading.named(name)} is a pattern that matches no file.")
     root = Path(os.path.dirname(re.split(r"[*?[]", pattern)[0]))
     return _sorted_out(name, root, list(map(Path, matches)), reading)
 
@@ -52,9 +52,9 @@ def read_one_image(name: str, reading: Reading) -> Files:
 def refuse_path(name: str, reading: Reading) -> NoReturn:
     """Explains a path that is no folder and has no known ending."""
     if not os.path.exists(os.path.expanduser(name)):
-        raise UserError(f"--{reading.flag}={name} cannot be read: there is no such file or folder.")
+        raise UserError(f"{reading.named(name)} cannot be read: there is no such file or folder.")
     raise UserError(
-        f"--{reading.flag}={name}: this file's format is not read. Save it as a .csv, .xlsx, "
+        f"{reading.named(name)}: this file's format is not read. Save it as a .csv, .xlsx, "
         ".parquet or .npz, or load it in a function of your own and give --dataset=module:function."
     )
 
@@ -69,7 +69,7 @@ def _sorted_out(where: str, root: Path, entries: list[Path], reading: Reading) -
         endings = collections.Counter(path.suffix.lower() or "other" for path in by_kind[None])
         holds = listed([counted(n, f"{ending} file") for ending, n in sorted(endings.items())])
         raise UserError(
-            f"--{reading.flag}={where} holds {holds or 'no files of data'}. What is read is "
+            f"{reading.named(where)} holds {holds or 'no files of data'}. What is read is "
             f"{forms.FORMS}."
         )
     if clutter:

@@ -109,11 +109,15 @@ def _without_labels(rows: object) -> object:
 def _read(rows: object, reading: Reading) -> Table | Examples:
     if isinstance(rows, list | tuple):  # two DataFrames are no pair here
         rows = dict(enumerate(rows))
+    name = os.fsdecode(rows) if isinstance(rows, str | os.PathLike) else None
+    if name and forms.reader_of(name) in (forms.PUBLIC, forms.REGISTERED, forms.OTHER_FILE):
+        # No public set is meant here, and a table may have any ending.
+        rows = os.path.abspath(name) if os.path.isdir(name) else forms.TEXT.read(name, reading)
     part = read_part(rows, reading)
     if not isinstance(part, Table | Examples):
         kind = "a pair" if isinstance(part, Pair) else "a public set"
         raise UserError(f"The rows are {kind}, with a training and a test set. Give one of them.")
-    for warning in part.warnings if isinstance(rows, str | os.PathLike) else ():
+    for warning in part.warnings if name else ():
         _LOG.warning("%s", warning)
     return part
 

@@ -125,11 +125,12 @@ def test_regression_and_the_held_out_fifth(tmp_path, caplog):
         CSV.replace("\n", ",\n"),
         "Trial 7, second export\nlabel,see below\n\n" + CSV,
         "Results,,,\n" + CSV,
+        "Measured,Measured too,Where,Outcome\n" + CSV,
         CSV.replace("client,label", "Client, LABEL"),
         CSV.encode("utf-16"),
         "".join(f"{i - 1 if i else ''},{line}\n" for i, line in enumerate(CSV.splitlines())),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_forms_of_a_csv_give_the_same_data(tmp_path, content):
     clean = from_npz(tmp_path, x_train=X[:, 0, :2])
