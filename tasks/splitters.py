@@ -1,14 +1,13 @@
 """Chooses the rows to hold out: at random, in folds, in whole groups, or the latest.
 
 A stored run rests on these draws, so they use the run's own streams. scikit-learn's splitters do
-not balance over clients, and their grouped folds change from one version to the next.
+not balance over clients, and do not promise the same rows from one version to the next.
 """
 
 import dataclasses
 from fractions import Fraction
 
 import numpy as np
-import scipy.sparse
 
 _STRETCHES = 40
 _DRAWS = 20
@@ -112,14 +111,16 @@ def _folds_of_groups(
     rows: Rows, groups: np.ndarray, count: int, rng: np.random.Generator
 ) -> np.ndarray:
     """Large groups first, each to the fold that has least of its classes and its clients."""
-    kinds = (np.zeros_like(groups), rows.strata, rows.clients)
-    contents = scipy.sparse.hstack([_counts(renumbered(kind), groups) for kind in kinds], "csr")
-    totals = np.asarray(contents.sum(axis=0)).ravel()
-    sizes = np.bincount(groups)
+    strata, clients = renumbered(rows.strata), renumbered(rows.clients)
+    # Each row counts three times: as a row, in its class, and at its client.
+    kinds = np.concatenate([np.zeros_like(groups), 1 + strata, 2 + strata.max() + clients])
+    owners, contents, counts = _pairs(kinds, np.tile(groups, 3))
+    totals, sizes = np.bincount(kinds), np.bincount(groups)
+    starts = np.searchsorted(owners, np.arange(len(sizes) + 1))
     filled, fold_of = np.zeros((count, len(totals))), np.empty(len(sizes), np.int64)
     for group in np.argsort(-sizes * rng.uniform(1, 2, len(sizes)), kind="stable"):
-        own = slice(*contents.indptr[group : group + 2])
-        columns, amounts = contents.indices[own], contents.data[own]
+        own = slice(*starts[group : group + 2])
+        columns, amounts = contents[own], counts[own]
         fold_of[group] = (filled[:, columns] * amounts / totals[columns]).sum(1).round(9).argmin()
         filled[fold_of[group], columns] += amounts
     return rng.permutation(count)[fold_of][groups]
@@ -138,14 +139,16 @@ def renumbered(values: np.ndarray) -> np.ndarray:
 
 def commonest(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
     """For each of the groups 0, 1, ..., the value that most of its rows have; the least of ties."""
-    pairs, counts = np.unique(groups * (values.max() + 1) + values, return_counts=True)
-    owners, found = np.divmod(pairs, values.max() + 1)
+    owners, found, counts = _pairs(values, groups)
     order = np.lexsort((-counts, owners))
     return found[order[np.unique(owners[order], return_index=True)[1]]]
 
 
-def _counts(values: np.ndarray, groups: np.ndarray) -> scipy.sparse.csr_matrix:
-    return scipy.sparse.csr_matrix((np.ones(len(groups)), (groups, values)))
+def _pairs(values: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The group, the value and the count of each pair that occurs, in the order of the groups."""
+    pairs, counts = np.unique(groups * (values.max() + 1) + values, return_counts=True)
+    owners, found = np.divmod(pairs, values.max() + 1)
+    return owners, found, counts
 
 
 def _even_steps(count: int, size: int, rng: np.random.Generator) -> np.ndarray:

@@ -60,6 +60,18 @@ def test_folds_cover_the_rows_and_follow_the_test_seed_alone(group):
     assert held(folds=5, test_seed=1, group_column=group).test_hash != tasks[0].test_hash
 
 
+@pytest.mark.parametrize(
+    ("flags", "first_rows"),
+    [
+        ({"folds": 5}, [3, 14, 18, 19, 25, 32, 35, 40]),
+        ({"folds": 5, "group_column": "patient"}, [7, 8, 11, 14, 23, 24, 31, 37]),
+        ({"group_column": "patient"}, [8, 9, 11, 21, 22, 31, 37, 38]),
+    ],
+)
+def test_a_seed_holds_out_the_same_rows_on_every_stack(flags, first_rows):
+    assert held(**flags).data.rows_test[:8].tolist() == first_rows
+
+
 def test_all_folds_give_the_same_warnings():
     frame = pd.concat([noise(60)] * 2 + [noise(1, label=7)])
     tasks = [task_of(frame, folds=3, fold=fold) for fold in range(3)]
