@@ -108,21 +108,32 @@ class Plan(NamedTuple):
     batches: list[np.ndarray]  # [batches, size] indices; NO_EXAMPLE fills up a short batch
 
 
-def plan_round(data: FederatedData, settings: TrainingSettings, round_: int) -> Plan:
-    """The plan of a round, counted from 1. It depends on the seed, the round and the split."""
-    return plan_clients(data, settings, round_, cohort(data, settings, round_))
-
-
-def plan_clients(
-    data: FederatedData, settings: TrainingSettings, round_: int, clients: np.ndarray
+def plan_round(
+    data: FederatedData,
+    settings: TrainingSettings,
+    round_: int,
+    clients: np.ndarray | None = None,
+    noisy: bool = True,
 ) -> Plan:
-    """These clients' part of a round. A client's does not depend on who else takes part."""
-    seeds, batches = [], []
-    for client in clients.tolist():
-        rng = streams.generator(settings.seed, streams.Stream.BATCHES, round_, client)
-        seeds.append(rng.bit_generator.random_raw(2))
-        batches.append(_draw_batches(rng, data.members[client], settings))
-    below_2_to_62 = (np.array(seeds) // 4).astype(np.int64)
+    """The plan of a round, counted from 1. It depends on the seed, the round and the split.
+
+    Args:
+        data: The clients' examples.
+        settings: The seed, and the batches' size and number.
+        round_: The round.
+        clients: Who takes part, in place of the round's cohort. That changes no one's batches.
+        noisy: Whether the seeds will be read. If not, a full batch needs no generator.
+    """
+    clients = cohort(data, settings, round_) if clients is None else clients
+    seeds, batches = np.zeros((len(clients), 2), np.uint64), []
+    for i, client in enumerate(clients.tolist()):
+        members = data.members[client]
+        draws = 0 < settings.batch_size < len(members)
+        if draws or noisy:
+            rng = streams.generator(settings.seed, streams.Stream.BATCHES, round_, client)
+            seeds[i] = rng.bit_generator.random_raw(2)
+        batches.append(_draw_batches(rng, members, settings) if draws else members[np.newaxis])
+    below_2_to_62 = (seeds // 4).astype(np.int64)
     return Plan(clients, below_2_to_62, step_counts(data, settings)[clients], batches)
 
 
@@ -161,16 +172,13 @@ def round_examples(data: FederatedData, settings: TrainingSettings) -> np.ndarra
 def _draw_batches(
     rng: np.random.Generator, members: np.ndarray, settings: TrainingSettings
 ) -> np.ndarray:
-    """The one full batch; E shuffled passes; or τ batches, without replacement while they last."""
+    """E shuffled passes; or τ batches, without replacement while they last."""
     size, steps = settings.batch_size, settings.local_steps
-    if not 0 < size < len(members):
-        return members[np.newaxis]
     if settings.local_epochs:
         filling = np.full(-len(members) % size, NO_EXAMPLE)
         passes = [[rng.permutation(members), filling] for _ in range(settings.local_epochs)]
         return np.concatenate([part for parts in passes for part in parts]).reshape(-1, size)
     per_pass = len(members) // size
-    if steps <= per_pass:
-        return members[rng.choice(len(members), steps * size, replace=False)].reshape(steps, size)
-    shapes = [(min(per_pass, steps - done), size) for done in range(0, steps, per_pass)]
-    return np.concatenate([rng.choice(members, shape, replace=False) for shape in shapes])
+    counts = [min(per_pass, steps - done) * size for done in range(0, steps, per_pass)]
+    drawn = [rng.choice(len(members), count, replace=False) for count in counts]
+    return members[np.concatenate(drawn)].reshape(steps, size)

@@ -1,10 +1,13 @@
 """Takes a step's batch from a client's data, and augments it."""
 
+import functools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tff_wide.backend import tf
 from tff_wide.data import NO_EXAMPLE
-from tff_wide.federated.values import ClientData
+from tff_wide.federated.values import ClientData, ClientResult
+from tff_wide.models.network import Tensors, Weights
 from tff_wide.settings import TrainingSettings
 
 _PADDING = 4
@@ -49,6 +52,23 @@ class Batches:
         if self._draws is not None:
             x = flip_and_crop(x, self._draws[step, : tf.size(rows)])
         return Batch(x, tf.gather(data.y, rows), tf.gather(data.factors, rows), size, real)
+
+
+def with_least_filling(
+    update: Callable[..., ClientResult], sizes: Sequence[int]
+) -> Callable[..., ClientResult]:
+    """A client update that cuts a client's batches to the first of `sizes` that holds them."""
+
+    def cut(start: Weights, control: Tensors, rate: tf.Tensor, data: ClientData) -> ClientResult:
+        def at(size: int) -> ClientResult:
+            return update(start, control, rate, data._replace(batches=data.batches[:, :size]))
+
+        # A client's first batch is its fullest.
+        too_small = tf.gather(data.batches[0], sizes[:-1]) != NO_EXAMPLE
+        branches = [functools.partial(at, size) for size in sizes]
+        return tf.switch_case(tf.reduce_sum(tf.cast(too_small, tf.int32)), branches)
+
+    return cut
 
 
 def draw_augmentations(shape: list[tf.Tensor], seed: tf.Tensor) -> tf.Tensor:

@@ -1,9 +1,11 @@
 """The round, as one TFF federated computation. Nothing else implements FedAvg on a network."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tff_wide.backend import stack, tf, tff
 from tff_wide.federated import optimizers, server, values
+from tff_wide.federated.batches import with_least_filling
 from tff_wide.federated.client import ClientUpdate, memory_like
 from tff_wide.federated.values import ClientData, ClientResult, ServerState, each
 from tff_wide.models.network import Network, Tensors, Weights
@@ -49,16 +51,25 @@ def round_specs(network: Network, settings: TrainingSettings) -> RoundSpecs:
 
 
 def build_round(
-    network: Network, settings: TrainingSettings, rows: int | None = None, fixed_shape: bool = False
+    network: Network, settings: TrainingSettings, rows: int | None = None, sizes: Sequence[int] = ()
 ) -> tff.Computation:
-    """(ServerState@SERVER, {ClientData}@CLIENTS) → RoundOutput. See `ClientUpdate` for the rest."""
-    client_update = ClientUpdate(network, settings, rows, fixed_shape)
+    """(ServerState@SERVER, {ClientData}@CLIENTS) → RoundOutput.
+
+    Args:
+        network: The model.
+        settings: The algorithm and the optimizer.
+        rows: See `ClientUpdate`.
+        sizes: Where shapes must be fixed, the rising sizes to which a batch may be filled up.
+    """
+    client_update = ClientUpdate(network, settings, rows, fixed_shape=bool(sizes))
     method, specs = settings.method, round_specs(network, settings)
     # In a tf.function, loops are functional operations, which both runtimes can import. It is
     # traced out here, as in TFF's own graph a model's `x == 0` would compare objects, not values.
-    traced = tf.function(client_update.__call__, autograph=False).get_concrete_function(
-        specs.state.weights, specs.state.control, specs.state.rate, specs.data
-    )
+    given = specs.state.weights, specs.state.control, specs.state.rate, specs.data
+    traced = tf.function(client_update.__call__, autograph=False).get_concrete_function(*given)
+    if len(sizes) > 1:
+        grouped = with_least_filling(traced, sizes)
+        traced = tf.function(grouped, autograph=False).get_concrete_function(*given)
 
     @stack.tensorflow_computation
     def train(start: Weights, control: Tensors, rate: tf.Tensor, data: ClientData) -> ClientResult:

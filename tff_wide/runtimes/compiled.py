@@ -18,12 +18,15 @@ from tff_wide.federated.values import ClientData, ServerState
 from tff_wide.models.layer_kinds import is_made_of
 from tff_wide.models.network import Tensors, Weights
 from tff_wide.runtimes import lowering, traces
-from tff_wide.runtimes.contract import Advance, Memory, Problem
+from tff_wide.runtimes.contract import Advance, Memory, Problem, as_tensor
 
 # Of a forward pass on a batch, times the threads. Past it, TensorFlow's own products and clients
 # side by side are faster.
 _MOST_FLOPS = 4e6
 _MOST_NUMBERS = 2**22  # in a round's plan, and in the clients' memory
+_SMALL_DATA = 2**18  # numbers, up to which a copy of the inputs costs nothing
+# Each group of clients is compiled apart, which pays from these parameters and this share of them.
+_GROUPED_FROM, _SMALLEST_GROUP = 2**12, 0.2
 _BLOCK = 10
 
 
@@ -65,10 +68,26 @@ def batch_size(problem: Problem) -> int:
     return size if size == problem.settings.batch_size else rounded_up(size)
 
 
+def _group_sizes(problem: Problem) -> tuple[int, ...]:
+    """The full batch, after its quarter and its half where enough clients need no more."""
+    full, needed = batch_size(problem), batch_sizes(problem.data, problem.settings)
+    sizes = [0]
+    for size in (full // 4, full // 2) if problem.network.parameters >= _GROUPED_FROM else ():
+        group = (sizes[-1] < needed) & (needed <= size)
+        if group.sum() >= _SMALLEST_GROUP * np.count_nonzero(needed):
+            sizes.append(size)
+    return (*sizes[1:], full)
+
+
 def resident(problem: Problem) -> Tensors:
-    """`data.examples` as tensors, filled up."""
-    rows = rounded_up(len(problem.data.x_train))
-    return tuple(tf.constant(np.resize(a, (rows, *a.shape[1:]))) for a in problem.data.examples)
+    """`data.examples` as tensors, filled up so that a table's folds and splits have one shape."""
+    x = problem.data.x_train
+    small = 1 << (_SMALL_DATA // max(x[0].size, problem.data.outputs)).bit_length()
+    rows = small if len(x) <= small else rounded_up(len(x))
+    filled = (
+        np.pad(a, [(0, rows - len(x))] + [(0, 0)] * (a.ndim - 1)) for a in problem.data.examples
+    )
+    return tuple(map(as_tensor, filled))
 
 
 def rounded_up(count: int) -> int:
@@ -98,13 +117,17 @@ class _Progress(NamedTuple):
 
 
 class CompiledRuntime:
+    """With `grouped`, small clients' batches are filled up to less than large ones'."""
+
     block = _BLOCK
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, grouped: bool) -> None:
         self._problem, self._shape = problem, _Shape.of(problem)
         self._specs = round_specs(problem.network, problem.settings)
         self._resident = resident(problem)
-        self._rounds = traces.shared(problem, self._trace, "xla", self._shape, problem.data.clients)
+        self._sizes = _group_sizes(problem) if grouped else (self._shape.size,)
+        details = self._shape, self._sizes, problem.data.clients
+        self._rounds = traces.shared(problem, self._trace, "xla", *details)
 
     def __call__(self, state: ServerState, plans: Sequence[Plan], memory: Memory) -> Advance:
         arrays = np.int32(len(plans)), self._packed(plans), tuple(memory)
@@ -125,7 +148,7 @@ class CompiledRuntime:
 
     def _trace(self) -> Callable[..., _Progress]:
         problem, specs, cohort = self._problem, self._specs, self._shape.cohort
-        computation = build_round(problem.network, problem.settings, fixed_shape=True)
+        computation = build_round(problem.network, problem.settings, sizes=self._sizes)
         lowered = lowering.lower(computation, clients=cohort)
 
         def one_round(examples: Tensors, plans: _Plans, last: _Progress) -> _Progress:

@@ -43,6 +43,11 @@ class Problem:
         """`data.examples` as tensors."""
         return tuple(map(as_tensor, self.data.examples))
 
+    def untrained(self) -> "Problem":
+        """With only the precision and the loss, for graphs that all ways of training share."""
+        kept = TrainingSettings(dtype=self.settings.dtype, loss=self.settings.loss)
+        return dataclasses.replace(self, settings=kept)
+
     @property
     def rows(self) -> int:
         """The most examples that a client processes in a round."""

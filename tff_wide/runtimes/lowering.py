@@ -191,27 +191,28 @@ class _Evaluator:
                 store = ClientStore.collect(mapped, spec, self._clients, self._parallel)
                 return AtClients(store.__getitem__)
             case "federated_sum":
-                return self._sum(argument.read)
+                return self._sum(argument.read, _spec(call.type_signature.member))
             case "federated_mean":
-                return self._mean(argument, AtClients(lambda _: tf.constant(1.0)))
+                weight = tf.TensorSpec([], tf.float32)
+                return self._mean(call, argument, AtClients(lambda _: tf.constant(1.0)), weight)
             case "federated_weighted_mean":
-                return self._mean(*argument)
+                return self._mean(call, *argument, _spec(call.argument.type_signature[1].member))
         raise NotImplementedError(f"The graph runtime cannot lower {uri}.")
 
-    def _mean(self, value: AtClients, weight: AtClients) -> Any:
-        total = self._sum(weight.read)
+    def _mean(self, call: Any, value: AtClients, weight: AtClients, spec: tf.TensorSpec) -> Any:
+        total = self._sum(weight.read, spec)
 
         def term(client: tf.Tensor) -> Any:
             share = weight.read(client) / total
             return tf.nest.map_structure(lambda v: v * tf.cast(share, v.dtype), value.read(client))
 
-        return self._sum(term)
+        return self._sum(term, _spec(call.type_signature.member))
 
-    def _sum(self, term: Callable[[tf.Tensor], Any]) -> Any:
+    def _sum(self, term: Callable[[tf.Tensor], Any], spec: Any) -> Any:
         return tf.while_loop(
             lambda client, _: client < self._clients,
             lambda client, sum_: (client + 1, tf.nest.map_structure(tf.add, sum_, term(client))),
-            (1, term(tf.constant(0))),
+            (0, tf.nest.map_structure(lambda leaf: tf.zeros(leaf.shape, leaf.dtype), spec)),
             parallel_iterations=self._parallel,
         )[1]
 

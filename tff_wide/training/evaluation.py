@@ -1,9 +1,8 @@
 """Compiled, batched scores of one model or of all of a round's clients."""
 
-import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +16,6 @@ from tff_wide.models.size_counts import ModelSize
 from tff_wide.runtimes import traces
 from tff_wide.runtimes.contract import Problem
 from tff_wide.runtimes.lowering import ClientStore
-from tff_wide.settings import TrainingSettings
 
 _NUMBERS_PER_BATCH = 2**22  # keeps a batch's activations near the processor's cache
 _FLOPS_PER_CALL = 10**11  # about a second, so that progress can be shown
@@ -28,6 +26,11 @@ class Evaluation(NamedTuple):
 
     scores: list[float]
     outputs: np.ndarray
+
+
+def models_at_once(weights: Weights) -> int:
+    """oneDNN's BatchNorm kernel keeps its statistics between calls, so such models take turns."""
+    return 1 if weights.statistics else parallelism()
 
 
 def _correct(outputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
@@ -53,10 +56,8 @@ def _batched_outputs(network: Network, weights: Weights, x: tf.Tensor, batch: in
 
 class Evaluator:
     def __init__(self, problem: Problem, size: ModelSize, progress: bool = False) -> None:
-        # Runs that are trained otherwise share these traces, as no other setting is in sight.
-        read = TrainingSettings(dtype=problem.settings.dtype, loss=problem.settings.loss)
-        self._problem, self._progress = dataclasses.replace(problem, settings=read), progress
-        self._specs = round_specs(problem.network, read)
+        self._problem, self._progress = problem.untrained(), progress
+        self._specs = round_specs(problem.network, self._problem.settings)
         self._batch = min(max(_NUMBERS_PER_BATCH // size.activations, 32), 2048)
         batches = math.ceil(_FLOPS_PER_CALL / (max(size.forward_flops, 1) * self._batch))
         self._rows_per_call = self._batch * max(batches, parallelism())
@@ -93,6 +94,17 @@ class Evaluator:
             self._clients = traces.shared(self._problem, trace, "clients", held, self._at_once)
         return self._clients(start, tensors, aggregate, x, y).numpy()
 
+    def each(
+        self, models: Sequence[np.ndarray], x: tf.Tensor, y: tf.Tensor, rows: Sequence[np.ndarray]
+    ) -> list[Evaluation]:
+        """Several models in one call. `models` are flattened weights, stacked; each has `rows`."""
+        ends = np.cumsum([0, *map(len, rows)], dtype=np.int32)
+        arrays = tuple(models), np.concatenate(rows, dtype=np.int32), ends
+        evaluate = traces.shared(self._problem, self._trace_each, "each model", self._at_once)
+        totals, outputs = evaluate(*tf.nest.map_structure(tf.constant, arrays), x, y)
+        scores = totals.numpy() / np.diff(ends)[:, np.newaxis]
+        return list(map(Evaluation, scores.tolist(), np.split(outputs.numpy(), ends[1:-1])))
+
     def _totals(self, weights: Weights, x: tf.Tensor, y: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """The sums of the scores over the examples, and the outputs."""
         network, loss = self._problem.network, self._problem.settings.criterion
@@ -106,6 +118,33 @@ class Evaluator:
     def _trace_one(self) -> Callable[..., tuple[tf.Tensor, tf.Tensor]]:
         return traces.traced(self._totals, self._specs.state.weights, *self._specs.data[:2])
 
+    def _trace_each(self) -> Callable[..., tuple[tf.Tensor, tf.Tensor]]:
+        spec, data = self._specs.state.weights, self._specs.data
+
+        def evaluate(
+            models: Tensors, rows: tf.Tensor, ends: tf.Tensor, x: tf.Tensor, y: tf.Tensor
+        ) -> tuple[tf.Tensor, tf.Tensor]:
+            def add(i: tf.Tensor, *parts: tf.TensorArray) -> tuple[tf.Tensor, ...]:
+                own = rows[ends[i] : ends[i + 1]]
+                found = self._totals(
+                    ClientStore(spec, models)[i], *(tf.gather(a, own) for a in (x, y))
+                )
+                return i + 1, *(part.write(i, new) for part, new in zip(parts, found, strict=True))
+
+            count = tf.size(ends) - 1
+            outputs = tf.TensorArray(y.dtype, count, element_shape=data.y.shape, infer_shape=False)
+            _, totals, outputs = tf.while_loop(
+                lambda i, *_: i < count,
+                add,
+                (0, tf.TensorArray(tf.float64, count), outputs),
+                parallel_iterations=models_at_once(spec),
+            )
+            return totals.stack(), outputs.concat()
+
+        stacked = tuple(tf.TensorSpec([None, *s.shape], s.dtype) for s in tf.nest.flatten(spec))
+        indices = tf.TensorSpec([None], tf.int32)
+        return traces.traced(evaluate, stacked, indices, indices, data.x, data.y)
+
     def _trace_clients(self, held: tuple[tf.TensorSpec, ...]) -> Callable[..., tf.Tensor]:
         def table(
             start: Weights, tensors: Tensors, aggregate: Weights, x: tf.Tensor, y: tf.Tensor
@@ -118,11 +157,12 @@ class Evaluator:
                 distance = values.distance(weights.trainable, aggregate.trainable)
                 return tf.concat([scores, [tf.cast(distance, tf.float64)]], axis=0)
 
-            # oneDNN's BatchNorm kernel keeps its statistics between calls, so models take turns.
-            side_by_side = 1 if start.statistics else parallelism()
             positions = tf.range(results.count())
             return tf.map_fn(
-                row, positions, fn_output_signature=tf.float64, parallel_iterations=side_by_side
+                row,
+                positions,
+                fn_output_signature=tf.float64,
+                parallel_iterations=models_at_once(start),
             )
 
         weights = self._specs.state.weights

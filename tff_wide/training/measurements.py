@@ -1,7 +1,7 @@
 """A run's scores: the rows of its metrics files."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -11,8 +11,10 @@ from tff_wide.data import FederatedData
 from tff_wide.losses import Loss
 from tff_wide.models.network import Weights
 from tff_wide.storage.csv_files import Row
-from tff_wide.training.evaluation import Evaluator
+from tff_wide.training.evaluation import Evaluation, Evaluator
 from tff_wide.training.trainer import Trainer
+
+_NUMBERS_PER_CALL = 2**22  # in the models that are scored together, and in their outputs
 
 # (round, the aggregate, each of the round's clients just before aggregation) → columns
 Probe = Callable[[int, Weights, dict[int, Weights]], Row]
@@ -69,30 +71,37 @@ class Meter:
 
     def _scores(self) -> Row:
         """Of the aggregate or, where clients train alone, their mean by size."""
-        trainer, data = self._trainer, self._trainer.data
+        trainer, data, train = self._trainer, self._trainer.data, self._trainer.problem.resident[:2]
         if not trainer.settings.method.isolates:
-            return self._model_scores(trainer.state.weights, *trainer.problem.resident[:2])
-        rows = []
-        for client in np.flatnonzero(data.sizes).tolist():
-            own = (tf.gather(part, data.members[client]) for part in trainer.problem.resident[:2])
-            scores = self._model_scores(trainer.weights_of(client), *own)
-            rows.append({"examples": data.sizes[client], **scores})
+            weights, sets = trainer.state.weights, {"train": train, **self._sets}
+            results = {part: self._evaluate(weights, *arrays) for part, arrays in sets.items()}
+            return self._model_scores([tensor.numpy() for tensor in weights.trainable], results)
+        clients, rows = np.flatnonzero(data.sizes), []
+        numbers = max(trainer.size.parameters, *(held.y.size for held in data.held_out.values()))
+        at_once = max(_NUMBERS_PER_CALL // numbers, 1)
+        for some in np.split(clients, range(at_once, len(clients), at_once)):
+            models = trainer.alone(some)
+            each = {"train": self._evaluate.each(models, *train, [data.members[c] for c in some])}
+            for part, (x, y) in self._sets.items():
+                each[part] = self._evaluate.each(models, x, y, [np.arange(len(y))] * len(some))
+            for i, client in enumerate(some):
+                theta = [stacked[i] for stacked in models[: len(self._initial)]]
+                scores = self._model_scores(theta, {part: each[part][i] for part in each})
+                rows.append({"examples": data.sizes[client], **scores})
         return {column: _mean_by_size(rows, column) for column in scores}
 
-    def _model_scores(self, weights: Weights, x: tf.Tensor, y: tf.Tensor) -> dict[str, float]:
+    def _model_scores(
+        self, theta: Sequence[np.ndarray], results: Mapping[str, Evaluation]
+    ) -> dict[str, float]:
         with np.errstate(over="ignore", invalid="ignore"):  # of a run that diverges
-            pairs = zip(weights.trainable, self._initial, strict=True)
-            squares = sum(np.square(now.numpy() - then).sum(dtype=float) for now, then in pairs)
-        scores = {
-            "train_loss": self._evaluate(weights, x, y).scores[0],
-            "parameter_drift": math.sqrt(squares),
-        }
-        for part, (inputs, targets) in self._sets.items():
-            result = self._evaluate(weights, inputs, targets)
-            known = dict(zip(metrics.OF_LOCAL_MODELS, result.scores, strict=True))
+            pairs = zip(theta, self._initial, strict=True)
+            squares = sum(np.square(now - then).sum(dtype=float) for now, then in pairs)
+        scores = {"train_loss": results["train"].scores[0], "parameter_drift": math.sqrt(squares)}
+        for part, held in self._trainer.data.held_out.items():
+            known = dict(zip(metrics.OF_LOCAL_MODELS, results[part].scores, strict=True))
             for metric in self.metrics:
                 if metric not in known:
-                    known[metric] = metric.score(result.outputs, targets.numpy(), self._loss)
+                    known[metric] = metric.score(results[part].outputs, held.y, self._loss)
                 scores[metric.column(part)] = known[metric]
         return scores
 

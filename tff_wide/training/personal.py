@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from tff_wide.backend import parallelism, tf
-from tff_wide.data import NO_EXAMPLE, batch_sizes, plan_clients
+from tff_wide.backend import tf
+from tff_wide.data import NO_EXAMPLE, batch_sizes, plan_round
 from tff_wide.errors import UserError
 from tff_wide.federated.client import ClientUpdate
 from tff_wide.federated.computation import round_specs
@@ -16,6 +16,7 @@ from tff_wide.models.layer_kinds import own_weights
 from tff_wide.models.network import Network, Tensors, Weights
 from tff_wide.runtimes import compiled, traces
 from tff_wide.settings import TrainingSettings
+from tff_wide.training.evaluation import models_at_once
 from tff_wide.training.trainer import Trainer
 
 _ROUND = 0  # in the stream of batches, where training counts from 1
@@ -85,7 +86,7 @@ class PersonalModels:
         planned = dataclasses.replace(self._plain, local_steps=steps)
         at_once = max(_NUMBERS_PER_CALL // max(self.numbers, count * size), 1)
         for some in np.split(np.asarray(clients), range(at_once, len(clients), at_once)):
-            plan = plan_clients(problem.data, planned, _ROUND, some)
+            plan = plan_round(problem.data, planned, _ROUND, some, noisy=not trainer.compiled)
             batches = np.full((len(some), count, size), NO_EXAMPLE, np.int32)
             for filled, own in zip(batches, plan.batches, strict=True):
                 filled[:steps, : own.shape[1]] = own  # a full batch goes to every step
@@ -105,8 +106,6 @@ class PersonalModels:
         )
         update = ClientUpdate(network, settings, fixed_shape=xla, part=self._part)
         specs = round_specs(network, settings)
-        # oneDNN's BatchNorm kernel keeps its statistics between calls, so models take turns.
-        side_by_side = 1 if network.spec.statistics else parallelism()
 
         def train(start: Weights, rate: tf.Tensor, *arrays: tf.Tensor) -> Tensors:
             *examples, steps, batches, seeds = arrays
@@ -121,7 +120,7 @@ class PersonalModels:
                 client,
                 (batches, seeds),
                 fn_output_signature=types,
-                parallel_iterations=side_by_side,
+                parallel_iterations=models_at_once(start),
             )
 
         plans = tf.TensorSpec([None] * 3, tf.int32), tf.TensorSpec([None, 2], tf.int64)

@@ -16,6 +16,7 @@ from tff_wide.federated.client import memory_like
 from tff_wide.models import run_costs
 from tff_wide.models.network import Network, Weights
 from tff_wide.runtimes import compiled as xla
+from tff_wide.runtimes import traces
 from tff_wide.runtimes.contract import Advance, Problem, Runtime
 from tff_wide.runtimes.execution import open_runtime
 from tff_wide.settings import TrainingSettings
@@ -57,7 +58,7 @@ class Trainer:
         self.network, self.data, self.settings = network, data, settings
         held = data.pooled() if settings.method.pools else data
         self.problem = Problem(network, held, settings, architecture)
-        self.size = network.size
+        self.size = traces.shared(self.problem.untrained(), lambda: network.size, "size")
         self.compiled = (
             xla.suits(self.problem, self.size.forward_flops) if compiled is None else compiled
         )
@@ -72,6 +73,7 @@ class Trainer:
             for tensor in memory_like(self.initial, settings)
         ]
         self._took_part: set[int] = set()
+        self._grouped = True  # the last digits depend on it, so a checkpoint keeps it
         statistics = sum(tensor.shape.num_elements() for tensor in self.initial.statistics)
         numbers = settings.method.traffic(network.parameters, statistics)
         self._bytes_per_client = numbers * np.dtype(network.dtype).itemsize
@@ -84,14 +86,14 @@ class Trainer:
     @contextlib.contextmanager
     def running(self) -> Iterator[TrainRounds]:
         """Opens the runtime."""
-        with open_runtime(self.problem, compiled=self.compiled) as runtime:
+        with open_runtime(self.problem, compiled=self.compiled, grouped=self._grouped) as runtime:
             yield functools.partial(self._advance, runtime)
 
     def _advance(self, runtime: Runtime, most: int = 1) -> bool:
         started, data = time.perf_counter(), self.problem.data
         self.last = None  # frees the last round's clients first
         rounds = range(self.round + 1, self.round + 1 + min(most, runtime.block))
-        plans = [plan_round(data, self.settings, round_) for round_ in rounds]
+        plans = [plan_round(data, self.settings, r, noisy=not self.compiled) for r in rounds]
         self.last = runtime(self.state, plans, self._memory)
         clients = np.concatenate([plan.clients for plan in plans[: self.last.rounds]])
         self.state, self.cohort = self.last.state, plans[self.last.rounds - 1].clients
@@ -114,8 +116,12 @@ class Trainer:
         """The model that a client ends up with: the aggregate, or its own if it trains alone."""
         if not self.settings.method.isolates:
             return self.state.weights
-        moved = tf.nest.pack_sequence_as(self.initial, [kept[client] for kept in self._memory])
-        return tf.nest.map_structure(tf.add, self.initial, moved)
+        return tf.nest.pack_sequence_as(self.initial, list(map(tf.constant, self.alone(client))))
+
+    def alone(self, clients: int | np.ndarray) -> list[np.ndarray]:
+        """The flattened weights of a client that trains alone, or those of several, stacked."""
+        pairs = zip(tf.nest.flatten(self.initial), self._memory, strict=True)
+        return [start.numpy() + moved[clients] for start, moved in pairs]
 
     def wildest_client(self) -> int | None:
         """The last round's first client that is not finite, or else the one that moved farthest."""
@@ -130,11 +136,13 @@ class Trainer:
         arrays = {f"server/{i}": tensor.numpy() for i, tensor in enumerate(tensors)}
         for client in sorted(self._took_part):
             arrays |= {f"client/{client}/{i}": kept[client] for i, kept in enumerate(self._memory)}
-        return Checkpoint({"round": self.round, "rate": float(rate), **self.spent}, arrays)
+        progress = {"round": self.round, "rate": float(rate), "grouped": self._grouped}
+        return Checkpoint(progress | self.spent, arrays)
 
     def restore(self, checkpoint: Checkpoint) -> None:
         progress, arrays = checkpoint
         self.round, self.spent = checkpoint.round, {name: progress[name] for name in self.spent}
+        self._grouped = bool(progress.get("grouped"))  # from format 3 on
         *tensors, rate = tf.nest.flatten(self.state)
         tensors = [tf.constant(arrays[f"server/{i}"]) for i in range(len(tensors))]
         rate = tf.constant(progress.get("rate", rate), tf.float64)  # format 1 has no decay

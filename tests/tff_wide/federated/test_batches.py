@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.helpers import random_data
+from tff_wide import streams
 from tff_wide.backend import tf
 from tff_wide.data import NO_EXAMPLE, plan_round, round_examples
 from tff_wide.federated.batches import draw_augmentations, flip_and_crop
@@ -49,6 +50,20 @@ def test_each_epoch_is_one_pass_and_takes_no_idle_step(sizes, batch, epochs):
         for epoch in taken.reshape(epochs, -1):
             assert sorted(epoch[: sizes[client]]) == list(data.members[client])
             assert (epoch[sizes[client] :] == NO_EXAMPLE).all()
+
+
+@given(sizes=st.lists(st.integers(1, 30), min_size=1, max_size=4), batch=st.integers(1, 12))
+def test_batches_are_the_released_draws_whether_or_not_seeds_are_read(sizes, batch):
+    data, settings = random_data(sizes=sizes), TrainingSettings(batch_size=batch)
+    plans = (plan_round(data, settings, 2, noisy=noisy).batches for noisy in (True, False))
+    for client, (members, *drawn) in enumerate(zip(data.members, *plans, strict=True)):
+        rng, expected = streams.generator(0, streams.Stream.BATCHES, 2, client), [members]
+        rng.bit_generator.random_raw(2)
+        if batch < len(members):
+            per_pass = len(members) // batch
+            shapes = [(min(per_pass, 5 - done), batch) for done in range(0, 5, per_pass)]
+            expected = np.vstack([rng.choice(members, shape, replace=False) for shape in shapes])
+        assert all(np.array_equal(batches, expected) for batches in drawn)
 
 
 def test_each_epoch_is_shuffled_afresh():

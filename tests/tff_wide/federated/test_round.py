@@ -15,7 +15,8 @@ from tff_wide.federated.server import initial_state
 from tff_wide.federated.values import ClientData
 from tff_wide.models.network import Network
 from tff_wide.runtimes import lowering
-from tff_wide.runtimes.contract import own_data
+from tff_wide.runtimes.compiled import _group_sizes
+from tff_wide.runtimes.contract import Problem, own_data
 from tff_wide.settings import TrainingSettings
 from tff_wide.training.measurements import Meter
 from tff_wide.training.trainer import Trainer
@@ -99,6 +100,13 @@ def test_the_native_runtime_matches_numpy(changes):
 )
 def test_compiled_rounds_match_numpy(changes):
     assert_matches_numpy(changed(**changes), DATA, compiled=True)
+
+
+def test_clients_grouped_by_size_match_numpy():
+    settings = changed(width_factor=8, batch_size=8, algorithm="scaffold", **EPOCHS)
+    data = random_data(sizes=(2, 0, 3, 4, 5, 19, 1))
+    assert _group_sizes(Problem(network_for(settings, data), data, settings)) == (2, 4, 8)
+    assert_matches_numpy(settings, data, compiled=True)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,9 @@ import analysis
 from analysis import Settings
 from tests.helpers import flat, network_for, random_data, results_of
 from tff_wide.runtimes import compiled, graph
+from tff_wide.runtimes.contract import Problem
 from tff_wide.settings import TrainingSettings
+from tff_wide.storage.checkpoints import Checkpoint
 from tff_wide.storage.run_folder import RunFolder
 from tff_wide.training.trainer import Trainer
 
@@ -75,3 +77,20 @@ def test_a_run_resumes_bit_for_bit_on_the_path_that_it_began_with(
     monkeypatch.setattr(compiled, "suits", None)
     analysis.train(settings, tmp_path / "cut")
     assert results_of(tmp_path / "cut") == results_of(tmp_path / "whole")
+
+
+def test_a_run_that_began_before_clients_were_grouped_stays_ungrouped():
+    settings, data = TrainingSettings(dtype="float64"), random_data()
+    trainer = Trainer(network_for(settings, data), data, settings)
+    for stored, expected in (({"grouped": True}, True), ({}, False)):
+        progress, arrays = trainer.checkpoint()
+        del progress["grouped"]
+        trainer.restore(Checkpoint(progress | stored, arrays))
+        assert trainer.checkpoint().progress["grouped"] is expected
+
+
+def test_a_tables_folds_have_one_shape():
+    settings = TrainingSettings(dtype="float64")
+    network = network_for(settings, random_data())
+    folds = (Problem(network, random_data(sizes=(rows,)), settings) for rows in (510, 640, 900))
+    assert len({len(compiled.resident(problem)[0]) for problem in folds}) == 1

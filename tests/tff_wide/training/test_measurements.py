@@ -2,13 +2,14 @@ import numpy as np
 import pandas as pd
 import pytest
 import sklearn.metrics as sk
+from scipy.special import softmax
 
 import analysis
 from analysis import DivergedError, Settings
 from tasks.task import load_task
 from tests.helpers import NumpyFNN, flat, random_data, trained
 from tff_wide.settings import TrainingSettings
-from tff_wide.training import evaluation
+from tff_wide.training import evaluation, measurements
 from tff_wide.training.measurements import Meter
 
 
@@ -21,6 +22,12 @@ def settings(tmp_path_factory):
     clients = {"client_train": names.repeat([10, 20, 30]), "client_test": names.repeat([15, 25, 0])}
     np.savez(path, x_train=x[:60], y_train=y[:60], x_test=x[60:], y_test=y[60:], **clients)
     return Settings(dataset=path, partition="natural", dtype="float64", rounds=4, batch_size=8)
+
+
+@pytest.fixture(scope="module")
+def alone():
+    settings = TrainingSettings(width_factor=1, dtype="float64", rounds=2, algorithm="local")
+    return trained(settings, random_data(seed=1))
 
 
 def predictions(arrays, x):
@@ -75,6 +82,26 @@ def test_a_long_measurement_is_taken_in_parts_to_the_same_result(monkeypatch):
     monkeypatch.setattr(evaluation, "_NUMBERS_PER_BATCH", 1)
     monkeypatch.setattr(evaluation, "_FLOPS_PER_CALL", 1)
     assert Meter(trainer).rows()[0] == pytest.approx(at_once, rel=1e-13)
+
+
+@pytest.mark.parametrize("numbers", [2**22, 300])
+def test_clients_that_train_alone_are_scored_as_a_mean_by_size(alone, numbers, monkeypatch):
+    monkeypatch.setattr(measurements, "_NUMBERS_PER_CALL", numbers)
+    data, oracle = alone.data, NumpyFNN(alone.network.model.get_weights(), "cross_entropy")
+
+    def scores(client):
+        theta, own = flat(*alone.weights_of(client)), data.members[client]
+        p, q = (softmax(oracle.forward(theta, x)[0], 1) for x in (data.x_train[own], data.x_test))
+        return {
+            "train_loss": sk.log_loss(data.y_train[own], p),
+            "test_loss": sk.log_loss(data.y_test, q),
+            "test_auc": sk.roc_auc_score(data.y_test, q),
+            "parameter_drift": np.linalg.norm(theta - oracle.initial),
+        }
+
+    expected = dict(pd.DataFrame(map(scores, [0, 2, 3])).T @ [3, 7, 14] / 24)
+    row = Meter(alone).rows()[0]
+    assert {name: row[name] for name in expected} == pytest.approx(expected, rel=1e-12)
 
 
 def test_a_diverged_run_names_the_client_at_which_it_began(settings, tmp_path):
