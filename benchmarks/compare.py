@@ -1,4 +1,4 @@
-"""Our round against stock TFF, the native runtime, PyTorch and JAX."""
+"""Our round against stock TFF, the native runtime, PyTorch, JAX and FedJAX."""
 
 import contextlib
 import dataclasses
@@ -22,29 +22,32 @@ from tff_wide.settings import TrainingSettings
 from tff_wide.training.trainer import Trainer
 
 _TABLE, _DIGITS, _PHOTOS = (20,), (28, 28, 1), (32, 32, 3)
+_UNEVEN = np.random.default_rng(0).lognormal(3.6, 0.55, 65).astype(int).tolist()  # as schools are
 
 
 class Case(NamedTuple):
     model: str
     width_factor: int
     shape: tuple[int, ...]
-    examples: int = 50_000
+    sizes: Sequence[int] = (5000,) * 10
     batch: int = 64
 
 
 CASES = {
-    **{f"table{8 * k}": Case("fnn", k, _TABLE, 2000, 32) for k in (1, 4, 16)},
+    **{f"table{8 * k}": Case("fnn", k, _TABLE, [200] * 10, 32) for k in (1, 4, 16)},
+    **{f"uneven{8 * k}": Case("fnn", k, _TABLE, _UNEVEN) for k in (1, 4, 16)},
     "FNN1": Case("fnn", 1, _DIGITS),
     "FNN16": Case("fnn", 16, _DIGITS),
-    "FNN512": Case("fnn", 512, _DIGITS, 100),
+    "FNN512": Case("fnn", 512, _DIGITS, [10] * 10),
     "CNN1": Case("cnn", 1, _PHOTOS),
     "CNN8": Case("cnn", 8, _PHOTOS),
     "ResNet1": Case("resnet", 1, _PHOTOS),
-    "CNN32": Case("cnn", 32, _PHOTOS, 5000),
+    "CNN32": Case("cnn", 32, _PHOTOS, [500] * 10),
 }
 _RATE = 1e-3
 _TORCH = flags.DEFINE_string("torch_python", None, "A Python with torch, to add the PyTorch loop.")
 _JAX = flags.DEFINE_string("jax_python", None, "A Python with jax, to add the JAX loop.")
+_FEDJAX = flags.DEFINE_string("fedjax_python", None, "A Python with fedjax, to add it for FNNs.")
 _ONLY = flags.DEFINE_list("cases", list(CASES)[:-1], "What to time. CNN32 takes minutes.")
 _SIDES = flags.DEFINE_list("sides", ["graph", "stock", "native"], "Which TFF sides to time.")
 _REPEATS = flags.DEFINE_integer("repeats", 3, "Turns of each side.", 1)
@@ -121,7 +124,9 @@ def loop_in(python: str, script: Path, case: Case) -> Iterator[Side]:
 
 def milliseconds(case: Case, loops: Mapping[str, tuple[str, Path]]) -> dict[str, float]:
     """A round's time on each of the chosen sides, and in each of the `loops`."""
-    data = noise(case.shape, case.examples)
+    data = noise(case.shape, sum(case.sizes), len(case.sizes))
+    data = dataclasses.replace(data, client_train=np.arange(data.clients).repeat(case.sizes))
+    loops = {name: loop for name, loop in loops.items() if name != "fedjax" or case.model == "fnn"}
     settings = TrainingSettings(
         model=case.model, width_factor=case.width_factor, batch_size=case.batch, learning_rate=_RATE
     )
@@ -142,14 +147,19 @@ def main(_: Sequence[str]) -> None:
     print(f"Median ms per round on {backend.configure(None, 1)[0]} threads, {backend.device()}.\n")
     loops = {
         name: (python, Path(__file__).with_name(f"{name}_loop.py"))
-        for name, python in (("torch", _TORCH.value), ("jax", _JAX.value))
+        for name, python in (
+            ("torch", _TORCH.value),
+            ("jax", _JAX.value),
+            ("fedjax", _FEDJAX.value),
+        )
         if python
     }
     columns = ["model", *_SIDES.value, *loops]
     table_row(*columns)
     table_row(*["---"] * len(columns))
     for name in _ONLY.value:
-        table_row(name, *milliseconds(CASES[name], loops).values())
+        medians = milliseconds(CASES[name], loops)
+        table_row(name, *(medians.get(side, "-") for side in columns[1:]))
 
 
 if __name__ == "__main__":

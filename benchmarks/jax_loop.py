@@ -1,7 +1,7 @@
 """FedAvg in JAX, doing the work of our round. It needs only jax.
 
 An FNN's round is one jitted call. The other models jit each step, since XLA's convolutions
-are many times slower inside a compiled loop.
+are many times slower inside a compiled loop. A small client's batch is filled up and masked.
 
 Each line of standard input is a case as JSON, or `round`; the answer is the seconds taken.
 """
@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-_CLIENTS, _STEPS = 10, 5
+_STEPS = 5
 _MOST_STACKED = 10**5  # parameters up to which all clients in one product are faster than a loop
 
 Params = list[jax.Array]
@@ -72,19 +72,18 @@ def forward(model: str, params: Params, x: jax.Array) -> jax.Array:
 
 
 @jax.jit
-def average(local: Params) -> Averaged:
+def average(local: Params, shares: np.ndarray) -> Averaged:
     """The mean of the clients' stacked weights, and their divergence from it."""
-    mean = [w.mean(0) for w in local]
-    squares = [
-        ((w - m) ** 2).reshape(_CLIENTS, -1).sum(1) for w, m in zip(local, mean, strict=True)
-    ]
-    return mean, jnp.sqrt(sum(squares)).mean()
+    mean = [jnp.tensordot(shares, w, 1) for w in local]
+    squares = [((w - m) ** 2).reshape(len(w), -1).sum(1) for w, m in zip(local, mean, strict=True)]
+    return mean, shares @ jnp.sqrt(sum(squares))
 
 
 def make_round(
-    model: str, width_factor: int, shape: list[int], examples: int, batch: int, rate: float
+    model: str, width_factor: int, shape: list[int], sizes: list[int], batch: int, rate: float
 ) -> Callable[[], float]:
-    rng, own = np.random.default_rng(0), examples // _CLIENTS
+    rng, examples, batch = np.random.default_rng(0), sum(sizes), min(batch, max(sizes))
+    shares, starts = np.array(sizes, np.float32) / examples, np.cumsum([0, *sizes]).tolist()
     x = jnp.asarray(rng.standard_normal((examples, *shape), np.float32))
     y = jax.nn.one_hot(rng.integers(10, size=examples), 10)
     server = [
@@ -96,7 +95,8 @@ def make_round(
     @jax.jit
     def step(params: Params, x: jax.Array, y: jax.Array, rows: jax.Array) -> Params:
         def loss(params: Params) -> jax.Array:
-            return -(y[rows] * jax.nn.log_softmax(forward(model, params, x[rows]))).sum(1).mean()
+            terms = y[rows] * jax.nn.log_softmax(forward(model, params, x[rows]))
+            return -terms.sum(1).mean(where=rows >= 0)
 
         return [w - rate * g for w, g in zip(params, jax.grad(loss)(params), strict=True)]
 
@@ -105,21 +105,24 @@ def make_round(
         def client(batches: jax.Array) -> Params:
             return jax.lax.scan(lambda w, rows: (step(w, x, y, rows), None), start, batches)[0]
 
-        return average(jax.vmap(client)(plan) if stacked else jax.lax.map(client, plan))
+        return average(jax.vmap(client)(plan) if stacked else jax.lax.map(client, plan), shares)
 
     def stepwise(start: Params, x: jax.Array, y: jax.Array, plan: np.ndarray) -> Averaged:
         local = [functools.reduce(lambda w, rows: step(w, x, y, rows), own, start) for own in plan]
-        return average([jnp.stack(weights) for weights in zip(*local, strict=True)])
+        return average([jnp.stack(weights) for weights in zip(*local, strict=True)], shares)
 
     one_round = whole if model == "fnn" else stepwise
 
     def run_round() -> float:
-        if batch < own:
-            rows = [rng.choice(own, (_STEPS, batch), replace=False) for _ in range(_CLIENTS)]
-        else:
-            rows = [np.tile(np.arange(own), (_STEPS, 1))] * _CLIENTS
-        plan = np.stack(rows) + own * np.arange(_CLIENTS).reshape(-1, 1, 1)
-        server[:], divergence = one_round(server, x, y, plan.astype(np.int32))
+        plan = np.full((len(sizes), _STEPS, batch), -1, np.int32)
+        for rows, size, start in zip(plan, sizes, starts, strict=False):
+            if size <= batch:
+                rows[:, :size] = np.arange(start, start + size)
+                continue
+            for done in range(0, _STEPS, size // batch):  # a pass, without replacement
+                part = rows[done : done + size // batch]
+                part[:] = start + rng.choice(size, part.shape, replace=False)
+        server[:], divergence = one_round(server, x, y, plan)
         return float(divergence)
 
     return run_round

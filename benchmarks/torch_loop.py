@@ -58,11 +58,12 @@ def build(model: str, k: int, inputs: int) -> nn.Module:
 
 
 def make_round(
-    model: str, width_factor: int, shape: list[int], examples: int, batch: int, rate: float
+    model: str, width_factor: int, shape: list[int], sizes: list[int], batch: int, rate: float
 ) -> Callable[[], float]:
-    network, clients, steps = build(model, width_factor, math.prod(shape)), 10, 5
+    network, clients, steps = build(model, width_factor, math.prod(shape)), len(sizes), 5
+    examples = sum(sizes)
     x = torch.randn(examples, *shape)
-    y, members = torch.randint(10, (examples,)), torch.arange(examples).view(clients, -1)
+    y, members = torch.randint(10, (examples,)), torch.arange(examples).split(sizes)
     parameters = list(network.parameters())
     live = [t.data for t in (*parameters, *network.buffers()) if t.is_floating_point()]
     server, *local = ([t.clone() for t in live] for _ in range(clients + 1))
@@ -83,13 +84,15 @@ def make_round(
                 torch._foreach_add_(live[: len(parameters)], gradients, alpha=-rate)
             torch._foreach_copy_(own, live)
         torch._foreach_zero_(server)
-        for own in local:
-            torch._foreach_add_(server, own, alpha=1 / clients)
+        for own, size in zip(local, sizes, strict=True):
+            torch._foreach_add_(server, own, alpha=size / examples)
         divergence = 0.0
-        for own in local:
+        for own, size in zip(local, sizes, strict=True):
             torch._foreach_sub_(own, server)
-            divergence += float(torch.stack(torch._foreach_norm(own[: len(parameters)])).norm())
-        return divergence / clients
+            divergence += size * float(
+                torch.stack(torch._foreach_norm(own[: len(parameters)])).norm()
+            )
+        return divergence / examples
 
     return run_round
 

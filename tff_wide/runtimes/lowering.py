@@ -196,7 +196,8 @@ class _Evaluator:
                 weight = tf.TensorSpec([], tf.float32)
                 return self._mean(call, argument, AtClients(lambda _: tf.constant(1.0)), weight)
             case "federated_weighted_mean":
-                return self._mean(call, *argument, _spec(call.argument.type_signature[1].member))
+                weight = _spec(call.argument.type_signature[1].member)
+                return self._mean(call, argument[0], argument[1], weight)
         raise NotImplementedError(f"The graph runtime cannot lower {uri}.")
 
     def _mean(self, call: Any, value: AtClients, weight: AtClients, spec: tf.TensorSpec) -> Any:

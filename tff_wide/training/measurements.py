@@ -71,7 +71,8 @@ class Meter:
 
     def _scores(self) -> Row:
         """Of the aggregate or, where clients train alone, their mean by size."""
-        trainer, data, train = self._trainer, self._trainer.data, self._trainer.problem.resident[:2]
+        trainer, data = self._trainer, self._trainer.data
+        train = trainer.problem.resident[0], trainer.problem.resident[1]
         if not trainer.settings.method.isolates:
             weights, sets = trainer.state.weights, {"train": train, **self._sets}
             results = {part: self._evaluate(weights, *arrays) for part, arrays in sets.items()}
