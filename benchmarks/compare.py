@@ -50,6 +50,12 @@ _JAX = flags.DEFINE_string("jax_python", None, "A Python with jax, to add the JA
 _FEDJAX = flags.DEFINE_string("fedjax_python", None, "A Python with fedjax, to add it for FNNs.")
 _ONLY = flags.DEFINE_list("cases", list(CASES)[:-1], "What to time. CNN32 takes minutes.")
 _SIDES = flags.DEFINE_list("sides", ["graph", "stock", "native"], "Which TFF sides to time.")
+_CLOCK = flags.DEFINE_enum(
+    "clock",
+    "perf_counter",
+    ["perf_counter", "process_time"],
+    "Wall time, or CPU time for a busy machine. That misses TFF's worker, so use --sides=graph.",
+)
 _REPEATS = flags.DEFINE_integer("repeats", 3, "Turns of each side.", 1)
 
 
@@ -67,7 +73,8 @@ def ours(settings: TrainingSettings, data: FederatedData) -> Iterator[Side]:
 
         def side() -> float:
             before = trainer.round
-            return timed(lambda: advance(settings.eval_every))() / (trainer.round - before)
+            seconds = timed(lambda: advance(settings.eval_every), _CLOCK.value)()
+            return seconds / (trainer.round - before)
 
         yield side
 
@@ -110,7 +117,10 @@ def stock(settings: TrainingSettings, data: FederatedData) -> Iterator[Side]:
 def loop_in(python: str, script: Path, case: Case) -> Iterator[Side]:
     """A script in another environment. It answers a case, and each `round`, with its seconds."""
     with subprocess.Popen(
-        [python, "-P", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        [python, "-P", script, _CLOCK.value],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
     ) as loop:
 
         def ask(line: str) -> float:

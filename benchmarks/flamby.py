@@ -46,7 +46,7 @@ def _arrays(own_statistics: tuple[str, ...]) -> dict[str, np.ndarray]:
     # FLamby's pooled test set has the pooled statistics, whatever a model was trained on.
     x = _standardized(x, x[~is_test])
     own = pd.concat(_standardized(g, g[~is_test[g.index]]) for _, g in x.groupby(hospital))
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for part, rows in (("train", ~is_test), ("test", is_test)):
         inputs = own.loc[x.index] if part in own_statistics else x
         columns = {"x": inputs.to_numpy(), "y": ill.to_numpy(int), "client": hospital.to_numpy(str)}

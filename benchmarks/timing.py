@@ -12,11 +12,13 @@ Side = Callable[[], float]  # does the work once, and returns its seconds
 _BURST_SECONDS = 0.3
 
 
-def timed(work: Callable[[], object]) -> Side:
+def timed(work: Callable[[], object], clock: str = "perf_counter") -> Side:
+    now = getattr(time, clock)
+
     def side() -> float:
-        started = time.perf_counter()
+        started = now()
         work()
-        return time.perf_counter() - started
+        return now() - started
 
     return side
 

@@ -98,9 +98,10 @@ def make_round(
 
 
 if __name__ == "__main__":
+    clock = getattr(time, sys.argv[1])
     for line in sys.stdin:
         if line.strip() != "round":
             run = make_round(**json.loads(line))
-        started = time.perf_counter()
+        started = clock()
         run()
-        print(time.perf_counter() - started, flush=True)
+        print(clock() - started, flush=True)

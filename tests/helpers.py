@@ -35,7 +35,9 @@ def trained(settings, data, network=None, compiled=False):
     """A trainer after `settings.rounds` rounds."""
     from tff_wide.training.trainer import Trainer
 
-    trainer = Trainer(network or network_for(settings, data), data, settings, compiled=compiled)
+    shared = "of a test" if network is None and settings.model == "fnn" else None
+    network = network or network_for(settings, data)
+    trainer = Trainer(network, data, settings, compiled=compiled, architecture=shared)
     with trainer.running() as advance:
         while trainer.round < settings.rounds:
             assert advance(settings.rounds - trainer.round)

@@ -21,17 +21,10 @@ from tff_wide.storage.run_folder import RunFolder
 
 @pytest.fixture(scope="module")
 def settings(blobs):
-    """Everything that has state: controls, running statistics, noise and sampling."""
+    """The server and the clients keep state, and clients are sampled."""
+    schedule = {"rounds": 11, "eval_every": 2, "checkpoint_every": 3, "clients_per_round": 2}
     return Settings(
-        dataset=blobs,
-        model="tests.user_models:noisy",
-        algorithm="scaffold",
-        partition="natural",
-        clients_per_round=2,
-        batch_size=4,
-        rounds=11,
-        eval_every=2,
-        checkpoint_every=3,
+        dataset=blobs, algorithm="scaffold", partition="natural", batch_size=4, **schedule
     )
 
 
@@ -62,20 +55,25 @@ def test_the_run_folder(settings, reference):
     assert list(np.bincount(np.load(reference / "partition.npz")["client_train"])) == [3, 8, 12, 22]
     events = EventAccumulator(str(reference)).Reload().Scalars("test_loss")
     np.testing.assert_allclose([event.value for event in events], metrics["test_loss"], rtol=1e-6)
+    assert_weight_files_give_the_first_and_last_loss(settings, reference)
 
-    experiment = analysis.Experiment(settings)
+
+def assert_weight_files_give_the_first_and_last_loss(settings, folder):
+    experiment, metrics = analysis.Experiment(settings), pd.read_csv(folder / "metrics.csv")
     model, data = experiment.network.model, experiment.data
     for name, row in (("initial", 0), ("final", -1)):
-        model.set_weights(list(np.load(reference / f"{name}_weights.npz").values()))
+        model.set_weights(list(np.load(folder / f"{name}_weights.npz").values()))
         outputs = model(data.x_test).numpy()
         loss = np.mean(np.log(np.exp(outputs).sum(1)) - (outputs * data.y_test).sum(1))
         assert loss == pytest.approx(metrics["test_loss"].iloc[row], rel=1e-5)
 
 
-def test_an_extended_run_equals_an_uninterrupted_one(settings, reference, tmp_path):
-    for rounds in (5, 11):
-        analysis.train(settings.replace(rounds=rounds), tmp_path)
-    assert results_of(tmp_path) == results_of(reference)
+def test_a_run_with_statistics_and_noise_extends_to_an_uninterrupted_one(settings, tmp_path):
+    settings = settings.replace(model="tests.user_models:noisy")
+    for name, rounds in (("cut", 5), ("cut", 11), ("whole", 11)):
+        analysis.train(settings.replace(rounds=rounds), tmp_path / name)
+    assert results_of(tmp_path / "cut") == results_of(tmp_path / "whole")
+    assert_weight_files_give_the_first_and_last_loss(settings, tmp_path / "cut")
 
 
 @pytest.mark.parametrize("finished_at", [None, 5])

@@ -9,7 +9,12 @@ from tff_wide.backend import tff
 @pytest.mark.parametrize(
     "changes",
     [
-        {"algorithm": "fedavgm", "local_epochs": 1, "learning_rate_decay": 0.5},
+        {
+            "algorithm": "fedavgm",
+            "local_epochs": 1,
+            "learning_rate_decay": 0.5,
+            "class_weight": "0:3,2:0.5",
+        },
         {"algorithm": "scaffold", "clients_per_round": 2},
     ],
     ids=str,

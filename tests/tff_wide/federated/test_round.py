@@ -36,11 +36,10 @@ def weights(trainer):
 
 
 def assert_matches_numpy(settings, data, compiled=False):
-    network = network_for(settings, data)
-    oracle = NumpyFNN(network.model.get_weights(), settings.loss)
+    trainer = trained(settings, data, compiled=compiled)
+    oracle = NumpyFNN(trainer.network.model.get_weights(), settings.loss)
     rate = settings.eta0 / (8 * settings.width_factor) if settings.eta0 else 0.1
     theta, divergence = numpy_training(oracle, data, settings, settings.learning_rate or rate)
-    trainer = trained(settings, data, network, compiled)
     assert np.abs(theta - oracle.initial).max() > 1e-4
     ours = [flat(*trainer.weights_of(client)) for client in range(data.clients)]
     np.testing.assert_allclose(ours, theta, rtol=0, atol=1e-12)
