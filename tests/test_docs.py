@@ -18,8 +18,8 @@ def python_blocks(page):
 
 
 def test_the_guide_goes_from_a_table_to_a_model(tmp_path):
-    """As a script with no `__main__` guard. Its study gets half of the minute."""
-    script = "\n".join(python_blocks("own-data.md")).replace("minutes=1", "minutes=0.5")
+    """As a script with no `__main__` guard. Its study gets a few seconds."""
+    script = "\n".join(python_blocks("own-data.md")).replace("minutes=10", "minutes=0.1")
     (tmp_path / "guide.py").write_text(script, "utf-8")
     result = subprocess.run(
         [sys.executable, "guide.py"], cwd=tmp_path, capture_output=True, text=True
