@@ -13,7 +13,8 @@ from tff_wide.settings import FAMILIES, PERSONAL
 from tff_wide.storage.config import RunConfig
 
 # These may differ when a run is started again. A different `threads` gives a warning.
-_FREE_ON_RESUME = ("rounds", "checkpoint_every", "threads", *PERSONAL)
+_OF_THE_MACHINE = ("checkpoint_every", "threads", "deterministic")
+_FREE_ON_RESUME = ("rounds", *_OF_THE_MACHINE, *PERSONAL)
 # These vanish at infinite width, but still say of which finite runs that is the limit.
 _KEPT_AT_THE_LIMIT = ("weight_decay", "prox_mu")
 
@@ -114,7 +115,7 @@ def effective(config: RunConfig) -> dict[str, Stored]:
 
     `dataset` is the data's hash, and a user's `model` is its family's hash or, in a run that has
     none, its file and function. A setting that the run does not use has its default. Settings
-    that only say how to read the data, and `threads` and `checkpoint_every`, are left out.
+    that only say how to read the data, or how to use the machine, are left out.
     """
     model = str(config.settings.get("model", Settings.model))
     try:
@@ -126,7 +127,7 @@ def effective(config: RunConfig) -> dict[str, Stored]:
         values["folds"] = None
     else:
         values["test_seed"] = _test_seed(values)
-    left_out = {*READER_SETTINGS, "threads", "checkpoint_every"}
+    left_out = {*READER_SETTINGS, *_OF_THE_MACHINE}
     values = {name: value for name, value in values.items() if name not in left_out}
     return values | {"dataset": config.data_hash, "model": config.family_hash or place_of(model)}
 

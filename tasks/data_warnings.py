@@ -14,7 +14,7 @@ from tasks.schema import Column
 from tasks.settings import TaskSettings
 from tasks.source import Source
 from tasks.subsets import Chosen
-from tasks.wording import counted, listed, percent
+from tasks.wording import counted, flag, listed, percent
 
 _SAMPLE_ROWS = 20_000
 _FEW = 20  # different values: a column with no more of them is no measurement and no id
@@ -135,7 +135,7 @@ def _of_columns(source: Source, classification: bool) -> Iterator[str]:
         column = source.schema.columns[position] if source.schema else None
         if _copies(values, y, classes):
             name = repr(column.name) if column else f"{position} (counted from 0)"
-            remedy = f"with --ignore_columns={column.name}" if column else "of the array"
+            remedy = f"with {flag('ignore_columns', column.name)}" if column else "of the array"
             yield (
                 f"The column {name} alone gives the label away. Unless it is known before the "
                 f"label is, leave it out {remedy}."
@@ -186,11 +186,11 @@ def _of_numbers(column: Column, values: np.ndarray, first_rows: np.ndarray) -> I
     name, values = column.name, values[~np.isnan(values)]
     levels, counts = np.unique(values, return_counts=True)
     if not len(levels):
-        yield f"The column {name!r} is empty. Leave it out with --ignore_columns={name}."
+        yield f"The column {name!r} is empty. Leave it out with {flag('ignore_columns', name)}."
     elif _identifies(name, levels, first_rows):
         yield (
             f"The column {name!r} only numbers or identifies the rows, and a model can learn their "
-            f"order from it. Leave it out with --ignore_columns={name}."
+            f"order from it. Leave it out with {flag('ignore_columns', name)}."
         )
     elif len(levels) > 1:
         for end in (0, -1):
@@ -198,7 +198,8 @@ def _of_numbers(column: Column, values: np.ndarray, first_rows: np.ndarray) -> I
                 yield (
                     f"The column {name!r} is {levels[end]:g} in {counts[end] / len(values):.1%} of "
                     "its cells, far from its other values. If that marks a missing cell, give "
-                    f"--missing_values={name}:{levels[end]:g}."
+                    + flag("missing_values", f"{name}:{levels[end]:g}")
+                    + "."
                 )
 
 
@@ -237,7 +238,7 @@ def _is_sentinel(value: float, count: int, rest: np.ndarray) -> bool:
 
 
 def _of_categories(name: str, levels: Sequence[str]) -> Iterator[str]:
-    remedy = f"leave the column out with --ignore_columns={name}"
+    remedy = f"leave the column out with {flag('ignore_columns', name)}"
     yield from _respelled(levels, f"In the column {name!r}, the categories", remedy)
     measures = [level for level in levels if re.match(r"[<>~]?\s*-?\d", level)]
     if len(measures) > max(_FEW, len(levels) / 2) and not all(map(str.isdecimal, levels)):

@@ -5,6 +5,8 @@ import re
 import numpy as np
 import pandas as pd
 
+from tasks.wording import flag
+
 ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|idx|index|uid|key)|row.?(no|nr|num.*)?)|.*[a-z]I[dD]")
 _OWNER_NAME = re.compile(
     r"(subject|patient|participant|user|person|student|pupil|speaker|writer|author|customer|"
@@ -41,6 +43,6 @@ def advice(name: str) -> str:
     """Why such a column matters, and the flags for it."""
     return (
         "Test rows then share ids with training rows, so scores can reward recognizing them. Keep "
-        f"each id's rows together with --group_column={name}; if each is a client, also give "
-        f"--client_column={name}."
+        f"each id's rows together with {flag('group_column', name)}; if each is a client, "
+        f"also give {flag('client_column', name)}."
     )

@@ -1,6 +1,7 @@
 """Lists and counts, as the messages about data write them."""
 
 import math
+import shlex
 from collections.abc import Sequence
 
 _MOST_LISTED = 20
@@ -17,6 +18,11 @@ def counted(count: int, noun: str) -> str:
     """Such as "1 row" or "2,000 classes"."""
     plural = noun + ("es" if noun.endswith("s") else "s")
     return f"{count:,} {noun if count == 1 else plural}"
+
+
+def flag(name: str, value: str) -> str:
+    """As it is typed into a shell."""
+    return shlex.quote(f"--{name}={value}")
 
 
 def percent(share: float) -> str:

@@ -50,6 +50,8 @@ def options(found: Conclusions) -> pd.DataFrame:
             else phrases.cell(option.gain, question),
             "traffic": "all the data"
             if option.arm.way.method is Method.POOLED
+            else "none"
+            if option.arm.way.method is Method.ALONE
             else shown(option.cost("bytes_communicated"), format_bytes),
             "rate": _rate(option.arm),
             "seeds": _seeds(option.seeds, option.arm.diverged),

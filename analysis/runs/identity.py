@@ -68,9 +68,13 @@ def changed(flag: str, folder: RunFolder, config: RunConfig, settings: Settings)
     """The refusal of a `dataset` or a `model` that is not the one of the run in `folder`."""
     names = READER_SETTINGS if flag == "dataset" else ("model",)
     spelled = "; ".join(describe(spelled_otherwise(settings, config, names)))
+    misread = (
+        " If the data is as it was, an earlier version misread it; the run still reports and loads."
+    ) * (flag == "dataset")
     return UserError(
         f"--{flag}={getattr(settings, flag)} has changed since {folder.path} was started"
         f"{f' ({spelled})' if spelled else ''}. Restore it, or choose another --output_dir."
+        + misread
     )
 
 

@@ -252,6 +252,10 @@ def _import_graph(node: Any, argument: Any) -> Any:
     graph_def = tf.compat.v1.GraphDef()
     proto.graph_def.Unpack(graph_def)
 
+    # Gradients that were registered while tracing are gone by now, and TensorFlow would warn.
+    for body in (graph_def.node, *(f.node_def for f in graph_def.library.function)):
+        for node_def in body:
+            node_def.attr.pop("_gradient_op_type", None)
     # Loop bodies imported with the graph would vanish at garbage collection. They are loaded
     # as functions instead, and live as long as the outermost graph.
     functions = function_deserialization.load_function_def_library(graph_def.library)

@@ -35,9 +35,13 @@ def trained_part(network: Network, name: str | None) -> tuple[int, ...] | None:
         return None
     predict = tf.function(network.predict, autograph=False)
     graph = predict.get_concrete_function(network.spec, network.input_spec).graph
-    order = {operation: i for i, operation in enumerate(graph.get_operations())}
+    order, needed = {}, {output.op for output in graph.outputs}  # a penalty may read weights later
+    for position, operation in reversed(list(enumerate(graph.get_operations()))):
+        if operation in needed:
+            order[operation] = position
+            needed.update(tensor.op for tensor in operation.inputs)
     theta = network.variables.trainable
-    reads = [max(map(order.__getitem__, t.consumers()), default=-1) for t in graph.inputs]
+    reads = [max((order.get(op, -1) for op in t.consumers()), default=-1) for t in graph.inputs]
     last = theta[int(np.argmax(reads[: len(theta)]))]
     head = next(x for x in network.layers if any(w is last for w in own_weights(x)))
     weights = own_weights(head) if name == "head" else [getattr(head, "bias", None)]

@@ -26,7 +26,10 @@ def _tally(name: str, clients: Sequence[ClientGain]) -> str:
     better, worse = [c for c in clients if c.gain.low > 0], [c for c in clients if c.gain.high < 0]
     every, rest = counted(len(clients), "client"), len(clients) - len(better) - len(worse)
     if rest == len(clients):
-        return f"Each of the {every} has too few test rows to tell {name} from training alone."
+        return (
+            f"With {name}, none of the {every} has enough test rows to say whether it does better "
+            "than alone."
+        )
     return (
         f"Of {every}, {len(better) or 'none'}{named(better)} would clearly do better with {name} "
         f"than alone, and {len(worse) or 'none'}{named(worse)} clearly worse."
@@ -34,9 +37,9 @@ def _tally(name: str, clients: Sequence[ClientGain]) -> str:
 
 
 def named(clients: Sequence[ClientGain]) -> str:
-    """Such as " (north and coast)", or nothing for none or many."""
+    """Such as " ('north' and 'coast')", or nothing for none or many."""
     few = 0 < len(clients) <= _MOST_NAMED
-    return f" ({phrases.joined([client.name for client in clients])})" if few else ""
+    return f" ({phrases.joined([repr(client.name) for client in clients])})" if few else ""
 
 
 def standing(client: ClientGain) -> str:

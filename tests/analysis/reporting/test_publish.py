@@ -82,8 +82,7 @@ def test_the_answer_is_stored_shown_and_removed_when_stale(tmp_path, undrawn):
     for text in (
         "93.00% for pooled training and 50.00% for a constant guess",
         "<td>Each client alone at width factor 4</td><td>60.00%</td><td>−29.9 (",
-        "Of 2 clients, 2 (north and =&lt;b&gt;south) would clearly do better",
-        "=&lt;b&gt;south",
+        "=&lt;b&gt;south&#39;) would clearly do better",
         "an estimate from width factor 8",
         "not a floor",
     ):

@@ -14,6 +14,8 @@ from analysis.runs import prepare
 from tasks.task import load_task
 from tests.helpers import NumpyFNN, flat, network_for, random_data, results_of, snapshot, trained
 from tests.release.test_format_2 import ARCHIVE
+from tests.tff_wide.models.common import network_of
+from tff_wide.backend import tf
 from tff_wide.data import plan_round
 from tff_wide.settings import TrainingSettings
 from tff_wide.storage import files
@@ -83,6 +85,20 @@ def test_the_head_is_the_layer_that_runs_last_and_leaves_statistics_alone():
         ((_, own),) = personal.PersonalModels(trainer).of([3])
         pairs = zip(*map(trainer.network.to_keras, (own, trainer.initial)), strict=True)
         assert sum(not np.array_equal(*pair) for pair in pairs) == changed
+
+
+def test_a_penalty_that_reads_an_earlier_layer_last_does_not_make_it_the_head():
+    class Penalized(tf.keras.Model):
+        def __init__(self, k, shape, outputs):
+            super().__init__()
+            self.body, self.head = tf.keras.layers.Dense(4 * k), tf.keras.layers.Dense(outputs)
+
+        def call(self, x):
+            outputs = self.head(self.body(x))
+            self.add_loss(tf.reduce_sum(self.body.kernel**2))
+            return outputs
+
+    assert personal.trained_part(network_of(Penalized, DATA), "head") == (2, 3)
 
 
 def test_under_local_a_row_of_no_client_gets_the_initial_model():
