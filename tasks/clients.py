@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tasks import held_out, partitions
+from tasks.partitions import NO_CLIENT
 from tasks.settings import TaskSettings
 from tasks.source import Numbered, Source, number
 from tasks.splitters import commonest, renumbered
@@ -13,7 +14,6 @@ from tff_wide import streams
 from tff_wide.errors import UserError
 
 _LOG = logging.getLogger(__name__)
-NO_CLIENT = -1  # of a held-out row whose id no training row has
 
 
 class Split(NamedTuple):
@@ -51,6 +51,7 @@ def split(
         clients, names = _natural(rows, source, settings)
     else:
         clients, names = _drawn(rows, strata, source, settings)
+        rows, clients = rows[clients != NO_CLIENT], clients[clients != NO_CLIENT]
     held = held_out.validation(rows, strata[rows], clients, source, settings)
     train, validation, owners = rows[~held], rows[held], clients[~held]
     if settings.shuffle_clients:
@@ -154,6 +155,9 @@ def _drawn(
         _LOG.info(
             "The split is %s. --partition=natural uses the data's own ids.", settings.partition
         )
-    rng = streams.generator(settings.seed, streams.Stream.SPLIT)
-    numbers = partitions.partition(settings.partition, labels, clients, settings.alpha, rng, each)
+    scheme, rng = settings.partition, streams.generator(settings.seed, streams.Stream.SPLIT)
+    if not settings.protocol:
+        numbers = partitions.partition(scheme, labels, clients, settings.alpha, rng, each)
+    elif max(numbers := partitions.authors_partition(scheme, labels, clients, settings.alpha)) < 0:
+        raise UserError(f"--protocol=authors leaves no example of the {dealt} to any client.")
     return Numbered(numbers[groups], tuple(map(str, range(clients))))

@@ -49,7 +49,9 @@ class Encoding:
         size = np.dtype(settings.dtype).itemsize + (8 if source.needs_encoding else 0)
         remedy = "Lower --train_per_class."
         machine.require_memory(2.5 * len(x) * width * size, f"--dataset={settings.dataset}", remedy)
-        if features and source.schema and source.needs_encoding:
+        if settings.protocol:
+            scaling = Scaling.of_authors(x)
+        elif features and source.schema and source.needs_encoding:
             scaling = Scaling.fit(settings.input_scaling, features.apply(x, source.schema))
             scaling = scaling.sparing(features.binary)
         else:

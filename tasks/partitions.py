@@ -1,6 +1,10 @@
-"""Splits of examples among clients. Each uses every example once, and none redraws."""
+"""Splits of examples among clients. None uses an example twice, and none redraws."""
 
 import numpy as np
+
+from tff_wide import authors
+
+NO_CLIENT = -1
 
 
 def partition(
@@ -36,6 +40,22 @@ def partition(
     assignment = np.empty(len(labels), np.int64)
     for members, row in zip(by_class, counts, strict=True):
         assignment[members] = np.repeat(np.arange(clients), row)
+    return assignment
+
+
+def authors_partition(scheme: str, labels: np.ndarray, clients: int, alpha: float) -> np.ndarray:
+    """The authors' fixed `iid` or `dirichlet` split, in file order. Some examples get NO_CLIENT."""
+    by_class = [np.flatnonzero(labels == label) for label in np.unique(labels)]
+    sizes, order = np.array([len(members) for members in by_class]), np.arange(clients)
+    if scheme == "iid":
+        counts, order = np.full((len(sizes), clients), sizes.min() // clients), order[::-1]
+    else:
+        shares = np.random.RandomState(authors.SPLIT_SEED).dirichlet([alpha] * clients, len(sizes))
+        counts = np.round(shares * np.maximum(sizes - authors.SPARE, 0)[:, np.newaxis]).astype(int)
+    assignment = np.full(len(labels), NO_CLIENT)
+    for members, row in zip(by_class, counts, strict=True):
+        owners = np.repeat(order, row)[: len(members)]
+        assignment[members[: len(owners)]] = owners
     return assignment
 
 

@@ -4,6 +4,9 @@ import dataclasses
 
 import numpy as np
 
+from tff_wide import authors
+from tff_wide.errors import UserError
+
 _VALUES_PER_BLOCK = 200_000
 _ROWS_PER_SUM = 256  # part of the run format, as it decides the last digit of a deviation
 
@@ -20,6 +23,15 @@ class Scaling:
     def fit(cls, scheme: str, x: np.ndarray) -> "Scaling":
         """The scaling that a value of `--input_scaling` gives the training examples `x`."""
         return cls(*_statistics(scheme, x), unit_norm=scheme == "unit_norm")
+
+    @classmethod
+    def of_authors(cls, x: np.ndarray) -> "Scaling":
+        """The authors' constants, for grey or colour images like `x`."""
+        if not (x.ndim == 4 and x.shape[3] in authors.MEANS and x.min() >= 0 and 1 < x.max() < 256):
+            raise UserError(
+                "--protocol=authors needs grey or colour images with pixels from 0 to 255."
+            )
+        return cls(255 * authors.MEANS[x.shape[3]], 255 * authors.DEVIATIONS[x.shape[3]])
 
     def apply(self, x: np.ndarray, dtype: str) -> np.ndarray:
         """`x`, of shape [examples, ...], scaled and in the precision `dtype`."""

@@ -141,6 +141,12 @@ class TaskSettings(TrainingSettings):
                 f"--clients_per_round={self.clients_per_round} is more than the {self.clients} "
                 "of --clients."
             )
+        usual = self.partition in ("iid", "dirichlet") and self.input_scaling == "standardize"
+        if self.protocol and not usual:
+            raise UserError(
+                "--protocol=authors has its own --input_scaling, and only the iid and the dirichlet "
+                "--partition."
+            )
         if self.task == "regression":
             for name in ("classes", "train_per_class", "test_per_class", "class_weight"):
                 if getattr(self, name):

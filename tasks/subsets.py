@@ -68,7 +68,7 @@ def choose_examples(
             members = indices[strata[indices] == label]
             if len(members) < count:
                 raise UserError(f"--{flag}={count}, but class {name!r} has only {len(members)}.")
-            chosen.append(rng.permutation(members)[:count])
+            chosen.append((members if settings.protocol else rng.permutation(members))[:count])
         return np.sort(np.concatenate(chosen))
 
     train = sample(train, "train_per_class", settings.seed, 0)

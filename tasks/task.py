@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from tasks import clients, data_warnings, held_out, labels, subsets, summary
+from tasks import clients, data_warnings, held_out, labels, partitions, subsets, summary
 from tasks.encoding import Encoding
 from tasks.readers.read import read_source
 from tasks.settings import TaskSettings
@@ -185,5 +185,5 @@ def _warn_of_clients(task: Task) -> None:
         untested = np.setdiff1d(np.flatnonzero(data.sizes), data.test_owners)
         if names := [task.client_names[client] for client in untested]:
             _LOG.warning("These clients have no test row, and get no score: %s.", listed(names))
-        if strangers := np.count_nonzero(data.test_owners == clients.NO_CLIENT):
+        if strangers := np.count_nonzero(data.test_owners == partitions.NO_CLIENT):
             _LOG.warning("%d test rows are of clients that have no training row.", strangers)

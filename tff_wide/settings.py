@@ -4,6 +4,7 @@ import dataclasses
 import math
 from typing import Self
 
+from tff_wide import authors
 from tff_wide.algorithms import ALGORITHMS, OPTION_NAMES, Algorithm
 from tff_wide.errors import UserError
 from tff_wide.fields import Checked, InMemory, setting
@@ -14,9 +15,9 @@ FAMILIES = ("fnn", "cnn", "resnet", "linear")
 PERSONAL = ("personalize", "personalize_steps", "personalize_rate")
 
 
-def in_final_stretch(round_: int, rounds: int) -> bool:
-    """Whether a round is in the last 5% of a run, over which gaps are averaged."""
-    return 20 * round_ > 19 * rounds
+def in_final_stretch(round_: int, rounds: int, protocol: str | None) -> bool:
+    """Whether gaps are averaged over a round: a run's last 5%, or the authors' last 100."""
+    return round_ > max(rounds - authors.FINAL_ROUNDS, 0) if protocol else 20 * round_ > 19 * rounds
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -150,6 +151,12 @@ class TrainingSettings(ModelSettings):
     weight_decay: float = setting(0.0, "Adds λθ to the gradient, after clipping.", at_least=0)
     clip_norm: float | None = setting(None, "Clips the loss gradient to this 2-norm.", above=0)
     augment: bool = setting(False, "Flips training images and crops them after padding by 4.")
+    protocol: str | None = setting(
+        None,
+        "authors follows the code behind the paper's Fig. 1: its fixed splits, test images, "
+        "scaling, black padding, and mean of the last 100 rounds.",
+        choices=("authors",),
+    )
     clients_per_round: int | None = setting(
         None, "Clients sampled for each round. Default: all.", at_least=1
     )
@@ -292,6 +299,6 @@ class TrainingSettings(ModelSettings):
     def evaluates(self, round_: int) -> bool:
         """Whether metrics.csv has a row for this round."""
         periods = [self.eval_every]
-        if self.final_eval_every and in_final_stretch(round_, self.rounds):
+        if self.final_eval_every and in_final_stretch(round_, self.rounds, self.protocol):
             periods.append(self.final_eval_every)
         return round_ == self.rounds or any(round_ % period == 0 for period in periods)

@@ -10,7 +10,7 @@ from analysis.inference import intervals
 from analysis.results import arms
 from analysis.results.arms import Arm
 from analysis.results.group import QUANTITIES, Section
-from analysis.results.load import Run, final_rows
+from analysis.results.load import Run
 from analysis.results.question import MEASURES, measures_of
 from analysis.results.variants import RATES, split_name
 from tff_wide.errors import UserError
@@ -126,9 +126,11 @@ def cost_table(section: Section) -> pd.DataFrame:
         row["seeds"] = len({run.seed for run in entry.runs})
         for name, column in BUDGETS.items():
             budget = min(run.metrics[column].iloc[-1] for run in rivals)
-            paid = [run.metrics[run.metrics[column] <= budget] for run in entry.runs]
-            scores = [final_rows(m, m["round"].max())[section.metric.column()].mean() for m in paid]
-            row |= {f"{name}_budget": budget, f"{name}_round": min(m["round"].max() for m in paid)}
+            paid = {r: r.metrics["round"][r.metrics[column] <= budget].max() for r in entry.runs}
+            scores = [
+                r.final_rows(last)[section.metric.column()].mean() for r, last in paid.items()
+            ]
+            row |= {f"{name}_budget": budget, f"{name}_round": min(paid.values())}
             row |= interval_columns(f"equal_{name}", intervals.mean_interval(scores))
         rows.append(row)
     return pd.DataFrame(rows)

@@ -115,13 +115,20 @@ class Run:
         """Whether its clients hold identically distributed data."""
         return self.settings["shuffle_clients"] or self.settings["partition"] == "iid"
 
+    def final_rows(self, rounds: int) -> pd.DataFrame:
+        """The rows of metrics in the final stretch of the first `rounds`."""
+        protocol, numbers = self.settings["protocol"], self.metrics["round"]
+        return self.metrics.loc[
+            [r <= rounds and in_final_stretch(r, rounds, protocol) for r in numbers]
+        ]
+
     @functools.cached_property
     def final(self) -> dict[str, float]:
-        """The mean of each column over the last 5% of rounds."""
-        return final_rows(self.metrics, self.settings["rounds"]).mean().to_dict()
+        """The mean of each column over the final stretch."""
+        return self.final_rows(self.settings["rounds"]).mean().to_dict()
 
     def score(self, column: str) -> float:
-        """A column's mean over the last 5% of rounds, or NaN if the run lacks it."""
+        """A column's mean over the final stretch, or NaN if the run lacks it."""
         return float(self.final.get(column, math.nan))
 
     def cost(self, column: str) -> float:
@@ -159,11 +166,6 @@ class Run:
 
 def hashable(value: Stored) -> object:
     return ",".join(value) if isinstance(value, list) else value
-
-
-def final_rows(rows: pd.DataFrame, rounds: int) -> pd.DataFrame:
-    """The rows of metrics in the last 5% of `rounds`."""
-    return rows.loc[[in_final_stretch(round_, rounds) for round_ in rows["round"]]]
 
 
 def load_runs(folder: str | Path) -> list[Run]:

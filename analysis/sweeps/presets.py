@@ -30,6 +30,12 @@ _FIG2_FNN, _FIG2_CNN = _SGD | {"eta0": 0.8}, _SGD | {"eta0": 0.6}
 _MNIST = {"model": "fnn", "dataset": "mnist"}
 _CIFAR = {"dataset": "cifar10", "augment": True}
 _LONG = {"rounds": 10_000, "eval_every": 250, "final_eval_every": 50}
+_AUTHORS = {
+    "protocol": "authors",
+    "weight_decay": 1e-4,
+    "test_per_class": 100,
+    "final_eval_every": 1,
+}
 
 # Figs. 3 to 5: two classes under full-batch MSE, as the theorems assume.
 MINI_MNIST = {
@@ -77,6 +83,17 @@ PRESETS: dict[str, dict[str, dict[str, Part]]] = {
                 _FIG1 | _CIFAR | _LONG | {"model": "resnet"},
                 _widths(1, 2, 4, 16, against="dirichlet"),
                 3,
+            ),
+        },
+        "authors": {
+            "fnn": Part(
+                _FIG1 | _MNIST | {"rounds": 2000, "eval_every": 50} | _AUTHORS,
+                _widths(1, 2, 4, 16, against="dirichlet"),
+                3,
+            ),
+            "cnn": Part(
+                _FIG1 | _CIFAR | _LONG | {"model": "cnn"} | _AUTHORS,
+                _widths(1, 2, 8, 32, against="dirichlet"),
             ),
         },
     },

@@ -49,7 +49,8 @@ def preset_binary(name: str, description: str) -> cli.Main:
     """A binary that runs one of `PRESETS`. Any flag of `sweep` replaces the preset's value."""
 
     def preset_flag(values: flags.FlagValues) -> None:
-        text = "quick runs on the embedded digits; paper holds the paper's settings."
+        text = "quick runs on the embedded digits; paper holds the paper's settings"
+        text += "; authors follows their code." if "authors" in PRESETS[name] else "."
         flags.DEFINE_enum("preset", "quick", list(PRESETS[name]), text, values)
 
     def work(values: flags.FlagValues) -> None:

@@ -4,6 +4,9 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
+from tff_wide import authors
 from tff_wide.backend import tf
 from tff_wide.data import NO_EXAMPLE
 from tff_wide.federated.values import ClientData, ClientResult
@@ -34,7 +37,7 @@ class Batches:
     def __init__(self, data: ClientData, settings: TrainingSettings, fixed_shape: bool) -> None:
         self._data, self._fixed_shape = data, fixed_shape
         self._may_be_short = bool(settings.local_epochs)
-        self._draws = None
+        self._draws, self._black = None, bool(settings.protocol)
         if settings.augment:  # a full batch is augmented afresh for each step
             self._draws = draw_augmentations([data.steps, tf.shape(data.batches)[1]], data.seed - 1)
 
@@ -50,7 +53,7 @@ class Batches:
             rows = rows[:size]
         x = tf.gather(data.x, rows)
         if self._draws is not None:
-            x = flip_and_crop(x, self._draws[step, : tf.size(rows)])
+            x = flip_and_crop(x, self._draws[step, : tf.size(rows)], self._black)
         return Batch(x, tf.gather(data.y, rows), tf.gather(data.factors, rows), size, real)
 
 
@@ -76,11 +79,15 @@ def draw_augmentations(shape: list[tf.Tensor], seed: tf.Tensor) -> tf.Tensor:
     return tf.random.stateless_uniform(shape, seed, 0, 2 * _SHIFTS**2, tf.int32, alg="philox")
 
 
-def flip_and_crop(images: tf.Tensor, draws: tf.Tensor) -> tf.Tensor:
-    """Mirrors half of the images, and shifts each by up to 4 pixels with zeros coming in."""
+def flip_and_crop(images: tf.Tensor, draws: tf.Tensor, black: bool = False) -> tf.Tensor:
+    """Mirrors half of the images, and shifts each by up to 4 pixels. Zeros come in, or black."""
     (height, width), draw = images.shape[1:3], draws[:, tf.newaxis]
     flip, top, left = draw % 2 == 1, draw // 2 % _SHIFTS, draw // 2 // _SHIFTS
     columns = left + tf.where(flip, tf.range(width - 1, -1, -1), tf.range(width))
-    padded = tf.pad(images, [[0, 0], [_PADDING] * 2, [_PADDING] * 2, [0, 0]])
+    margins = [[0, 0], [_PADDING] * 2, [_PADDING] * 2, [0, 0]]
+    padded = tf.pad(images, margins)
+    if black:
+        frame = np.pad(np.zeros((1, *images.shape[1:])), margins, constant_values=1)
+        padded += frame * authors.black(images.shape[3])
     rows = tf.gather(padded, top + tf.range(height), axis=1, batch_dims=1)
     return tf.gather(rows, columns, axis=2, batch_dims=1)
