@@ -110,8 +110,7 @@ class Experiment:
         """A name that only models with the same graph have. None if the graph holds more."""
         s, network = self.settings, self.network
         if s.model in FAMILIES:
-            options = s.model, s.width_factor, s.activation, s.normalization, s.blocks
-            return repr((*options, network.fast_convolutions))
+            return repr((*s.family, network.fast_convolutions))
         frozen = len(network.model.weights) > len(tf.nest.flatten(network.variables))
         if frozen or not is_made_of(network.model, traces.KNOWN_LAYERS):
             return None

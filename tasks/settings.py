@@ -144,8 +144,8 @@ class TaskSettings(TrainingSettings):
         usual = self.partition in ("iid", "dirichlet") and self.input_scaling == "standardize"
         if self.protocol and not usual:
             raise UserError(
-                "--protocol=authors has its own --input_scaling, and only the iid and the dirichlet "
-                "--partition."
+                "--protocol=authors has its own --input_scaling, and only the iid and the "
+                "dirichlet --partition."
             )
         if self.task == "regression":
             for name in ("classes", "train_per_class", "test_per_class", "class_weight"):

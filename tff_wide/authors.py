@@ -1,4 +1,4 @@
-"""Facts of the code with which the paper's authors made Fig. 1, which `--protocol=authors` follows."""
+"""Facts of the code behind the paper's Fig. 1, which `--protocol=authors` follows."""
 
 import numpy as np
 

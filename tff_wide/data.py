@@ -2,14 +2,17 @@
 
 import dataclasses
 import functools
+import hashlib
+import sys
 from typing import NamedTuple
 
 import numpy as np
 
-from tff_wide import metrics, streams
+from tff_wide import metrics, reuse, streams
 from tff_wide.settings import TrainingSettings
 
 NO_EXAMPLE = -1
+_PLANNED_BY = ("seed", "batch_size", "local_steps", "local_epochs", "clients_per_round")
 
 
 class HeldOut(NamedTuple):
@@ -94,6 +97,11 @@ class FederatedData:
         """pᵢ = |Dᵢ| / |D| for each client, in the training precision."""
         return (self.sizes / len(self.x_train)).astype(self.y_train.dtype)
 
+    @functools.cached_property
+    def split_digest(self) -> bytes:
+        """Equal where the same clients hold the same examples."""
+        return hashlib.sha256(np.append(self.client_train, self.clients).data).digest()
+
     def pooled(self) -> "FederatedData":
         """All examples at one client, which is centralized training."""
         return dataclasses.replace(self, client_train=np.zeros_like(self.client_train), clients=1)
@@ -106,6 +114,17 @@ class Plan(NamedTuple):
     seeds: np.ndarray  # [clients, 2], for dropout and augmentation
     steps: np.ndarray  # step r takes batch r modulo the number of batches
     batches: list[np.ndarray]  # [batches, size] indices; NO_EXAMPLE fills up a short batch
+
+
+def plan_rounds(
+    data: FederatedData, settings: TrainingSettings, rounds: range, noisy: bool
+) -> list[Plan]:
+    """`plan_round` for each. Runs that differ in model, algorithm or rate have the same plans."""
+    return reuse.kept(
+        (data.split_digest, rounds, noisy, *(getattr(settings, name) for name in _PLANNED_BY)),
+        lambda: [plan_round(data, settings, r, noisy=noisy) for r in rounds],
+        lambda plans: sum(sys.getsizeof(b) + b.nbytes for plan in plans for b in plan.batches),
+    )
 
 
 def plan_round(

@@ -80,6 +80,11 @@ class ModelSettings(Checked):
         return self.init or ("fan_in" if self.model in FAMILIES else None)
 
     @property
+    def family(self) -> tuple[object, ...]:
+        """All that decides a built-in model's layers."""
+        return self.model, self.width_factor, self.activation, self.normalization, self.blocks
+
+    @property
     def has_analytic_kernel(self) -> bool:
         gaussian = self.initialization != "uniform"
         return self.model == "fnn" and self.activation != "tanh" and gaussian

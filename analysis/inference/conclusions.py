@@ -107,6 +107,13 @@ class Conclusions:
         return client_gains.compare(option.arm, alone.arm, self.question.metric)
 
     @property
+    def passed_over(self) -> list[Gap]:
+        """The widths to which a study gave one replicate, as more could not change its answer."""
+        stored, named = self.setting.stored, self.verdict.measured
+        decides = stored and stored.first_look and stored.complete and named
+        return [gap for gap in self.verdict.gaps if decides and gap.seeds == 1]
+
+    @property
     def better_widths(self) -> list[Option]:
         """The wider widths that clearly beat the named one, and by more than the bound."""
         named = self.verdict.measured
@@ -147,7 +154,8 @@ class Conclusions:
     def cautions(self) -> dict[Caution, list[Gap]]:
         """Each caution that applies, with the widths to which it does."""
         question, verdict, focus = self.question, self.verdict, self.verdict.focus
-        arms = {gap: self.arm_of(gap) for gap in verdict.finite if gap.seeds and verdict.settled}
+        judged = [gap for gap in verdict.finite if gap.seeds and gap not in self.passed_over]
+        arms = {gap: self.arm_of(gap) for gap in judged if verdict.settled}
         searched = [gap for gap, arm in arms.items() if len(arm.rates) > 1]
         of_widths = {
             Caution.STILL_IMPROVING: [

@@ -123,11 +123,14 @@ def comparable(setting: Setting) -> list[Arm]:
 
 
 def compare(found: Sequence[Arm], base: Arm, metric: Metric) -> list[Option]:
-    tail = tail_for(len(found) - 1)
+    """An arm that has not had all the folds has no score, as its rows are not the others'."""
+    tail, folds = tail_for(len(found) - 1), test_noise.count_folds(base.runs)
     return [
         Option(
             arm,
-            float(np.mean(list(scores(arm, metric).values()))),
+            float(np.mean(list(scores(arm, metric).values())))
+            if test_noise.count_folds(arm.runs) >= folds or arm.diverged
+            else math.nan,
             Interval(0.0, 0.0, 0.0) if arm is base else lead(arm, base, metric, "test", tail),
         )
         for arm in found

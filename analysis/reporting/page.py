@@ -188,7 +188,8 @@ def _sentences(part: Part) -> list[str]:
         own = [f"Caution: {caution}" for caution in of_cautions.cautions(found)]
         own += [of_width.held_out(found), of_width.effect(found), *of_clients.gains(found)]
         if stored := found.setting.stored:
-            own += [*of_width.remains(found)[1:], *of_clients.differences(found)]
+            own += [of_width.passed_over(found), *of_width.remains(found)[1:]]
+            own += of_clients.differences(found)
             own += of_study.notes(stored)
         lead = f"{found.setting.name}: " if len(part.answers) > 1 else ""
         said += [lead + sentence for sentence in own if sentence]

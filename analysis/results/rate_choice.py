@@ -10,6 +10,7 @@ from analysis.results.load import Run
 from tff_wide.metrics import LOSS, Metric
 
 _TIED_ROWS = 3
+_TIED_LOSS = 0.01  # as a share of it
 _Key = TypeVar("_Key")
 
 
@@ -50,6 +51,14 @@ def best(merits: Mapping[_Key, Merit | None], metric: Metric) -> _Key | None:
             if own.score == top or (top and metric.gap(top, own.score) < own.tie)
         }
     return min(found, key=lambda key: found[key].loss) if found else None
+
+
+def shortfalls(own: Merit | None, leader: Merit, metric: Metric) -> int:
+    """In how many of the score and the loss it is behind by more than a tie."""
+    if own is None:
+        return 2
+    in_score = bool(leader.score) and metric.gap(leader.score, own.score) >= own.tie
+    return in_score + (own.loss > leader.loss * (1 + _TIED_LOSS))
 
 
 def _of_run(run: Run, metric: Metric, rounds: int) -> tuple[float, float]:

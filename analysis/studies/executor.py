@@ -10,8 +10,10 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from analysis import ways
 from analysis.results.load import Run, load_reference, load_run
 from analysis.results.study_file import REFERENCES
+from analysis.results.variants import SPACINGS
 from analysis.runs import identity
 from analysis.settings import Settings
 from analysis.studies import boosted_trees
@@ -109,11 +111,14 @@ class Executor:
         return self._root / cell.sweep / cell.name
 
     def _asked(self, cell: Cell) -> Settings:
-        """A run that is stored with more rounds keeps them."""
+        """A run that is stored with more rounds keeps them, and another way's run its spacing."""
         path, settings = self._path(cell), cell.settings
         stored = None if cell.sweep == REFERENCES else identity.stored_config(RunFolder(path))
-        longer = stored and stored.rounds > settings.rounds
-        return settings.replace(rounds=stored.rounds) if stored and longer else settings
+        if stored is None:
+            return settings
+        free = set() if cell.arm.way is ways.OWN else {*SPACINGS} - cell.arm.request.fixed
+        spacing = {name: stored.settings.get(name) for name in free}
+        return settings.replace(rounds=max(stored.rounds, settings.rounds), **spacing)
 
     def _load(self, cell: Cell, asked: Settings) -> Run | None:
         """Takes the cell's run if it is a result. A crash is none."""

@@ -1,13 +1,16 @@
 """Where another look, at more seeds or at another width, could change a verdict."""
 
+import dataclasses
 import math
+
+import numpy as np
 
 from analysis.inference import intervals
 from analysis.inference.gaps import Gap
 from analysis.inference.verdict import Verdict
 
 MOST_NEW_WIDTHS = 2
-_DRIFT = 2  # standard errors, by which a mean may still move
+_DRIFT = 0.15  # the chance that a mean moves farther than is allowed for
 
 
 def open_gaps(verdict: Verdict, most_seeds: int) -> list[Gap]:
@@ -23,13 +26,15 @@ def _is_open(verdict: Verdict, gap: Gap, most_seeds: int) -> bool:
     bound, interval = verdict.max_gap, verdict.interval(gap)
     if not interval.low <= bound <= interval.high:
         return False
-    deviation = float(gap.values.std(ddof=1))
-    drift = _DRIFT * deviation / math.sqrt(gap.seeds)
-    factor = intervals.t_quantile(most_seeds - 1, verdict.tail(most_seeds)) / math.sqrt(most_seeds)
-    least = math.hypot(factor * deviation, verdict.resolution(gap))
+    drift = gap.mean - intervals.mean_interval(gap.values, tail=_DRIFT).low
+
+    def at_most_seeds(shift: float) -> intervals.Interval:
+        values = dict(enumerate(np.resize(gap.values, most_seeds) + shift))
+        return verdict.interval(dataclasses.replace(gap, by_seed=values))
+
     narrower = verdict.finite[: verdict.finite.index(gap)]
-    may_pass = gap.learned and gap.mean - drift + least < bound
-    may_remain = gap is verdict.finite[-1] and gap.mean + drift - least > bound
+    may_pass = gap.learned and at_most_seeds(-drift).high < bound
+    may_remain = gap is verdict.finite[-1] and at_most_seeds(drift).low > bound
     may_stop_vetoing = gap.mean - drift < bound < gap.mean and any(map(verdict.passes, narrower))
     return may_pass or may_remain or may_stop_vetoing
 

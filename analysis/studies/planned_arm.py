@@ -102,16 +102,24 @@ class PlannedArm:
             return Cell(sweep, grid.shortened(name), rounds, self, origin.changes | own, origin)
         if sweep != REFERENCES:
             own |= {"width_factor": self.width_factor, self.rate_flag: self.rate}
-            # A run that is judged by its curve has no length in its name, and is extended.
-            if sweep == RUNS or "rounds" in request.fixed or self.way.method is Method.ALONE:
+            # The runs that choose the length have none in their name, and are extended.
+            if sweep == RUNS or "rounds" in request.fixed or self.way is not ways.OWN:
                 own["rounds"] = rounds
         own |= {"folds": request.folds, "fold": replicate.fold} if request.folds > 1 else {}
         own |= {"seed": replicate.seed} | ({"shuffle_clients": True} if control else {})
         shown = {name: value for name, value in own.items() if value is not None}
         name = ",".join(filter(None, (request.prefix, grid.name_of(shown))))
-        spacing = {"eval_every": request.spacing * rounds // self.length}
-        if sweep == RUNS:
-            spacing = {"eval_every": max(rounds // 10, 1), "final_eval_every": max(rounds // 60, 1)}
+        spacing = self._spacing(sweep)
         changes: dict[str, object] = {"learning_rate": None, "eta0": None, "rounds": rounds}
         changes |= {name: value for name, value in spacing.items() if name not in request.fixed}
         return Cell(sweep, grid.shortened(name), rounds, self, changes | own)
+
+    def _spacing(self, sweep: str) -> dict[str, int]:
+        """Only the user's own way is judged by its curves. A search reads the last fifth."""
+        rounds = self.rounds
+        if self.way is not ways.OWN:
+            twice = sweep == SEARCH and self.way.method is not Method.ALONE
+            return {"eval_every": max(9 * rounds // 10, 1) if twice else rounds}
+        if sweep == SEARCH:
+            return {"eval_every": self.request.spacing}
+        return {"eval_every": max(rounds // 10, 1), "final_eval_every": max(rounds // 60, 1)}

@@ -49,8 +49,7 @@ class _Policy:
         self._arms: dict[tuple[Way, float], PlannedArm] = {}  # whose runs have all ended
 
     def follow(self) -> None:
-        first = self._lengthened(self._first_pass())
-        first = each(lambda arm: self._measured(arm, self._request.looks[0]), first)
+        first = self._first_looks(self._lengthened(self._first_pass()))
         if self._length > self._request.lengths[0]:
             self._arms.clear()
         self._settled = True
@@ -113,6 +112,34 @@ class _Policy:
             runs[0].memo[key] = whole and convergence.rises(curve.loc[: arm.rounds], question, rows)
         return runs[0].memo[key]
 
+    def _first_looks(self, found: list[PlannedArm]) -> list[PlannedArm]:
+        """A width that cannot win keeps one replicate: a narrower one has a mean gap under the
+        bound, and a validation score that is as good to within the bound."""
+        request, question = self._request, self._request.question
+
+        def can_win(arm: PlannedArm, narrower: PlannedArm) -> bool:
+            (gap,) = Verdict.of([self._arm(narrower)], question).gaps or [None]
+            if not (gap and gap.sound and gap.learned and gap.mean < question.max_gap):
+                return True
+            own, other = (rate_search.merit(a, self._results) for a in (arm, narrower))
+            return (
+                not (own and other)
+                or question.metric.gap(own.score, other.score) > question.max_gap
+            )
+
+        if self._is_asked_for or not all(arm.tried for arm in found):
+            return each(lambda arm: self._measured(arm, request.looks[0]), found)
+        looked: list[PlannedArm] = []
+        for arm in found:
+            wins = all(can_win(arm, narrower) for narrower in looked if narrower.count > 1)
+            looked.append(self._measured(arm, request.looks[0] if wins else 1))
+        return looked
+
+    @property
+    def _is_asked_for(self) -> bool:
+        """Whether the user named the widths or the seeds, so that each width gets them all."""
+        return bool(self._request.seeds) or "width_factor" in self._request.fixed
+
     def _widths(self) -> None:
         """Adds widths, and seeds from the narrowest width up, while they can change the verdict."""
         request, most = self._request, self._request.looks[-1]
@@ -120,12 +147,17 @@ class _Policy:
             verdict, own = self._verdict(), self._own_arms()
             factor, added = looks.new_width(verdict, most), own.keys() - request.widths
             free = "width_factor" not in request.fixed and len(added) < looks.MOST_NEW_WIDTHS
-            open_arms = (own[gap.width_factor] for gap in looks.open_gaps(verdict, most))
-            if free and factor and factor not in own and request.settings.model != "linear":
+            open_arms = [own[gap.width_factor] for gap in looks.open_gaps(verdict, most)]
+            open_arms = [arm for arm in open_arms if arm.count < most]
+            lone = [gap for gap in verdict.finite if own[gap.width_factor].count < request.looks[0]]
+            vetoes = [gap for gap in lone if not gap.mean < verdict.max_gap]
+            if due := vetoes or ([] if verdict.measured or open_arms else lone):
+                self._keep(self._measured(own[due[0].width_factor], request.looks[0]))
+            elif free and factor and factor not in own and request.settings.model != "linear":
                 nearest = min(own, key=lambda known: abs(math.log(known / factor)))  # type: ignore[operator]
                 self._add(ways.OWN, factor, own[nearest].rate)
-            elif arm := next((arm for arm in open_arms if arm.count < most), None):
-                self._keep(self._measured(arm, 2 * arm.count))
+            elif open_arms:
+                self._keep(self._measured(open_arms[0], 2 * open_arms[0].count))
             else:
                 return
 
@@ -145,7 +177,7 @@ class _Policy:
 
     def _personal_models(self) -> None:
         shared = [arm for arm in self._arms.values() if arm.way.method is Method.FEDERATED]
-        base = self._choice(self._in_order(shared), options.best)
+        base = self._choice(self._in_order(shared), options.choose)
         if base and ways.PERSONAL in self._request.ways:
             rate = need(base.cells(), self._results)[0].config.rate
             self._add(ways.PERSONAL, base.width_factor, rate, base)
@@ -164,7 +196,10 @@ class _Policy:
                 self._keep(*each(lambda arm: self._measured(arm, count), short))  # noqa: B023
 
     def _infinite_width(self, widest: PlannedArm) -> None:
-        """Its search begins at the widest width's η₀ = ηn. Its first run shows if it exists."""
+        """Its search begins at the widest width's η₀ = ηn. Its first run shows if it exists.
+
+        Where the narrowest width meets the bound, no gap remains, and one replicate does.
+        """
         if math.inf not in self._request.widths:
             return
         config = need(widest.cells(), self._results)[0].config
@@ -175,7 +210,10 @@ class _Policy:
         if run.state is State.CRASHED:
             self._no_limit = run.reason
         else:
-            self._add(ways.OWN, math.inf, start)
+            verdict = self._verdict()
+            moot = verdict.measured in verdict.finite[:1] and not self._is_asked_for
+            count = 1 if moot else self._request.looks[0]
+            self._keep(self._measured(self._searched(ways.OWN, math.inf, start), count))
 
     def _searched(
         self, way: Way, factor: float, start: float | None, base: PlannedArm | None = None

@@ -47,7 +47,8 @@ def search(arm: PlannedArm, start: float, results: Results) -> PlannedArm:
     arm = _best(found, results) or found[0]
     for name in values:
         if name != apart:
-            arm = _best(varied(arm, name), results) or arm
+            rivals = varied(arm, name)
+            arm = _best(rivals, results, held=rivals[0]) or arm
     return arm
 
 
@@ -65,41 +66,63 @@ def lower(arm: PlannedArm, results: Results) -> PlannedArm | None:
 def _climb(
     arm: PlannedArm, start: float, results: Results, ceiling: float = math.inf
 ) -> PlannedArm:
-    """Tries the user's rates, or else the ladder's until the best has a tried one on each side."""
-    metric, allowed = arm.request.question.metric, arm.request.allowed.get(arm.rate_flag)
-    merits: dict[float, Merit | None] = {}
-    near, best = allowed or neighbours(start, 1), None
-    while wanted := sorted({rate for rate in near if rate <= ceiling} - merits.keys()):
-        merits |= zip(wanted, _merits([arm.but(rate=r) for r in wanted], results), strict=True)
-        best = rate_choice.best(merits, metric)
-        if allowed or len(merits) >= _MOST_RATES:
+    """Tries the user's rates, or else the ladder's until the best has a tried one on each side.
+
+    It leaves a rate only for a better one: on a plateau it would otherwise wander.
+    """
+    allowed = arm.request.allowed.get(arm.rate_flag)
+    tried: dict[float, PlannedArm] = {}
+    near, held = allowed or neighbours(start, 1), None if allowed else neighbours(start, 0)[0]
+    while wanted := {rate for rate in near if rate <= ceiling} - tried.keys():
+        tried = {rate: arm.but(rate=rate) for rate in sorted({*tried, *wanted})}
+        best = _best(list(tried.values()), results, tried.get(held or 0))
+        held = best.rate if best else None
+        if allowed or len(tried) >= _MOST_RATES:
             break
-        if best is None:
-            near = neighbours(min(merits), 2)[:2]
-        elif _has_learned(arm.but(rate=best), results):
-            near = neighbours(best, 1)
+        if best is None or held is None:
+            near = neighbours(min(tried), 2)[:2]
+        elif _has_learned(best, results):
+            near = neighbours(held, 1)
         else:  # the scores point nowhere
-            near = neighbours(start, 3) + neighbours(best, 1)
-    scores = {rate: merit.score if merit else math.nan for rate, merit in sorted(merits.items())}
-    tried = [(rate, None if math.isnan(score) else score) for rate, score in scores.items()]
-    return arm.but(rate=best or min(merits), tried=tried)
+            near, held = neighbours(start, 3) + neighbours(held, 1), None
+    merits = zip(tried, _merits(tried.values(), results, 1), strict=True)
+    scores = [(rate, m.score if m and math.isfinite(m.score) else None) for rate, m in merits]
+    return (best or tried[min(tried)]).but(tried=scores)
 
 
-def _merits(arms: Iterable[PlannedArm], results: Results) -> list[Merit | None]:
-    def of(arm: PlannedArm) -> Merit | None:
-        runs = need(arm.search_cells(), results)
-        return rate_choice.merit(runs, arm.request.question.metric, arm.rounds)
-
-    return each(of, arms)
+def merit(arm: PlannedArm, results: Results, replicates: int | None = None) -> Merit | None:
+    """On the first few of the search's replicates, or on all."""
+    runs = need(arm.search_cells()[:replicates], results)
+    return rate_choice.merit(runs, arm.request.question.metric, arm.rounds)
 
 
-def _best(arms: Sequence[PlannedArm], results: Results) -> PlannedArm | None:
-    merits = dict(zip(arms, _merits(arms, results), strict=True))
-    return rate_choice.best(merits, arms[0].request.question.metric)
+def _merits(arms: Iterable[PlannedArm], results: Results, replicates: int) -> list[Merit | None]:
+    return each(lambda arm: merit(arm, results, replicates), arms)
+
+
+def _best(
+    arms: Sequence[PlannedArm], results: Results, held: PlannedArm | None = None
+) -> PlannedArm | None:
+    """A race. The next replicate goes only to the arms that are level with the leader in score or
+    in loss, and to none if `held` is level in both, or if no other is left."""
+    metric, left, leader = arms[0].request.question.metric, arms, None
+    for count in range(1, len(arms[0].search_cells()) + 1):
+        merits = dict(zip(left, _merits(left, results, count), strict=True))
+        leader = rate_choice.best(merits, metric)
+        if leader is None or (top := merits[leader]) is None:  # all that were left have diverged
+            others = [arm for arm in arms if arm not in left]
+            return _best(others, results) if others else None
+        behind = {arm: rate_choice.shortfalls(own, top, metric) for arm, own in merits.items()}
+        if held in behind and not behind[held]:
+            return held
+        left = [arm for arm in left if behind[arm] < 2]
+        if len(left) == 1:
+            break
+    return leader
 
 
 def _has_learned(arm: PlannedArm, results: Results) -> bool:
-    metric, (merit,) = arm.request.question.metric, _merits([arm], results)
+    metric, own = arm.request.question.metric, merit(arm, results, 1)
     constant = constant_guess.constant_score(results[arm.search_cells()[0]], metric)
-    assert merit
-    return not (merit.score <= constant if metric.higher_is_better else merit.score >= constant)
+    assert own
+    return not (own.score <= constant if metric.higher_is_better else own.score >= constant)

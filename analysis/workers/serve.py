@@ -15,9 +15,10 @@ from typing import IO
 import psutil
 
 from analysis.workers.worker import Crowded, Lost, OtherThreads, Request, Share
-from tff_wide import machine
+from tff_wide import machine, reuse
 
 _MOST_GROWTH = 10**9  # bytes, beyond which a worker makes way for a new one
+_MOST_KEPT = 2**27
 
 Message = tuple[Request, Share, bytes | None]
 
@@ -70,6 +71,7 @@ class _Server:
         from tff_wide.backend import tf
 
         gc.collect()
+        gc.freeze()  # or each collection would go through all the traces that are kept
         grown = psutil.Process().memory_info().rss - self._idle_bytes - self._source_bytes
         if tf.config.get_visible_devices("GPU"):
             grown = max(grown, tf.config.experimental.get_memory_info("GPU:0")["peak"])
@@ -103,6 +105,7 @@ def _serve(parent: int) -> None:
     logging.getLogger("tff_wide.backend").addHandler(terminal)
     gc.freeze()
     gc.enable()
+    reuse.allow(_MOST_KEPT)
     server = _Server()
     while True:
         pickle.dump(server.answer(*messages.get()), answers)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from tff_wide import streams
+from tff_wide import reuse, streams
 from tff_wide.backend import tf
 from tff_wide.errors import UserError
 from tff_wide.models import adapters, families
@@ -20,6 +20,8 @@ from tff_wide.settings import FAMILIES, ModelSettings
 from tensorflow.python.ops import resource_variable_ops
 
 _LARGE_VARIABLE = 2**20
+_BYTES_OF_LAYERS = 2**20
+_ALL_DRAWN = ("fnn", "cnn", "linear")  # `initialize` leaves nothing of an earlier run in these
 
 
 def build_model(
@@ -33,7 +35,15 @@ def build_model(
         outputs: The number of classes or targets.
         width: The n of a stored run. Default: read off the layers.
     """
-    model = construct(settings, input_shape, outputs)
+    model = (
+        reuse.kept(
+            (settings.family, settings.dtype, input_shape, outputs),
+            lambda: construct(settings, input_shape, outputs),
+            lambda model: 8 * model.count_params() + _BYTES_OF_LAYERS,
+        )
+        if settings.model in _ALL_DRAWN
+        else construct(settings, input_shape, outputs)
+    )
     if settings.initialization:
         maps = [part for layer in all_layers(model) for part in linear_maps(layer)]
         initialize(maps, settings, width or hidden_width(model, count_outputs(model, input_shape)))

@@ -31,7 +31,7 @@ def save(folder: Path, checkpoint: Checkpoint, copies: Sequence[str]) -> None:
     """Stores the checkpoint with the text of the files in `copies`, and keeps the one before."""
     texts = {name: np.fromfile(folder / name, np.uint8) for name in copies}
     progress = {f"progress/{key}": value for key, value in checkpoint.progress.items()}
-    with files.replacing(folder / CURRENT) as file:
+    with files.replacing(folder / CURRENT, durable=True) as file:
         files.zip_arrays(file, {**progress, **texts, **checkpoint.arrays})
         if (folder / CURRENT).exists():
             (folder / CURRENT).replace(folder / PREVIOUS)

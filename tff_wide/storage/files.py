@@ -18,14 +18,18 @@ Json = dict[str, Any]
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that becomes `path` only once all of it is on disk."""
+def replacing(path: Path, durable: bool = False) -> Iterator[IO[bytes]]:
+    """A file that becomes `path` only once all of it is written.
+
+    A `durable` one also outlasts a power cut. That wait is spared the files that can be rebuilt.
+    """
     partial = path.with_name(path.name + ".partial")
     try:
         with partial.open("wb") as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -36,8 +40,9 @@ def write_bytes(path: Path, content: bytes) -> None:
         file.write(content)
 
 
-def write_json(path: Path, content: object) -> None:
-    write_bytes(path, (json.dumps(content, indent=2, ensure_ascii=False) + "\n").encode())
+def write_json(path: Path, content: object, durable: bool = True) -> None:
+    with replacing(path, durable) as file:
+        file.write((json.dumps(content, indent=2, ensure_ascii=False) + "\n").encode())
 
 
 def write_arrays(path: Path, *arrays: ArrayLike, **named: ArrayLike) -> None:

@@ -79,7 +79,7 @@ class RunFolder:
 
     def write_status(self, status: Status) -> None:
         content = {key: value for key, value in status._asdict().items() if value != ""}
-        files.write_json(self.path / STATUS, content)
+        files.write_json(self.path / STATUS, content, durable=False)
 
     def outcome(self, rounds: int | None = None) -> Status:
         """The run's state. With `rounds`, an extension that diverged by then counts too."""

@@ -10,7 +10,7 @@ from typing import Protocol
 import numpy as np
 
 from tff_wide.backend import tf
-from tff_wide.data import FederatedData, plan_round
+from tff_wide.data import FederatedData, plan_rounds
 from tff_wide.federated import server, values
 from tff_wide.federated.client import memory_like
 from tff_wide.models import run_costs
@@ -93,7 +93,7 @@ class Trainer:
         started, data = time.perf_counter(), self.problem.data
         self.last = None  # frees the last round's clients first
         rounds = range(self.round + 1, self.round + 1 + min(most, runtime.block))
-        plans = [plan_round(data, self.settings, r, noisy=not self.compiled) for r in rounds]
+        plans = plan_rounds(data, self.settings, rounds, noisy=not self.compiled)
         self.last = runtime(self.state, plans, self._memory)
         clients = np.concatenate([plan.clients for plan in plans[: self.last.rounds]])
         self.state, self.cohort = self.last.state, plans[self.last.rounds - 1].clients

@@ -148,6 +148,16 @@ def effect(found: Conclusions) -> str:
     )
 
 
+def passed_over(found: Conclusions) -> str:
+    if not (widths := [gap.width_factor for gap in found.passed_over]):
+        return ""
+    every = ",".join(str(gap.width_factor) for gap in found.verdict.gaps)
+    return (
+        f"At {phrases.factors(widths)} there is one seed and no interval, as a narrower width "
+        f"meets the bound. --grid=width_factor={every} gives each width an interval."
+    )
+
+
 def remains(found: Conclusions) -> list[str]:
     """The gap that is left at the width to use, and at infinite width."""
     verdict, focus, question = found.verdict, found.verdict.focus, found.question

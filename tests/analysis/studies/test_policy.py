@@ -122,6 +122,43 @@ def test_seeds_stop_where_the_test_rows_leave_the_verdict_open(world, blobs):
     assert "more test rows" in advice.text
 
 
+@pytest.mark.parametrize(
+    ("gap", "bonus", "seeds"),
+    [
+        (lambda cell: 0, lambda cell: 0, [6, 1, 1, 1]),
+        (lambda cell: 0, lambda cell: 0.05 * (cell.width_factor == 16), [6, 1, 6, 1]),
+        (lambda cell: 0.1 * (cell.width_factor == 1), lambda cell: 0, [3, 6, 1, 3]),
+    ],
+)
+def test_a_width_that_cannot_win_keeps_one_seed(world, blobs, gap, bonus, seeds):
+    world.gap, world.bonus = gap, bonus
+    advice = Table(world, blobs, {"algorithm": ["fedavg"], "local_steps": [5]}).finish()
+    assert advice.kind == "measured" and [width.seeds for width in advice.widths] == seeds
+
+
+def test_one_seed_cannot_veto_a_narrower_width(world, blobs):
+    world.gap = lambda cell: 0.03 * (cell.width_factor == 16 and cell.seed == 0)
+    advice = Table(world, blobs, {"algorithm": ["fedavg"], "local_steps": [5]}).finish()
+    assert (advice.kind, advice.width_factor, advice.widths[2].seeds) == ("measured", 1, 3)
+
+
+def test_a_rate_that_is_behind_gets_no_more_replicates(world, unsplit):
+    honest = world.scores
+    world.scores = lambda cell: np.subtract(honest(cell), 0.1 * (cell.learning_rate != 0.1))
+    table = Table(world, unsplit, NARROW | {"width_factor": [4]})
+    table.finish()
+    searched = [c.settings for c in table.results if c.sweep == "rate_search"]
+    pooled = sorted(cell.learning_rate for cell in searched if cell.algorithm == "centralized")
+    assert len(table.request.search_replicates) == 3 and pooled == [0.03, 0.1, 0.3]
+
+
+def test_a_search_does_not_wander_on_a_plateau(world, blobs):
+    world.scores = lambda cell: (0.8 - 1e-5 * math.log(cell.learning_rate or 1),) * 2
+    table = Table(world, blobs, NARROW)
+    assert [width.rate for width in table.finish().widths] == [0.1, 0.1]
+    assert {cell.learning_rate for cell in table.trained} - {None} == {0.03, 0.1, 0.3}
+
+
 def test_more_seeds_repeat_no_search(world, blobs):
     few, more = (Table(world, blobs, NARROW, seeds=seeds) for seeds in (2, 5))
     few.finish(), more.finish()
