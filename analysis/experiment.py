@@ -137,7 +137,7 @@ class Experiment:
 
         From `process.initialize()`, `state.weights` follows `train`'s aggregate.
         """
-        return build_process(self.network, self.settings, self._held.clients)
+        return build_process(self.network, self.settings, self._held)
 
     def client_data(self, round: int) -> list[ProcessData]:
         """What `process().next` takes: an entry for each client that takes part.
@@ -174,7 +174,7 @@ class Experiment:
         if steps == 0:
             return weights
         data = own_data(self.data, plan, [])[list(plan.clients).index(client)]
-        memory = each(tf.zeros_like, memory_like(weights, settings))
+        memory = each(lambda like: tf.zeros(like.shape, like.dtype), memory_like(weights, settings))
         data = tf.nest.map_structure(tf.constant, data._replace(steps=steps, memory=memory))
         rate = settings.rate(self.width) * settings.learning_rate_decay ** (round - 1)
         update = ClientUpdate(self.network, settings)
@@ -300,6 +300,7 @@ def beyond_theory(settings: Settings, data: FederatedData) -> list[str]:
         "weight_decay": settings.weight_decay,
         "clip_norm": settings.clip_norm,
         "augment": settings.augment,
+        "message": settings.compresses,
         "momentum": settings.momentum,
         "client_optimizer": settings.adam,
         "learning_rate_decay": settings.learning_rate_decay != 1,

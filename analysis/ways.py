@@ -124,4 +124,20 @@ REMEDIES = (
         stretches=True,
     ),
 )
-WAYS = {way.id: way for way in (OWN, *REMEDIES, LINEAR, PERSONAL, ALONE, POOLED, TREES)}
+MESSAGES = (  # for a wide shared model, at the narrowest one's traffic
+    Way(
+        id="outputs",
+        meaning="A change of the weights travels as its effect on the outputs for some inputs.",
+        title="Sending outputs",
+        changes=lambda *_: {"message": "outputs"},
+        ruled_out_by=("message",),
+    ),
+    Way(
+        id="top_k",
+        meaning="Only the largest changes of the weights travel, and the rest wait for their turn.",
+        title="Sending top-k",
+        changes=lambda *_: {"message": "top_k"},
+        ruled_out_by=("message",),
+    ),
+)
+WAYS = {way.id: way for way in (OWN, *REMEDIES, *MESSAGES, LINEAR, PERSONAL, ALONE, POOLED, TREES)}

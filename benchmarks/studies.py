@@ -3,7 +3,6 @@
 python -m benchmarks.studies --heart=heart_disease.csv --exam=exam.csv --other=ANOTHER/CHECKOUT
 """
 
-import contextlib
 import json
 import os
 import subprocess
@@ -58,11 +57,8 @@ def main(_: Sequence[str]) -> None:
     checkouts = [Path(__file__).parents[1], *map(Path, filter(None, [_OTHER.value]))]
     table_row("study", "checkout", "CPU seconds", "runs", "verdict", "recommendation")
     table_row(*["---"] * 6)
-    with (
-        contextlib.nullcontext(_KEEP.value)
-        if _KEEP.value
-        else tempfile.TemporaryDirectory() as root
-    ):
+    with tempfile.TemporaryDirectory() as scratch:
+        root = _KEEP.value or scratch
         for name, arguments in cases().items():
             folders = {c: Path(root, f"{name}_{c.name}") for c in checkouts}
             running = {c: start(c, arguments, folder) for c, folder in folders.items()}

@@ -60,6 +60,11 @@ class TaskSettings(TrainingSettings):
     validation_fraction: float = setting(
         0.0, "Share of each client's training rows held out for validation.", at_least=0, below=1
     )
+    anchors: str = setting(
+        "noise",
+        "Inputs that all sides know, for --message=outputs: noise, validation (those rows "
+        "without their labels), or the path of unlabelled data in the training data's form.",
+    )
     input_scaling: str = setting(
         "standardize",
         "Scaling of the inputs, from training statistics only.",
@@ -141,6 +146,8 @@ class TaskSettings(TrainingSettings):
                 f"--clients_per_round={self.clients_per_round} is more than the {self.clients} "
                 "of --clients."
             )
+        if self.has_pool and self.anchors == "validation" and not self.validation_fraction:
+            raise UserError("--anchors=validation needs a --validation_fraction above 0.")
         usual = self.partition in ("iid", "dirichlet") and self.input_scaling == "standardize"
         if self.protocol and not usual:
             raise UserError(
@@ -160,6 +167,11 @@ class TaskSettings(TrainingSettings):
     def reads_tfds(self) -> bool:
         """Whether reading the data may start TensorFlow's threads."""
         return forms.reader_of(self.dataset) in (forms.PUBLIC, forms.REGISTERED)
+
+    @property
+    def has_pool(self) -> bool:
+        """Whether anchors are drawn from some rows."""
+        return self.compresses and self.message == "outputs" and self.anchors != "noise"
 
     @property
     def fold_count(self) -> int:
@@ -188,7 +200,7 @@ class TaskSettings(TrainingSettings):
                 raise UserError(f"--folds={self.folds} does not go with --{name}, {reason}.")
 
     def _check_reading(self) -> None:
-        for name in ("dataset", "test_dataset", "data_dir"):
+        for name in ("dataset", "test_dataset", "data_dir", "anchors"):
             if ADDRESS.match(value := getattr(self, name) or ""):
                 raise UserError(
                     f"--{name}={value} is an address, and only local paths are read. Copy or "
@@ -215,6 +227,8 @@ class TaskSettings(TrainingSettings):
         causes = super()._idle()
         if not self.partition.startswith("dirichlet"):
             causes["alpha"] = f"on --partition={self.partition}, which is no Dirichlet split"
+        if not (self.compresses and self.message == "outputs"):
+            causes["anchors"] = "without --message=outputs"
         if self.partition != "shards":
             causes["classes_per_client"] = "without --partition=shards"
         if self.fold_count > 1:

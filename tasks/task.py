@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import os
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -64,6 +65,8 @@ def load_task(settings: _S, source: Source | None = None) -> Task[_S]:
     encoding = Encoding.fit(source, split.train, y[split.train], own_classes, settings)
     weights = labels.class_weights(split.counts.sum(axis=0), classes, settings)
     data = _federated(source, encoding, _targets(y, encoding, settings), split, weights)
+    if settings.has_pool:
+        data = dataclasses.replace(data, x_anchors=_pool(settings.anchors, data, encoding))
     used = y[np.concatenate(chosen.folds[0])]
     task = Task(
         settings=settings,
@@ -124,6 +127,19 @@ def _federated(
         rows_validation=source.row_numbers(split.validation),
         blocks_validation=held_out.blocks(split.validation, source),
     )
+
+
+def _pool(anchors: str, data: FederatedData, encoding: Encoding) -> np.ndarray:
+    """The inputs that `--anchors` names."""
+    if anchors != "validation" and not os.path.exists(os.path.expanduser(anchors)):
+        raise UserError(f"--anchors={anchors} is not noise, validation or a path that exists.")
+    try:
+        x = data.x_validation if anchors == "validation" else encoding.inputs(anchors)
+    except UserError as error:
+        raise UserError(f"--anchors={anchors}: {error}") from error
+    if x is None or not len(x):
+        raise UserError(f"--anchors={anchors} has no rows.")
+    return x
 
 
 def _with_task(settings: _S, source: Source, classification: bool) -> _S:

@@ -47,6 +47,7 @@ class FederatedData:
     blocks_test: np.ndarray | None = None
     blocks_validation: np.ndarray | None = None
     class_weights: np.ndarray | None = None  # [classes]: the factor on a training example's loss
+    x_anchors: np.ndarray | None = None  # inputs that all sides know; None stands for noise
 
     @functools.cached_property
     def test_owners(self) -> np.ndarray:
@@ -167,6 +168,12 @@ def cohort(data: FederatedData, settings: TrainingSettings, round_: int) -> np.n
 
 def cohort_size(data: FederatedData, settings: TrainingSettings) -> int:
     return min(settings.clients_per_round or data.clients, np.count_nonzero(data.sizes))
+
+
+def anchor_count(data: FederatedData, settings: TrainingSettings) -> int:
+    """The anchors of a round under `--message=outputs`."""
+    most = settings.message_size // data.outputs
+    return most if data.x_anchors is None else min(most, len(data.x_anchors))
 
 
 def batch_sizes(data: FederatedData, settings: TrainingSettings) -> np.ndarray:

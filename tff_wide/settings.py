@@ -13,6 +13,7 @@ from tff_wide.losses import CROSS_ENTROPY, LOSSES, Loss
 FAMILIES = ("fnn", "cnn", "resnet", "linear")
 # These act after the last round, so they can change without the run being trained again.
 PERSONAL = ("personalize", "personalize_steps", "personalize_rate")
+MESSAGE = ("message", "message_size")
 
 
 def in_final_stretch(round_: int, rounds: int, protocol: str | None) -> bool:
@@ -156,6 +157,18 @@ class TrainingSettings(ModelSettings):
     weight_decay: float = setting(0.0, "Adds λθ to the gradient, after clipping.", at_least=0)
     clip_norm: float | None = setting(None, "Clips the loss gradient to this 2-norm.", above=0)
     augment: bool = setting(False, "Flips training images and crops them after padding by 4.")
+    message: str = setting(
+        "weights",
+        "What travels each way: all the weights, the largest of their changes, or the change of "
+        "the outputs on --anchors.",
+        choices=("weights", "top_k", "outputs"),
+    )
+    message_size: int = setting(
+        2000,
+        "The most numbers in one such message. An index counts as one.",
+        at_least=2,
+        below=2**31,
+    )
     protocol: str | None = setting(
         None,
         "authors follows the code behind the paper's Fig. 1: its fixed splits, test images, "
@@ -222,6 +235,14 @@ class TrainingSettings(ModelSettings):
                 f"--client_optimizer=adam does not suit --algorithm={self.algorithm}, which needs "
                 "a client's change to be a sum of its gradients."
             )
+        if self.compresses and (self.method.controls or self.method.normalizes):
+            cause = (
+                "controls would still travel" if self.method.controls else "step is no plain mean"
+            )
+            raise UserError(
+                f"--message={self.message} does not suit --algorithm={self.algorithm}, "
+                f"whose {cause}."
+            )
         if self.infinite and (reason := self.obstacle_to_limit()):
             raise UserError(f"--width_factor=inf cannot be trained: {reason}.")
         if self.infinite and not self.eta0:
@@ -251,6 +272,11 @@ class TrainingSettings(ModelSettings):
     def adam(self) -> bool:
         return self.client_optimizer == "adam"
 
+    @property
+    def compresses(self) -> bool:
+        """Whether something smaller than the weights travels."""
+        return self.message != "weights" and self.method.federates
+
     def rate(self, width: int) -> float:
         """The clients' rate η in round 1, for a network of width n."""
         if self.eta0:
@@ -275,6 +301,7 @@ class TrainingSettings(ModelSettings):
             "client_optimizer": self.adam,
             "algorithm": not self.method.linear,
             "augment": self.augment,
+            "message": self.compresses,
             "init": self.init == "fan_out",
             "normalization": self.model == "resnet" and self.normalization == "batch",
             "personalize": self.personalizes and self.personalize != "all",
@@ -286,6 +313,10 @@ class TrainingSettings(ModelSettings):
         causes = super()._idle()
         if self.local_epochs:
             causes["local_steps"] = "under --local_epochs"
+        if not self.method.federates:
+            causes |= dict.fromkeys(MESSAGE, f"under --algorithm={self.algorithm}")
+        elif not self.compresses:
+            causes["message_size"] = "under --message=weights"
         if self.method.isolates:
             causes |= dict.fromkeys(PERSONAL, f"under --algorithm={self.algorithm}")
         elif not self.personalize:

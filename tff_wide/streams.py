@@ -19,6 +19,7 @@ class Stream(enum.IntEnum):
     VALIDATION = 8
     TEST_CLIENTS = 9
     LANDMARKS = 10
+    ANCHORS = 11
 
 
 def generator(seed: int, stream: Stream, *position: int) -> np.random.Generator:

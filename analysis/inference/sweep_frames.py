@@ -7,12 +7,14 @@ import numpy as np
 import pandas as pd
 
 from analysis.inference import intervals
+from analysis.inference.gaps import mean_cost
 from analysis.results import arms
 from analysis.results.arms import Arm
 from analysis.results.group import QUANTITIES, Section
 from analysis.results.load import Run
 from analysis.results.question import MEASURES, measures_of
 from analysis.results.variants import RATES, split_name
+from tff_wide import authors, metrics
 from tff_wide.errors import UserError
 
 BUDGETS = {"rounds": "round", "bytes": "bytes_communicated", "compute": "train_flops"}
@@ -51,6 +53,30 @@ def gap_table(section: Section) -> pd.DataFrame:
                     | {"control": split_name(arm.pairs[0].control)}
                 )
     rows.sort(key=lambda row: (row["variant"], row["split"], row["measure"]))
+    return _table(rows)
+
+
+def authors_table(section: Section) -> pd.DataFrame:
+    """Under their protocol: the last client's drop, beside the paper's and the aggregate's gap."""
+    found = {
+        key: arm.splits[0]
+        for key, arm in arms.arms_of(section).items()
+        if arm.splits[0].settings["protocol"] and section.metric is metrics.ACCURACY
+    }
+    gaps, rows = gap_table(section) if found else pd.DataFrame(), []
+    for key, own in gaps.groupby(["variant", "split", "width_factor"]) if gaps.size else ():
+        measures = own.set_index("measure")
+        if key in found and "last_client" in measures.index:
+            run, last = found[key], measures.loc["last_client"]
+            setting = run.settings["model"], tuple(run.config.example_shape or ())
+            rows.append(
+                last[["variant", "split", "width_factor", "seeds", "iid", "non_iid"]].to_dict()
+                | {"rounds": run.settings["rounds"]}
+                | {"paper": authors.DROPS.get(setting, {}).get(run.width_factor, math.nan) / 100}
+                | interval_columns("drop", interval_of(last, "gap"))
+                | interval_columns("relative", interval_of(last, "relative"))
+                | interval_columns("gap", interval_of(measures.loc["aggregate"], "gap"))
+            )
     return _table(rows)
 
 
@@ -133,6 +159,23 @@ def cost_table(section: Section) -> pd.DataFrame:
             row |= {f"{name}_budget": budget, f"{name}_round": min(paid.values())}
             row |= interval_columns(f"equal_{name}", intervals.mean_interval(scores))
         rows.append(row)
+    return pd.DataFrame(rows)
+
+
+def traffic_table(section: Section) -> pd.DataFrame:
+    """Where some message is compressed: each contender's final score, and what it spent."""
+    if all(run.settings["message"] == "weights" for run in section.finished):
+        return pd.DataFrame()
+    rows = []
+    for entry in contenders(section):
+        scores = {run.replicate: run.score(section.metric.column()) for run in entry.runs}
+        by_seed = list(arms.by_seed(scores).values())
+        rows.append(
+            {name: getattr(entry, name) for name in ("split", "variant", "width_factor", "rate")}
+            | {"seeds": len(by_seed)}
+            | interval_columns("score", intervals.mean_interval(by_seed))
+            | {c: mean_cost(entry.runs, c) for c in ("bytes_communicated", "train_flops")}
+        )
     return pd.DataFrame(rows)
 
 

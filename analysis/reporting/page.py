@@ -38,7 +38,13 @@ from tff_wide import fields
 from tff_wide.errors import UserError
 
 _MOST_DRAWN = 8  # answers in a section
-_IN_THE_ANSWER = ("gap", "gaps", "clients", "costs")  # figures and tables that it shows its own way
+_IN_THE_ANSWER = (
+    "gap",
+    "gaps",
+    "clients",
+    "costs",
+    "traffic",
+)  # figures and tables that it shows its own way
 _WRITERS = (
     advice_tables,
     commands,
@@ -204,8 +210,8 @@ def _tables_text(part: Part) -> str:
         for found in part.answers
         for table in (advice_tables.widths, advice_tables.options)
     ]
-    if "gaps" in part.tables:
-        named = [(part.section.name, part.tables["gaps"].cells)]
+    if own := [part.tables[name].cells for name in ("gaps", "traffic") if name in part.tables]:
+        named = [(part.section.name, cells) for cells in own]
     texts = ((name, cells.to_string(index=False)) for name, cells in named if len(cells))
     return "\n\n".join(f"{name}:\n{text}" if name else text for name, text in texts)
 

@@ -43,6 +43,8 @@ def numbers(section: Section, target: float | None) -> dict[str, pd.DataFrame]:
         "gaps": sweep_frames.gap_table(section),
         "slopes": sweep_frames.slope_table(section),
         "centralized": centralized.centralized_table(section),
+        "traffic": sweep_frames.traffic_table(section),
+        "authors": sweep_frames.authors_table(section),
         "costs": sweep_frames.cost_table(section),
         "targets": sweep_frames.target_table(section, target),
         "clients": client_scores.client_table(section),
@@ -102,6 +104,23 @@ def _costs(table: pd.DataFrame, metric: Metric) -> _Columns:
     }
 
 
+def _traffic(table: pd.DataFrame, metric: Metric) -> _Columns:
+    return {
+        metric.title: _intervals(table, "score", metric.form, metric.scale),
+        "traffic": list(map(format_bytes, table["bytes_communicated"])),
+        "FLOPs": [f"{flops:.2g}" for flops in table["train_flops"]],
+    }
+
+
+def _authors(table: pd.DataFrame, metric: Metric) -> _Columns:
+    return {
+        "the paper's drop, %": [shown(drop, "{:.1f}".format) for drop in 100 * table["paper"]],
+        "last client's drop, points": _intervals(table, "drop", ".1f", 100),
+        "the same, relative, %": _intervals(table, "relative", ".1f", 100),
+        "aggregate's gap, points": _intervals(table, "gap", ".2f", 100),
+    }
+
+
 def _targets(table: pd.DataFrame, metric: Metric) -> _Columns:
     return {
         "round": [f"{row.round:.0f}" if row.reached else "never" for row in table.itertuples()],
@@ -120,7 +139,9 @@ def _clients(table: pd.DataFrame, metric: Metric) -> _Columns:
 
 
 _READERS = {
-    "gaps": ("The gap in the last 5% of rounds, with the seeds' noise only", _gaps),
+    "gaps": ("The gap in the final rounds, with the seeds' noise only", _gaps),
+    "authors": ("Fig. 1's drop in accuracy, as its authors measure it", _authors),
+    "traffic": ("The final score and its price, each with its best rate", _traffic),
     "slopes": ("Exponents of the width", _slopes),
     "centralized": ("FedAvg against centralized training", _centralized),
     "costs": ("Test score at equal cost, each with its best rate", _costs),

@@ -13,6 +13,7 @@ PERSONAL = ("personalize", "personalize_steps", "personalize_rate")
 SPLITS = ("partition", "alpha", "classes_per_client", "shuffle_clients")
 # Infinite width has neither, and still stands beside finite runs that have them.
 _NOT_AT_THE_LIMIT = ("clip_norm", "weight_decay")
+_NOT_READ = {"weights": ("message_size", "anchors"), "top_k": ("anchors",), "outputs": ()}
 _AXES = ("width_factor", "seed", "fold", *SPLITS)
 
 
@@ -64,7 +65,7 @@ class Variants:
 
 
 def _used(run: Run) -> dict[str, object]:
-    idle = () if math.isinf(run.width_factor) else KERNEL
+    idle = {*(() if math.isinf(run.width_factor) else KERNEL), *_NOT_READ[run.settings["message"]]}
     return {k: hashable(value) for k, value in effective(run.config).items() if k not in idle}
 
 

@@ -17,6 +17,7 @@ from tff_wide.storage.manifest import MANIFEST
 from tff_wide.storage.run_folder import CONFIG, INITIAL_WEIGHTS, RunFolder
 
 RECORDS = ("kernel.json", "prediction.json")  # of the commands that store θ⁰ without a run
+HASHED = {"data_hash": "dataset", "model_hash": "model", "anchors_hash": "anchors"}  # of which flag
 
 
 def stored_config(folder: RunFolder) -> RunConfig | None:
@@ -58,15 +59,15 @@ def check_same_run(settings: Settings, folder: RunFolder) -> RunConfig | None:
 def require_unchanged(
     folder: RunFolder, stored: RunConfig | None, settings: Settings, **hashes: str | None
 ) -> None:
-    """Refuses a `data_hash` or `model_hash` that is not the stored run's."""
-    for key, flag in (("data_hash", "dataset"), ("model_hash", "model")):
+    """Refuses any of `HASHED` that is not the stored run's."""
+    for key, flag in HASHED.items():
         if stored and key in hashes and getattr(stored, key) != hashes[key]:
             raise changed(flag, folder, stored, settings)
 
 
 def changed(flag: str, folder: RunFolder, config: RunConfig, settings: Settings) -> UserError:
-    """The refusal of a `dataset` or a `model` that is not the one of the run in `folder`."""
-    names = READER_SETTINGS if flag == "dataset" else ("model",)
+    """The refusal of a flag that points to something else than for the run in `folder`."""
+    names = READER_SETTINGS if flag == "dataset" else (flag,)
     spelled = "; ".join(describe(spelled_otherwise(settings, config, names)))
     misread = (
         " If the data is as it was, an earlier version misread it; the run still reports and loads."

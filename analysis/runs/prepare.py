@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import hashlib
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -16,6 +17,7 @@ from analysis.settings import Settings
 from tasks.task import Task
 from tff_wide import backend, limit_model
 from tff_wide.errors import DamagedError, UserError
+from tff_wide.federated.messages import message_of
 from tff_wide.fields import InMemory
 from tff_wide.models.assembly import Assembled
 from tff_wide.settings import FAMILIES
@@ -151,6 +153,7 @@ def _finite(
     network = experiment.network
     if task.settings.personalizes and task.settings.model not in FAMILIES:
         personal.trained_part(network, task.settings.personalize)  # refuses before any training
+    message_of(network, task.settings, task.data)  # likewise
     config = dataclasses.replace(
         _with_model(config, experiment.assembled),
         width=network.width,
@@ -206,7 +209,7 @@ def _arrays_if_whole(path: Path) -> Arrays:
 
 def _config(task: Task[Settings], per_operation: int) -> RunConfig:
     """All of the config that does not depend on the model."""
-    data = task.data
+    data, pool, in_file = task.data, task.data.x_anchors, task.settings.anchors != "validation"
     return RunConfig(
         settings=task.settings.resolved(),
         width=None,
@@ -222,6 +225,9 @@ def _config(task: Task[Settings], per_operation: int) -> RunConfig:
         empty_clients=int((data.sizes == 0).sum()),
         data_hash=task.data_hash,
         test_hash=task.test_hash,
+        anchors_hash=hashlib.sha256(pool.data).hexdigest()
+        if in_file and pool is not None
+        else None,
         held_out=task.held_out,
         constant_scores=measurements.constant_scores(data, task.settings.criterion),
         warnings=task.warnings,

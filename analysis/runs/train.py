@@ -6,7 +6,7 @@ import math
 import time
 from pathlib import Path
 
-from analysis.runs.identity import check_resumable, require_unchanged
+from analysis.runs.identity import HASHED, check_resumable, require_unchanged
 from analysis.settings import Settings
 from tasks.source import DEFAULT_CLIENTS, Source
 from tasks.task import load_task, read_source
@@ -89,7 +89,7 @@ def train_from(
 def _require_trainable(folder: RunFolder, settings: Settings, config: RunConfig) -> None:
     """Refuses a folder of another run, and a run that has diverged by these rounds."""
     stored = check_resumable(settings, folder)
-    hashes = {"data_hash": config.data_hash, "model_hash": config.model_hash}
+    hashes = {key: getattr(config, key) for key in HASHED}
     require_unchanged(folder, stored, settings, **hashes)
     if stored and (status := folder.outcome(settings.rounds)).state is State.DIVERGED:
         raise DivergedError(status.message)

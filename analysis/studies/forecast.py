@@ -116,7 +116,8 @@ def _outline(request: Request, length: int, most: bool, wider: bool) -> Iterator
     yield from (Work(k, request.lengths[0], 2) for k in finite if most and doublings)
     own = PlannedArm(request, ways.OWN, finite[-1 if most else 0], length, 1)
     yield Work(finite[0], request.lengths[0], 2 * most)
-    for way in (way for way in request.ways if way is not ways.OWN):
+    left_out = (ways.OWN, *(() if most and finite[1:] else ways.MESSAGES))
+    for way in (way for way in request.ways if way not in left_out):
         factor = 1 if way is ways.LINEAR else own.width_factor
         arm = own.but(way=way, width_factor=factor, base=own if way is ways.PERSONAL else None)
         runs = searches(arm) + (second if most or way is ways.ALONE else first)

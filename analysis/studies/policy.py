@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from analysis import ways
 from analysis.inference import convergence, options
+from analysis.inference.gaps import Gap
 from analysis.inference.verdict import Verdict
 from analysis.results import arms
 from analysis.results.arms import Arm
@@ -23,6 +24,7 @@ from analysis.ways import Method, Way
 from tff_wide.storage.status import State
 
 _MOST_RETREATS = 3
+_MOST_ANCHORS = 1000  # a round factors their kernel
 
 
 class Plan(NamedTuple):
@@ -56,9 +58,12 @@ class _Policy:
         self._keep(*first)
         steps: list[Callable[[], None]] = [lambda: self._other_ways(first), self._widths]
         each(lambda step: step(), steps)
+        self._messages()
         self._personal_models()
         self._finalists()
         self._widths()
+        self._messages()  # if the second look has made the choice a wide one
+        self._finalists()
         self._infinite_width(first[-1])
 
     def decided(self) -> StoredSetting:
@@ -118,8 +123,8 @@ class _Policy:
         request, question = self._request, self._request.question
 
         def can_win(arm: PlannedArm, narrower: PlannedArm) -> bool:
-            (gap,) = Verdict.of([self._arm(narrower)], question).gaps or [None]
-            if not (gap and gap.sound and gap.learned and gap.mean < question.max_gap):
+            gap = Gap.of(self._arm(narrower), question.metric, question.column)
+            if not (gap.sound and gap.learned and gap.mean < question.max_gap):
                 return True
             own, other = (rate_search.merit(a, self._results) for a in (arm, narrower))
             return (
@@ -172,13 +177,38 @@ class _Policy:
             factor = 1 if way in (ways.LINEAR, ways.TREES) else own.width_factor
             self._add(way, factor, (own.rate or 1) * way.start)
 
-        left_out = (ways.OWN, ways.PERSONAL, *(() if learns else ways.REMEDIES))
+        left_out = (ways.OWN, ways.PERSONAL, *ways.MESSAGES, *(() if learns else ways.REMEDIES))
         each(add, [way for way in request.ways if way not in left_out])
 
-    def _personal_models(self) -> None:
+    def _shared_choice(self) -> PlannedArm | None:
         shared = [arm for arm in self._arms.values() if arm.way.method is Method.FEDERATED]
-        base = self._choice(self._in_order(shared), options.choose)
-        if base and ways.PERSONAL in self._request.ways:
+        return self._choice(self._in_order(shared), options.choose)
+
+    def _messages(self) -> None:
+        """Where the shared model to choose is not the narrowest, tries it at that one's traffic."""
+        request, chosen, narrowest = self._request, self._shared_choice(), self._request.widths[0]
+        due = [way for way in ways.MESSAGES if way in request.ways and (way, 0) not in self._arms]
+        if not chosen or chosen.width_factor <= narrowest or chosen.way in ways.MESSAGES:
+            return
+        values = {**request.ways[chosen.way], **chosen.values}
+        if chosen.way.stretches or chosen.cells()[0].settings.method.controls:
+            values = {}  # the user's own training stands in, as those would send more
+        config = need(self._own_arms()[narrowest].cells(), self._results)[0].config
+
+        def add(way: Way) -> None:
+            size, most = config.parameters or 2, _MOST_ANCHORS * (config.outputs or 1)
+            size = min(size, most) if way.id == "outputs" else size
+            size = request.settings.message_size if "message_size" in request.fixed else size
+            arm = PlannedArm(request, way, chosen.width_factor, self._length, chosen.rate)
+            arm = arm.but(values=values | {"message_size": size})
+            if need(arm.search_cells()[:1], self._results)[0].state is not State.CRASHED:
+                arm = rate_search.search(arm, chosen.rate or 1, self._results)
+                self._keep(self._measured(arm, request.looks[0]))
+
+        each(add, due)
+
+    def _personal_models(self) -> None:
+        if (base := self._shared_choice()) and ways.PERSONAL in self._request.ways:
             rate = need(base.cells(), self._results)[0].config.rate
             self._add(ways.PERSONAL, base.width_factor, rate, base)
 

@@ -34,7 +34,7 @@ def values_of(arm: PlannedArm) -> dict[str, Sequence[object]]:
 def search(arm: PlannedArm, start: float, results: Results) -> PlannedArm:
     """The arm at its best rate and values. Where every rate diverges, it has the lowest."""
     values, apart = values_of(arm), arm.way.own_rates
-    arm = arm.but(values={name: own[0] for name, own in values.items()})
+    arm = arm.but(values=arm.values | {name: own[0] for name, own in values.items()})
 
     def varied(arm: PlannedArm, name: str) -> list[PlannedArm]:
         return [arm.but(values=arm.values | {name: value}) for value in values[name]]

@@ -27,6 +27,7 @@ FEWEST_SEEDS, MOST_SEEDS = 3, 48
 # Settings that a study would change, so that giving one at its default still fixes it.
 DECIDED = {"width_factor", "rounds", "local_steps", "algorithm", "partition", "alpha"}
 DECIDED |= {"validation_fraction", "eval_every", "test_fraction", "personalize_steps"}
+DECIDED |= {"message", "message_size"}
 _OWN_AXES = ("width_factor", "seed", *RATES)
 _FOLDS, _MOST_ROWS_FOR_FOLDS = 5, 10_000
 _VALIDATION_ROWS, _FEW_VALIDATION_ROWS = 2000, 500

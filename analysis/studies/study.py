@@ -119,7 +119,8 @@ def ask(
         metric = "auc"
     question = Question(max_gap, metrics.choose(metric, task), gap_of)
     requests = [given.request(*pair, question) for pair in zip(cells, tasks, strict=True)]
-    for sentence in idle_flags(cells):
+    sending = [] if "message" in requests[0].fixed else requests[0].ways.keys() & ways.MESSAGES
+    for sentence in idle_flags([*cells, *(cells[0].replace(message=way.id) for way in sending)]):
         _LOG.warning(sentence)
     facts = max_gap, question.metric.name, gap_of, task, 0, given.flags(), given.grid_flags(), ""
     stored = StoredStudy(*facts, folds=max(request.folds for request in requests))

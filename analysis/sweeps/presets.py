@@ -55,6 +55,10 @@ _FIG5 = {"eta0": 0.1, "rounds": 100, "eval_every": 5}
 _TWINS = {"algorithm": ("fedavg", "centralized")}
 _PROBED = {"probes": "ntk,linearization", "eval_every": 5}
 
+# Not in the paper. The validation rows choose the rates, and stand in for public data.
+_SENT = {"partition": "dirichlet", "validation_fraction": 1 / 6}
+_MESSAGES = {"message": ("weights", "top_k", "outputs"), "anchors": ("noise", "validation")}
+
 PRESETS: dict[str, dict[str, dict[str, Part]]] = {
     "demo": {
         "quick": {
@@ -137,6 +141,15 @@ PRESETS: dict[str, dict[str, dict[str, Part]]] = {
         "paper": {
             "fnn": Part(
                 _MINI_CIFAR | _FIG5, _widths(512) | {"local_steps": (2, 5)} | _TWINS, predict=True
+            )
+        },
+    },
+    "width_vs_bytes": {
+        "quick": {"fnn": Part(_SENT | {"rounds": 100}, _widths(1, 16) | _MESSAGES)},
+        "paper": {
+            "fnn": Part(
+                _SENT | _MNIST | {"rounds": 200, "eval_every": 20, "final_eval_every": 5},
+                _widths(1, 16, 64) | _MESSAGES | {"learning_rate": (0.03, 0.1, 0.3)},
             )
         },
     },

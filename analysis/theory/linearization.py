@@ -1,14 +1,11 @@
 """A network's first-order expansion about θ⁰ (Eqs. 34 and 35), by Jacobian-vector products."""
 
-import contextlib
-
 import numpy as np
 
 from tff_wide.backend import tf
 from tff_wide.federated.values import each
-from tff_wide.models.layer_hooks import swapped
-from tff_wide.models.layer_kinds import is_a
-from tff_wide.models.network import Network, Tensors, Weights
+from tff_wide.models import jacobians
+from tff_wide.models.network import Network, Weights
 
 _BATCH = 256
 
@@ -37,26 +34,15 @@ class Linearization:
         """θ⁰ + J(x, θ⁰) a / n, for coefficients a of shape [examples, outputs]."""
         theta = self._origin.trainable
         for batch, part in zip(self._batches(x), self._batches(coefficients), strict=True):
-            theta = each(tf.add, theta, self._pull_back(batch, part / self._network.width))
+            slopes = part / self._network.width
+            theta = each(
+                tf.add, theta, jacobians.pull_back(self._network, self._origin, batch, slopes)
+            )
         return self._origin._replace(trainable=theta)
-
-    def _pull_back(self, x: tf.Tensor, cotangent: tf.Tensor) -> Tensors:
-        with tf.GradientTape() as tape:
-            tape.watch(self._origin.trainable)
-            outputs = self._network.predict(self._origin, x)
-        return tape.gradient(outputs, self._origin.trainable, cotangent, "zero")
 
     def _first_order(self, origin: Weights, weights: Weights, x: tf.Tensor) -> tf.Tensor:
         step = each(tf.subtract, weights.trainable, origin.trainable)
-        with contextlib.ExitStack() as stack:
-            for layer in self._network.layers:
-                if is_a(layer, "RNN"):  # forward mode cannot enter its loop
-                    stack.enter_context(swapped(layer, unroll=True, _could_use_gpu_kernel=False))
-            accumulator = stack.enter_context(
-                tf.autodiff.ForwardAccumulator(origin.trainable, step)
-            )
-            outputs = self._network.predict(origin, x)
-        return outputs + accumulator.jvp(outputs)
+        return tf.add(*jacobians.push_forward(self._network, origin, x, step))
 
     def _batches(self, x: np.ndarray) -> list[tf.Tensor]:
         dtype = self._network.dtype

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from analysis.theory.jacobians import Factors, JacobianFactors
+from analysis.theory.factors import Factors, JacobianFactors
 from tff_wide.models.network import Network, Weights
 
 DEFAULT_BUDGET = 10**9

@@ -44,10 +44,14 @@ class _Terms(NamedTuple):
 
 
 def memory_like(weights: Weights, settings: TrainingSettings) -> Tensors:
-    """Tensors of the shapes that a client keeps between rounds. Its memory starts at zero.
+    """Tensors or specs of the shapes that a client keeps between rounds. Its memory starts at zero.
 
-    It is the control cᵢ or, for a client that trains alone, its weights minus θ⁰.
+    It is the control cᵢ; the error of a compressed message, as one vector; or, for a client that
+    trains alone, its weights minus θ⁰.
     """
+    if settings.compresses:
+        length = sum(tensor.shape.num_elements() for tensor in weights.trainable)
+        return (tf.TensorSpec([length], weights.trainable[0].dtype),)
     if settings.method.isolates:
         return (*weights.trainable, *weights.statistics)
     return weights.trainable if settings.method.controls else ()

@@ -7,6 +7,8 @@ from tff_wide.backend import stack, tf, tff
 from tff_wide.federated import optimizers, server, values
 from tff_wide.federated.batches import with_least_filling
 from tff_wide.federated.client import ClientUpdate, memory_like
+from tff_wide.federated.coding import Code
+from tff_wide.federated.messages import Compressed, Message
 from tff_wide.federated.values import ClientData, ClientResult, ServerState, each
 from tff_wide.models.network import Network, Tensors, Weights
 from tff_wide.settings import TrainingSettings
@@ -28,7 +30,9 @@ class RoundSpecs(NamedTuple):
     result: ClientResult
 
 
-def round_specs(network: Network, settings: TrainingSettings) -> RoundSpecs:
+def round_specs(
+    network: Network, settings: TrainingSettings, message: Message | None = None
+) -> RoundSpecs:
     weights, method = network.spec, settings.method
     memory = memory_like(weights, settings)
     state = ServerState(
@@ -36,6 +40,8 @@ def round_specs(network: Network, settings: TrainingSettings) -> RoundSpecs:
         moments=(weights.trainable,) * method.moments,
         control=weights.trainable if method.controls else (),
         rate=tf.TensorSpec([], tf.float64),
+        kept=each(tf.TensorSpec.from_tensor, message.kept()) if message else (),
+        pool=(network.input_spec,) * bool(message and message.pool),
     )
     data = ClientData(
         x=network.input_spec,
@@ -51,7 +57,11 @@ def round_specs(network: Network, settings: TrainingSettings) -> RoundSpecs:
 
 
 def build_round(
-    network: Network, settings: TrainingSettings, rows: int | None = None, sizes: Sequence[int] = ()
+    network: Network,
+    settings: TrainingSettings,
+    rows: int | None = None,
+    sizes: Sequence[int] = (),
+    message: Message | None = None,
 ) -> tff.Computation:
     """(ServerState@SERVER, {ClientData}@CLIENTS) → RoundOutput.
 
@@ -60,9 +70,10 @@ def build_round(
         settings: The algorithm and the optimizer.
         rows: See `ClientUpdate`.
         sizes: Where shapes must be fixed, the rising sizes to which a batch may be filled up.
+        message: What travels. Default: the weights.
     """
     client_update = ClientUpdate(network, settings, rows, fixed_shape=bool(sizes))
-    method, specs = settings.method, round_specs(network, settings)
+    method, specs = settings.method, round_specs(network, settings, message)
     # In a tf.function, loops are functional operations, which both runtimes can import. It is
     # traced out here, as in TFF's own graph a model's `x == 0` would compare objects, not values.
     given = specs.state.weights, specs.state.control, specs.state.rate, specs.data
@@ -95,6 +106,7 @@ def build_round(
         return server.update(settings, state, change, statistics, control_change)
 
     distance = stack.tensorflow_computation(values.distance)
+    code = Code.of(message, specs.state, specs.result) if isinstance(message, Compressed) else None
 
     @tff.federated_computation(
         tff.FederatedType(stack.tensorflow_to_type(specs.state), tff.SERVER),
@@ -103,8 +115,17 @@ def build_round(
     def run_round(state: tff.Value, data: tff.Value) -> RoundOutput:
         sent = map(tff.federated_broadcast, (state.weights, state.control, state.rate))
         clients = tff.federated_map(train, (*sent, data))  # Eq. 5
-        returned = tff.federated_zip((clients.change, clients.statistics))
-        change, statistics = tff.federated_mean(returned, data.share)
+        if code is None:
+            returned = tff.federated_zip((clients.change, clients.statistics))
+            change, statistics = tff.federated_mean(returned, data.share)
+        else:  # Every side holds θ and decodes alike. The simulation has one copy, at the server.
+            known = tff.federated_map(code.know, state)
+            own = tff.federated_broadcast(known), clients.change, data.memory
+            mean = code.mean(messages := tff.federated_map(code.encode, own), data.share)
+            statistics = tff.federated_mean(clients.statistics, data.share)
+            change, state = tff.federated_map(code.decode, (known, mean, state))
+            step = tff.federated_broadcast(change)
+            clients = tff.federated_map(code.keep, (own[0], clients, data.memory, messages, step))
         distances = tff.federated_map(distance, (clients.change, tff.federated_broadcast(change)))
         divergence = tff.federated_mean(distances, data.share)  # Eq. 17
         if method.normalizes:

@@ -5,8 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tff_wide.backend import stack, tf, tff
+from tff_wide.data import FederatedData
 from tff_wide.federated import server
 from tff_wide.federated.computation import build_round, round_specs
+from tff_wide.federated.messages import message_of
 from tff_wide.federated.values import ClientData, ServerState, each
 from tff_wide.models.network import Network, Tensors, Weights
 from tff_wide.settings import TrainingSettings
@@ -23,6 +25,8 @@ class ProcessState(NamedTuple):
     control: Tensors
     rate: tf.Tensor
     memory: Tensors
+    kept: Tensors = ()
+    pool: Tensors = ()
 
 
 class ProcessData(NamedTuple):
@@ -33,19 +37,22 @@ class ProcessData(NamedTuple):
 
 
 def build_process(
-    network: Network, settings: TrainingSettings, clients: int
+    network: Network, settings: TrainingSettings, data: FederatedData
 ) -> "tff.templates.IterativeProcess":
     """`initialize()` gives a ProcessState, and `next(state, [ProcessData, ...])` the next one."""
     stack.require_tff("Experiment.process()")
-    specs, run_round = round_specs(network, settings), build_round(network, settings)
-    start = server.initial_state(network.initial_weights(), network.width, settings)
+    message, clients = message_of(network, settings, data), data.clients
+    specs = round_specs(network, settings, message)
+    run_round = build_round(network, settings, message=message)
+    start = server.initial_state(network.initial_weights(), network.width, settings, message)
     start = tf.nest.map_structure(np.asarray, start)
+    pool_shapes = tuple(array.shape for array in message.pool)
     data_spec = ProcessData(tf.TensorSpec([], tf.int32), specs.data._replace(memory=()))
 
     @stack.tensorflow_computation
     def first_state() -> ProcessState:
         memory = tuple(tf.zeros([clients, *spec.shape], spec.dtype) for spec in specs.data.memory)
-        return ProcessState._make((*tf.nest.map_structure(tf.constant, start), memory))
+        return ProcessState(memory=memory, **tf.nest.map_structure(tf.constant, start)._asdict())
 
     @stack.tensorflow_computation
     def recall(own: ProcessData, memory: Tensors) -> ClientData:
@@ -60,11 +67,12 @@ def build_process(
 
     @stack.tensorflow_computation
     def join(state: ServerState, memory: Tensors, change: Tensors) -> ProcessState:
-        return ProcessState._make((*state, each(tf.add, memory, change)))
+        joined = ProcessState(memory=each(tf.add, memory, change), **state._asdict())
+        return joined._replace(pool=each(tf.ensure_shape, state.pool, pool_shapes))
 
     @stack.tensorflow_computation
     def without_memory(state: ProcessState) -> ServerState:
-        return ServerState._make(state[:-1])
+        return ServerState._make(getattr(state, name) for name in ServerState._fields)
 
     @tff.federated_computation
     def initialize() -> tff.Value:

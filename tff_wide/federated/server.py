@@ -1,12 +1,15 @@
 """The server's state, and its update from the clients' mean."""
 
 from tff_wide.backend import tf
+from tff_wide.federated.messages import Message
 from tff_wide.federated.values import ServerState, each
 from tff_wide.models.network import Tensors, Weights
 from tff_wide.settings import TrainingSettings
 
 
-def initial_state(weights: Weights, width: int, settings: TrainingSettings) -> ServerState:
+def initial_state(
+    weights: Weights, width: int, settings: TrainingSettings, message: Message | None = None
+) -> ServerState:
     """The state before round 1, for θ⁰ of a network of width n."""
 
     def zeros() -> Tensors:
@@ -17,6 +20,8 @@ def initial_state(weights: Weights, width: int, settings: TrainingSettings) -> S
         moments=tuple(zeros() for _ in range(settings.method.moments)),
         control=zeros() if settings.method.controls else (),
         rate=tf.constant(settings.rate(width), tf.float64),
+        kept=message.kept() if message else (),
+        pool=each(tf.constant, message.pool) if message else (),
     )
 
 
@@ -36,8 +41,8 @@ def update(
         step, next_moments = method.server_step(settings.options, mean, tuple(own))
         steps.append(step)
         moments.append(next_moments)
-    return ServerState(
-        Weights(each(tf.add, state.weights.trainable, tuple(steps)), statistics),
+    return state._replace(
+        weights=Weights(each(tf.add, state.weights.trainable, tuple(steps)), statistics),
         moments=tuple(zip(*moments, strict=True)),
         control=each(tf.add, state.control, control_change),
         rate=rate,

@@ -14,6 +14,8 @@ class ServerState(NamedTuple):
     moments: tuple[Tensors, ...]
     control: Tensors  # c = Σ pᵢ cᵢ
     rate: tf.Tensor  # the clients' η in the next round, in float64
+    kept: Tensors = ()  # by the message, between rounds
+    pool: Tensors = ()  # the public inputs from which anchors are drawn
 
 
 class ClientData(NamedTuple):
@@ -47,6 +49,15 @@ class ClientResult(NamedTuple):
 def each(function: Callable[..., tf.Tensor], *parts: Tensors) -> Tensors:
     """Applies a function to parameter vectors, tensor by tensor."""
     return tuple(function(*tensors) for tensors in zip(*parts, strict=True))
+
+
+def flattened(vector: Tensors) -> tf.Tensor:
+    return tf.concat([tf.reshape(tensor, [-1]) for tensor in vector], axis=0)
+
+
+def unflattened(flat: tf.Tensor, like: Tensors) -> Tensors:
+    parts = tf.split(flat, [tensor.shape.num_elements() for tensor in like])
+    return each(lambda part, tensor: tf.reshape(part, tensor.shape), tuple(parts), like)
 
 
 def norm(vector: Tensors) -> tf.Tensor:

@@ -5,7 +5,14 @@ import math
 import numpy as np
 
 from tff_wide import machine
-from tff_wide.data import FederatedData, batch_sizes, cohort_size, round_examples, step_counts
+from tff_wide.data import (
+    FederatedData,
+    anchor_count,
+    batch_sizes,
+    cohort_size,
+    round_examples,
+    step_counts,
+)
 from tff_wide.models.size_counts import ModelSize
 from tff_wide.settings import TrainingSettings
 
@@ -30,9 +37,12 @@ def training_memory(size: ModelSize, settings: TrainingSettings, data: Federated
     per_client = 3 * size.activations * int(batches.max()) + 2 * size.transformed_kernels
     per_client += gathered * math.prod(data.input_shape)
     numbers = _copies(settings, data, cohort, parallel) * size.parameters + parallel * per_client
-    numbers += 2 * sum(
-        x.size for x in (data.x_train, data.x_test, data.x_validation) if x is not None
-    )
+    sets = data.x_train, data.x_test, data.x_validation, data.x_anchors
+    numbers += 2 * sum(x.size for x in sets if x is not None)
+    if settings.compresses and settings.message == "outputs":  # the anchors' kernel and its factors
+        anchors = anchor_count(data, settings)
+        factors = (data.outputs + 3 * parallel) * size.activations + 2 * size.unfactored
+        numbers += anchors * (8 * anchors + factors)
     return PROCESS_BYTES + numbers * np.dtype(settings.dtype).itemsize
 
 
@@ -43,7 +53,7 @@ def _copies(settings: TrainingSettings, data: FederatedData, cohort: int, parall
     in_a_step = 3 + 2 * optimizer  # a moment's old and new values
     copies = 7 + 2 * method.moments + cohort
     copies += max(cohort, in_a_step * parallel)  # an evaluation forms each local model
-    if method.controls or method.isolates:  # every client keeps a vector between rounds
+    if method.controls or method.isolates or settings.compresses:  # each client keeps a vector
         copies += 3 * cohort + int(np.count_nonzero(data.sizes))
     if settings.runtime == "native":
         copies += 4 * cohort

@@ -17,6 +17,7 @@ class ModelSize(NamedTuple):
     activations: int  # numbers that a forward pass produces for one example
     forward_flops: int  # for one example: two for each multiply-add of a matrix product
     transformed_kernels: int = 0  # numbers that the faster convolutions hold in a step
+    unfactored: int = 0  # parameters outside Dense layers, for which a kernel needs rows of J
 
 
 def model_size(model: Model, input_shape: tuple[int, ...]) -> ModelSize:
@@ -45,7 +46,9 @@ def model_size(model: Model, input_shape: tuple[int, ...]) -> ModelSize:
         traced = symbolic_pass.trace(lambda x: model(x, training=False), known, spec)
     others = [op for op in traced.function.graph.get_operations() if op not in traced.makers]
     products += sum(map(_operation_products, others))
-    return ModelSize(count_parameters(model), max(activations, 1), 2 * products, transformed)
+    parameters = count_parameters(model)
+    dense = sum(count_parameters(layer) for layer in everything if is_a(layer, "Dense"))
+    return ModelSize(parameters, max(activations, 1), 2 * products, transformed, parameters - dense)
 
 
 def count_parameters(model: Model) -> int:

@@ -37,7 +37,7 @@ def suits(problem: Problem, forward_flops: int) -> bool:
         settings.runtime == "graph"
         and backend.device().startswith("CPU")
         and is_made_of(network.model, traces.DENSE_LAYERS)
-        and not settings.augment
+        and not (settings.augment or settings.compresses)
         and forward_flops * shape.size * min(backend.parallelism(), 4) <= _MOST_FLOPS
         and shape.cohort * shape.batches * shape.size <= _MOST_NUMBERS
         and problem.data.clients * network.parameters <= _MOST_NUMBERS

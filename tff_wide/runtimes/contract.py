@@ -9,6 +9,7 @@ import numpy as np
 
 from tff_wide.backend import tf
 from tff_wide.data import NO_EXAMPLE, FederatedData, Plan, round_examples
+from tff_wide.federated.messages import Message, message_of
 from tff_wide.federated.values import ClientData, ServerState
 from tff_wide.models.network import Network, Tensors, Weights
 from tff_wide.runtimes.lowering import ClientStore
@@ -42,6 +43,10 @@ class Problem:
     def resident(self) -> Tensors:
         """`data.examples` as tensors."""
         return tuple(map(as_tensor, self.data.examples))
+
+    @functools.cached_property
+    def message(self) -> Message:
+        return message_of(self.network, self.settings, self.data)
 
     def untrained(self) -> "Problem":
         """With only the precision and the loss, for graphs that all ways of training share."""
@@ -94,6 +99,8 @@ def own_data(data: FederatedData, plan: Plan, memory: Memory) -> list[ClientData
 
 def remember(memory: Memory, plan: Plan, clients: ClientStore) -> None:
     """Stores what the clients of a round keep for their next one."""
-    for position, client in enumerate(plan.clients.tolist() if memory else []):
-        for kept, tensor in zip(memory, clients[position].memory, strict=True):
-            kept[client] = tensor
+    if memory:
+        store = ClientStore(clients.spec.memory, clients.tensors[-len(memory) :])
+        for position, client in enumerate(plan.clients.tolist()):
+            for kept, tensor in zip(memory, store[position], strict=True):
+                kept[client] = tensor

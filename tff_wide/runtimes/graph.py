@@ -33,10 +33,12 @@ class GraphRuntime:
     block = 1
 
     def __init__(self, problem: Problem) -> None:
-        self._problem, self._specs = problem, round_specs(problem.network, problem.settings)
+        self._problem, message = problem, problem.message
+        self._specs = round_specs(problem.network, problem.settings, message)
         self._clients = int(cohort_size(problem.data, problem.settings))
         kernels = tuple(factored.factored_layers(problem.network, problem.rows))
-        self._round = traces.shared(problem, self._trace, "graph", self._clients, kernels)
+        details = self._clients, kernels, message.shape
+        self._round = traces.shared(problem, self._trace, "graph", *details)
 
     def __call__(self, state: ServerState, plans: Sequence[Plan], memory: Memory) -> Advance:
         (plan,) = plans
@@ -57,7 +59,9 @@ class GraphRuntime:
 
     def _trace(self) -> Callable[..., RoundOutput]:
         problem, specs, clients = self._problem, self._specs, self._clients
-        computation = build_round(problem.network, problem.settings, problem.rows)
+        computation = build_round(
+            problem.network, problem.settings, problem.rows, message=problem.message
+        )
         lowered = lowering.lower(computation, clients=clients, parallel=parallelism())
 
         def run(state: ServerState, resident: Tensors, cohort: _Cohort) -> RoundOutput:

@@ -30,7 +30,7 @@ def lower(computation: tff.Computation, *, clients: int, parallel: int = 1) -> C
     """A function to call inside a `tf.function`, with the computation's arguments in order.
 
     Args:
-        computation: Built from broadcast, map, zip, sum and mean.
+        computation: Built from broadcast, map, zip, sum, mean and aggregate.
         clients: How many clients there are.
         parallel: How many may run at once. Sums are in client order, so results do not change.
     """
@@ -192,6 +192,9 @@ class _Evaluator:
                 return AtClients(store.__getitem__)
             case "federated_sum":
                 return self._sum(argument.read, _spec(call.type_signature.member))
+            case "federated_aggregate":
+                value, zero, add, _, report = argument
+                return report(self._fold(lambda total, i: add((total, value.read(i))), zero))
             case "federated_mean":
                 weight = tf.TensorSpec([], tf.float32)
                 return self._mean(call, argument, AtClients(lambda _: tf.constant(1.0)), weight)
@@ -210,10 +213,14 @@ class _Evaluator:
         return self._sum(term, _spec(call.type_signature.member))
 
     def _sum(self, term: Callable[[tf.Tensor], Any], spec: Any) -> Any:
+        zero = tf.nest.map_structure(lambda leaf: tf.zeros(leaf.shape, leaf.dtype), spec)
+        return self._fold(lambda total, i: tf.nest.map_structure(tf.add, total, term(i)), zero)
+
+    def _fold(self, add: Callable[[Any, tf.Tensor], Any], zero: Any) -> Any:
         return tf.while_loop(
             lambda client, _: client < self._clients,
-            lambda client, sum_: (client + 1, tf.nest.map_structure(tf.add, sum_, term(client))),
-            (0, tf.nest.map_structure(lambda leaf: tf.zeros(leaf.shape, leaf.dtype), spec)),
+            lambda client, total: (client + 1, add(total, client)),
+            (0, zero),
             parallel_iterations=self._parallel,
         )[1]
 

@@ -43,7 +43,9 @@ class NativeRuntime:
     def __init__(self, problem: Problem, context: tff.framework.SyncContext) -> None:
         self._data, self._context = problem.data, context
         self._spec = round_specs(problem.network, problem.settings).result
-        self._round = build_round(problem.network, problem.settings, problem.rows)
+        self._round = build_round(
+            problem.network, problem.settings, problem.rows, message=problem.message
+        )
 
     def __call__(self, state: ServerState, plans: Sequence[Plan], memory: Memory) -> Advance:
         (plan,) = plans

@@ -13,6 +13,7 @@ from tff_wide.backend import tf
 from tff_wide.data import FederatedData, plan_rounds
 from tff_wide.federated import server, values
 from tff_wide.federated.client import memory_like
+from tff_wide.federated.values import ServerState
 from tff_wide.models import run_costs
 from tff_wide.models.network import Network, Weights
 from tff_wide.runtimes import compiled as xla
@@ -65,18 +66,17 @@ class Trainer:
         self.initial = network.initial_weights()
         self.round, self.cohort = 0, np.zeros(0, int)
         self.last: Advance | None = None
-        self.state = server.initial_state(self.initial, network.width, settings)
+        self.state = server.initial_state(
+            self.initial, network.width, settings, self.problem.message
+        )
         self.spent = {"train_seconds": 0.0, "bytes_communicated": 0.0, "train_flops": 0.0}
         # Pages of zeros take no memory until a client takes part.
         self._memory = [
             np.zeros((held.clients, *tensor.shape), network.dtype)
             for tensor in memory_like(self.initial, settings)
         ]
-        self._took_part: set[int] = set()
+        self._last_rounds = np.zeros(held.clients, int)  # in which each client took part, or 0
         self._grouped = True  # the last digits depend on it, so a checkpoint keeps it
-        statistics = sum(tensor.shape.num_elements() for tensor in self.initial.statistics)
-        numbers = settings.method.traffic(network.parameters, statistics)
-        self._bytes_per_client = numbers * np.dtype(network.dtype).itemsize
 
     @property
     def divergence(self) -> float:
@@ -95,12 +95,14 @@ class Trainer:
         rounds = range(self.round + 1, self.round + 1 + min(most, runtime.block))
         plans = plan_rounds(data, self.settings, rounds, noisy=not self.compiled)
         self.last = runtime(self.state, plans, self._memory)
-        clients = np.concatenate([plan.clients for plan in plans[: self.last.rounds]])
         self.state, self.cohort = self.last.state, plans[self.last.rounds - 1].clients
-        self.round += self.last.rounds
-        self._took_part.update(clients.tolist())
-        self.spent["bytes_communicated"] += self._bytes_per_client * len(clients)
-        self.spent["train_flops"] += run_costs.round_flops(self.size, self.settings, data, clients)
+        for clients, *_ in plans[: self.last.rounds]:
+            cost = self.problem.message.cost(self.size, self.round - self._last_rounds[clients])
+            steps = run_costs.round_flops(self.size, self.settings, data, clients)
+            self.spent["bytes_communicated"] += cost.bytes
+            self.spent["train_flops"] += steps + cost.flops
+            self.round += 1
+            self._last_rounds[clients] = self.round
         self.spent["train_seconds"] += time.perf_counter() - started
         statistics = self.state.weights.statistics
         return math.isfinite(self.divergence) and all(np.isfinite(s).all() for s in statistics)
@@ -132,22 +134,29 @@ class Trainer:
         return int(self.cohort[np.argmax(np.nan_to_num(lengths, nan=math.inf, posinf=math.inf))])
 
     def checkpoint(self) -> Checkpoint:
-        *tensors, rate = tf.nest.flatten(self.state)
+        tensors = tf.nest.flatten(self._vectors())
         arrays = {f"server/{i}": tensor.numpy() for i, tensor in enumerate(tensors)}
-        for client in sorted(self._took_part):
+        for client in np.flatnonzero(self._last_rounds):
             arrays |= {f"client/{client}/{i}": kept[client] for i, kept in enumerate(self._memory)}
-        progress = {"round": self.round, "rate": float(rate), "grouped": self._grouped}
-        return Checkpoint(progress | self.spent, arrays)
+        progress = {"round": self.round, "rate": float(self.state.rate), "grouped": self._grouped}
+        return Checkpoint(progress | self.spent, arrays | {"last_rounds": self._last_rounds.copy()})
 
     def restore(self, checkpoint: Checkpoint) -> None:
         progress, arrays = checkpoint
         self.round, self.spent = checkpoint.round, {name: progress[name] for name in self.spent}
         self._grouped = bool(progress.get("grouped"))  # from format 3 on
-        *tensors, rate = tf.nest.flatten(self.state)
-        tensors = [tf.constant(arrays[f"server/{i}"]) for i in range(len(tensors))]
-        rate = tf.constant(progress.get("rate", rate), tf.float64)  # format 1 has no decay
-        self.state = tf.nest.pack_sequence_as(self.state, [*tensors, rate])
-        self._took_part = {c for c in range(self.data.clients) if f"client/{c}/0" in arrays}
-        for client in self._took_part:
+        count = len(tf.nest.flatten(vectors := self._vectors()))
+        tensors = [tf.constant(arrays[f"server/{i}"]) for i in range(count)]
+        rate = tf.constant(progress.get("rate", self.state.rate), tf.float64)  # format 1 has none
+        state = tf.nest.pack_sequence_as(vectors, tensors)
+        self.state = state._replace(rate=rate, pool=self.state.pool)
+        took_part = [c for c in range(len(self._last_rounds)) if f"client/{c}/0" in arrays]
+        self._last_rounds[took_part] = self.round  # before format 3, only whether they did
+        self._last_rounds[:] = arrays.get("last_rounds", self._last_rounds)
+        for client in took_part:
             for i, kept in enumerate(self._memory):
                 kept[client] = arrays[f"client/{client}/{i}"]
+
+    def _vectors(self) -> ServerState:
+        """The state without its rate, which is stored apart, and without what never changes."""
+        return self.state._replace(rate=(), pool=())

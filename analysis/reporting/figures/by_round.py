@@ -12,6 +12,7 @@ from analysis.inference import sweep_frames
 from analysis.reporting.figures.style import (
     DASHES,
     GREY,
+    MARKERS,
     ORANGE,
     label,
     legend,
@@ -79,6 +80,29 @@ def costs(section: Section) -> Figure:
             _skip_warm_up(panel)
         label(panel, names[column], f"test {metric.title}", split)
     _keys(axes[0], [entry.runs[0] for entry in entries], colours, dashes)
+    legend(figure)
+    return figure
+
+
+def traffic(section: Section, table: pd.DataFrame) -> Figure:
+    """The final test score against a run's traffic. A line joins one message's widths."""
+    splits, metric = table.groupby("split"), section.metric
+    figure, axes = panels(len(splits))
+    figure.set_figheight(figure.get_figheight() + 1)
+    colours = width_colours(section.width_factors)
+    marks = dict(zip(sorted(set(table["variant"])), itertools.cycle(MARKERS)))
+    for panel, (split, rows) in zip(axes, splits, strict=True):
+        for variant, own in rows.groupby("variant"):
+            x, y = own["bytes_communicated"], own["score"]
+            panel.plot(x, y, color=GREY, linewidth=0.6, zorder=1)
+            panel.scatter(
+                x, y, 45, own["width_factor"].map(colours), marker=marks[variant], zorder=2
+            )
+        panel.set_xscale("log")
+        label(panel, "bytes communicated", f"final test {metric.title}", split)
+    _keys(axes[0], section.finished, colours, {})
+    for variant, mark in marks.items():
+        axes[0].scatter([], [], color=GREY, marker=mark, label=variant)
     legend(figure)
     return figure
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from analysis.reporting.figures.by_round import against_centralized, costs, curves
+from analysis.reporting.figures.by_round import against_centralized, costs, curves, traffic
 from analysis.reporting.figures.by_width import gap, scaling
 from analysis.reporting.figures.style import drawable, label, panels
 from analysis.results.group import Section
@@ -32,6 +32,7 @@ _CAPTIONS = {
     "fedavg_vs_centralized": "FedAvg beside what it matches at infinite width (Fig. 5).",
     "lazy_training": "Drift of the kernels and the parameters (Fig. 3).",
     "linearization": "The networks against their linear models (Fig. 4).",
+    "traffic": "Each width and message at its best rate.",
     "curves": "Means and ranges over seeds.",
     "costs": "The same runs against rounds, traffic and compute.",
     "splits": "Examples of each class at each client.",
@@ -60,11 +61,16 @@ def _figures(section: Section, tables: Mapping[str, pd.DataFrame]) -> Iterator[t
         yield "lazy_training", curves(section, _LAZY, log=True)
     if section.has("linearization_gap"):
         yield "linearization", curves(section, _LINEAR, log=True)
+    if tables["traffic"].size:
+        yield "traffic", traffic(section, tables["traffic"])
     metric = section.metric
     columns = {
         metric.column(): f"test {metric.title}, aggregate",
         metric.column("local_test"): f"test {metric.title}, local models",
     }
+    if tables["authors"].size:
+        del columns[metric.column("local_test")]
+        columns[metric.column("last_client_test")] = f"test {metric.title}, last client"
     if section.has(metric.column()):
         yield "curves", curves(section, columns, log=not metric.higher_is_better)
     if tables["costs"].size:

@@ -10,6 +10,7 @@ from analysis.results.study_file import StoredSetting
 from tasks.wording import counted
 
 RARE_LABEL = "One class has nearly all the rows, so the study judges by --metric=auc, not accuracy."
+_RULED_OUT = {"algorithm": "Other algorithms", "message": "Other messages"}
 
 
 def searching(width_factor: float, rounds: int, free: bool) -> str:
@@ -72,8 +73,8 @@ def notes(stored: StoredSetting) -> list[str]:
         "The test rows are of clients that no training row has, so no model of a client's own was "
         "tried."
         if flag == "group_column"
-        else f"{'Other algorithms' if flag == 'algorithm' else 'Fewer local steps'} were not "
-        f"tried, since --{flag} was given. --grid={flag}=... compares several."
+        else f"{_RULED_OUT.get(flag, 'Fewer local steps')} were not tried, since --{flag} was "
+        f"given. --grid={flag}=... compares several."
         for flag in by_flag
     ]
     if stored.no_limit:

@@ -30,6 +30,7 @@ NAMES = QUANTITIES | {"residual_decay": "decay rate of the residual"}
 def sentences(section: Section, tables: Mapping[str, pd.DataFrame], with_gaps: bool) -> list[str]:
     """What a sweep shows, from its tables by name. An answer gives the gaps in its own words."""
     found = [
+        *_authors(tables["authors"]),
         *(_gaps(section) if with_gaps else ()),
         *(_limits(section) if with_gaps else ()),
         *_sizes(section),
@@ -79,6 +80,17 @@ def targets(section: Section, table: pd.DataFrame) -> Iterator[str]:
 def _about(split: str, *others: str) -> str:
     """Such as "the dirichlet α=0.1 split and algorithm=fedprox"."""
     return " and ".join(filter(None, (f"the {split} split", ", ".join(filter(None, others)))))
+
+
+def _authors(table: pd.DataFrame) -> Iterator[str]:
+    for row in table.itertuples():
+        paper = f", where the paper has {100 * row.paper:.1f}%" * math.isfinite(row.paper)
+        yield (
+            f"With {_about(row.split, row.variant, f'width factor {row.width_factor}')}, by round "
+            f"{row.rounds:,} the last client's model drops {100 * row.drop:.1f} points "
+            f"({100 * row.relative:.1f}% of its IID accuracy){paper}. The aggregate loses "
+            f"{100 * row.gap:.2f} points."
+        )
 
 
 def _gaps(section: Section) -> Iterator[str]:

@@ -67,6 +67,8 @@ def shared_name(arm: Arm) -> str:
     """The name of the shared model that an arm trains, or that its personal models go on from."""
     way, run = arm.base if arm.way is ways.PERSONAL else arm.way, arm.splits[0]
     title = way.title or run.method.title
+    if way in ways.MESSAGES:
+        title = f"{run.method.title} {inside(title)}"
     if "prox_mu" in way.values:
         title += f" (μ = {run.settings['prox_mu']:g})"
     has_width = way is not ways.TREES and run.settings["model"] != "linear"

@@ -116,7 +116,8 @@ def test_a_study_finds_a_width_that_meets_the_bound_beyond_its_grid():
 def test_a_clear_case_is_measured_with_three_seeds():
     rng, counts = np.random.default_rng(3), dict.fromkeys((1, 4, 16), 3)
     worlds = [World(rng, lambda k: 0.001, 0.5, 0.001, 0.001) for _ in range(200)]
-    assert np.mean([world.judge(counts).kind is Kind.MEASURED for world in worlds]) > 0.97
+    assert np.mean([world.judge(counts).kind is Kind.MEASURED for world in worlds]) > 0.9
+    assert all(world.study().kind is Kind.MEASURED for world in worlds)
 
 
 @pytest.mark.parametrize("seeds", [3, 10])

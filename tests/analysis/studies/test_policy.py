@@ -35,7 +35,8 @@ def test_a_study_needs_nothing_but_the_data(world, blobs):
     assert advice.cautions == () and advice.complete
     assert (advice.metric, advice.rounds, advice.folds) == ("accuracy", 100, 1)
     assert [name.partition(" at ")[0] for name in names(advice)[4:]] == [
-        *("SCAFFOLD", "FedProx (μ = 1)", "Server momentum", "One local step", "Linear model"),
+        *("SCAFFOLD", "FedProx (μ = 1)", "Server momentum", "One local step"),
+        *("FedAvg sending outputs", "FedAvg sending top-k", "Linear model"),
         *("Personal models from FedAvg", "Each client alone", "Pooled training"),
         "Pooled boosted trees",
     ]
@@ -157,6 +158,22 @@ def test_a_search_does_not_wander_on_a_plateau(world, blobs):
     table = Table(world, blobs, NARROW)
     assert [width.rate for width in table.finish().widths] == [0.1, 0.1]
     assert {cell.learning_rate for cell in table.trained} - {None} == {0.03, 0.1, 0.3}
+
+
+@pytest.mark.parametrize(("narrow_loses", "top_k_loses"), [(0, 0), (0.1, 0.1)])
+def test_a_wide_choice_is_tried_at_the_narrowest_traffic(world, blobs, narrow_loses, top_k_loses):
+    world.gap = lambda cell: 0
+    world.bonus = lambda cell: (
+        -narrow_loses * (cell.width_factor == 1) - top_k_loses * (cell.message == "top_k")
+    )
+    table = Table(world, blobs, NARROW, anchors="validation")
+    advice = table.finish()
+    sent = {(c.message, c.message_size, c.width_factor) for c in table.trained if c.compresses}
+    assert sent == ({("outputs", 100, 4), ("top_k", 100, 4)} if narrow_loses else set())
+    if narrow_loses:
+        assert advice.recommendation.name == "FedAvg sending outputs at width factor 4"
+        flags = "--message=outputs", "--message_size=100", "--anchors=validation"
+        assert all(flag in advice.recommendation.command for flag in flags)
 
 
 def test_more_seeds_repeat_no_search(world, blobs):

@@ -52,6 +52,7 @@ class World:
         for part, score in (("validation", held), ("test", test), ("local_test", test)):
             table |= {f"{part}_accuracy": score - lag, f"{part}_loss": 1 - score + lag}
         traffic = settings.method.traffic(min(k, 99) * (1 if settings.model == "linear" else 9), 0)
+        traffic = 2 * settings.message_size / 100 if settings.compresses else traffic
         table |= {"bytes_communicated": rounds * traffic, "train_flops": rounds}
         diverged = self.diverges(settings)
         config = RunConfig(
