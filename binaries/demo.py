@@ -9,7 +9,13 @@ from analysis.sweeps.presets import PRESETS
 from binaries.common import answering, cli, sweeping
 from tff_wide import machine
 
-_QUESTION = ("width_factor=1,8", "rounds=50", "algorithm=fedavg", "local_steps=5")
+_QUESTION = (
+    "width_factor=1,8",
+    "rounds=50",
+    "algorithm=fedavg",
+    "local_steps=5",
+    "message=weights",
+)
 
 
 def _preset_flag(values: flags.FlagValues) -> None:
@@ -20,7 +26,7 @@ def _preset_flag(values: flags.FlagValues) -> None:
 @cli.binary(
     "demo",
     _preset_flag,
-    answering.study_flags(max_gap=0.03, minutes=2),
+    answering.study_flags(max_gap=0.03, minutes=5),
     sweeping.sweep_flags,
     cli.settings_flags,
 )
@@ -44,7 +50,7 @@ def main(values: flags.FlagValues) -> None:
 
 def _study(values: flags.FlagValues, folder: Path) -> None:
     if values.dry_run:
-        print(f"First comes a study of {values.minutes:g} minutes, and then these sweeps.")
+        print(f"First comes a study of up to {values.minutes:g} minutes, and then these sweeps.")
         return
     # A question that is small enough for a slow machine, where no flag asks another.
     given = {*cli.given_settings(values), *sweeping.grid(values)}

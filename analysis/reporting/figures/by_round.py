@@ -12,12 +12,12 @@ from analysis.inference import sweep_frames
 from analysis.reporting.figures.style import (
     DASHES,
     GREY,
-    MARKERS,
     ORANGE,
     label,
     legend,
     limit_name,
     panels,
+    width_axis,
     width_colours,
 )
 from analysis.results import centralized
@@ -85,24 +85,27 @@ def costs(section: Section) -> Figure:
 
 
 def traffic(section: Section, table: pd.DataFrame) -> Figure:
-    """The final test score against a run's traffic. A line joins one message's widths."""
-    splits, metric = table.groupby("split"), section.metric
-    figure, axes = panels(len(splits))
+    """A row for each split: the test score against the bytes so far, and at the end by width."""
+    entries, metric = sweep_frames.contenders(section), section.metric
+    splits, colours = table.groupby("split"), width_colours(section.width_factors)
+    figure, axes = panels(2 * len(splits), 2)
     figure.set_figheight(figure.get_figheight() + 1)
-    colours = width_colours(section.width_factors)
-    marks = dict(zip(sorted(set(table["variant"])), itertools.cycle(MARKERS)))
-    for panel, (split, rows) in zip(axes, splits, strict=True):
+    dashes = _dashes(table["variant"])
+    for (split, rows), left, right in zip(splits, axes[::2], axes[1::2], strict=True):
+        for entry in (entry for entry in entries if entry.split == split):
+            style = {"color": colours[entry.width_factor], "linestyle": dashes[entry.variant]}
+            for run in entry.runs:
+                left.semilogx(
+                    *run.metrics[["bytes_communicated", metric.column()]][1:].T.values, **style
+                )
         for variant, own in rows.groupby("variant"):
-            x, y = own["bytes_communicated"], own["score"]
-            panel.plot(x, y, color=GREY, linewidth=0.6, zorder=1)
-            panel.scatter(
-                x, y, 45, own["width_factor"].map(colours), marker=marks[variant], zorder=2
-            )
-        panel.set_xscale("log")
-        label(panel, "bytes communicated", f"final test {metric.title}", split)
-    _keys(axes[0], section.finished, colours, {})
-    for variant, mark in marks.items():
-        axes[0].scatter([], [], color=GREY, marker=mark, label=variant)
+            x, y = own["width_factor"], own["score"]
+            right.plot(x, y, color=GREY, linestyle=dashes[variant], zorder=1)
+            right.scatter(x, y, 20, x.map(colours), zorder=2)
+        width_axis(right, set(rows["width_factor"]))
+        label(left, "bytes communicated", f"test {metric.title}", split)
+        label(right, "width factor", f"final test {metric.title}", split)
+    _keys(axes[0], section.finished, colours, dashes)
     legend(figure)
     return figure
 

@@ -37,7 +37,7 @@ def test_a_study_needs_nothing_but_the_data(world, blobs):
     assert [name.partition(" at ")[0] for name in names(advice)[4:]] == [
         *("SCAFFOLD", "FedProx (μ = 1)", "Server momentum", "One local step"),
         *("FedAvg sending outputs", "FedAvg sending top-k", "Linear model"),
-        *("Personal models from FedAvg", "Each client alone", "Pooled training"),
+        *("Personal models from FedAvg sending outputs", "Each client alone", "Pooled training"),
         "Pooled boosted trees",
     ]
     trained = table.trained

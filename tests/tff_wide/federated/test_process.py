@@ -16,6 +16,12 @@ from tff_wide.backend import tff
             "class_weight": "0:3,2:0.5",
         },
         {"algorithm": "scaffold", "clients_per_round": 2},
+        {
+            "message": "outputs",
+            "anchors": "validation",
+            "validation_fraction": 0.2,
+            "message_size": 9,
+        },
     ],
     ids=str,
 )
