@@ -68,12 +68,14 @@ def _options(found: Conclusions) -> Figure:
         pooled, sent = option.arm.way.method is Method.POOLED, option.cost("bytes_communicated")
         colour = _MET if option is found.recommended else GREY if pooled else _SPLIT
         errors = None if option is found.base else _errors(option.gain)
-        gains.errorbar(100 * option.gain.value, row, xerr=errors, fmt="o", color=colour, capsize=3)
+        look = {"fmt": "o", "color": colour, "markerfacecolor": colour if option.seeds > 1 else "w"}
+        gains.errorbar(100 * option.gain.value, row, xerr=errors, capsize=3, **look)
         sent = 0 if pooled or math.isnan(sent) else sent
         bars = traffic.barh(row, sent, 0.5, color=colour, alpha=0.6)
         text = "all the data" if pooled else format_bytes(sent) if sent else "none"
         traffic.bar_label(bars, [text], padding=3, fontsize=8)
-    names = [textwrap.fill(phrases.name(option.arm), 36) for option in options]
+    names = [phrases.name(o.arm) + " (one seed)" * (o.seeds == 1) for o in options]
+    names = [textwrap.fill(name, 38) for name in names]
     gains.set_yticks(range(len(options)), names, fontsize=9)
     for label, option in zip(gains.get_yticklabels(), options, strict=True):
         if option is found.recommended:
