@@ -6,7 +6,7 @@ from typing import NamedTuple
 from analysis.settings import Settings
 from tasks.task import Task
 from tff_wide import backend, limit_model, machine
-from tff_wide.data import cohort, step_counts
+from tff_wide.data import anchor_count, cohort, step_counts
 from tff_wide.models import keras_models, run_costs
 from tff_wide.models.size_counts import ModelSize, model_size
 from tff_wide.settings import FAMILIES, ModelSettings
@@ -41,6 +41,14 @@ def estimate(task: Task[Settings]) -> Estimate:
     steps = settings.rounds * int(step_counts(data, settings)[clients].sum())
     evaluated = len(data.x_train) + (len(clients) + 1) * len(data.x_test)
     flops += settings.rounds * run_costs.round_flops(size, settings, data, clients)
+    if settings.sends_outputs:  # the simulation decodes once, and for each client that is sampled
+        anchors, solves = (
+            anchor_count(data, settings),
+            1 + len(clients) * bool(settings.clients_per_round),
+        )
+        passes = 3 * len(clients) + 24 * solves + data.outputs
+        kernel = 2 * anchors * (size.unfactored + data.outputs * size.activations)
+        flops += settings.rounds * anchors * (passes * size.forward_flops + kernel)
     flops += (settings.rounds // settings.eval_every + 2) * evaluated * size.forward_flops
     seconds = flops / _FLOPS_PER_SECOND + steps * size.parameters / _PARAMETERS_PER_SECOND
     seconds = seconds / (settings.threads or machine.cores()) + steps / _STEPS_PER_SECOND
@@ -67,6 +75,8 @@ def require_run_fits(task: Task[Settings]) -> None:
     settings, needed = task.settings, estimate(task).memory
     what = f"Training --model={settings.model} at --width_factor={settings.width_factor}"
     remedy = "Lower --width_factor, --clients_per_round, --batch_size or --local_steps."
+    if settings.sends_outputs:
+        remedy = "Lower --message_size, --width_factor or --clients_per_round."
     if settings.infinite:
         what = f"--width_factor=inf with --model={settings.model}"
         remedy = "Lower --kernel_rank or --train_per_class."

@@ -146,8 +146,6 @@ class TaskSettings(TrainingSettings):
                 f"--clients_per_round={self.clients_per_round} is more than the {self.clients} "
                 "of --clients."
             )
-        if self.has_pool and self.anchors == "validation" and not self.validation_fraction:
-            raise UserError("--anchors=validation needs a --validation_fraction above 0.")
         usual = self.partition in ("iid", "dirichlet") and self.input_scaling == "standardize"
         if self.protocol and not usual:
             raise UserError(
@@ -171,7 +169,7 @@ class TaskSettings(TrainingSettings):
     @property
     def has_pool(self) -> bool:
         """Whether anchors are drawn from some rows."""
-        return self.compresses and self.message == "outputs" and self.anchors != "noise"
+        return self.sends_outputs and self.anchors != "noise"
 
     @property
     def fold_count(self) -> int:
@@ -227,7 +225,7 @@ class TaskSettings(TrainingSettings):
         causes = super()._idle()
         if not self.partition.startswith("dirichlet"):
             causes["alpha"] = f"on --partition={self.partition}, which is no Dirichlet split"
-        if not (self.compresses and self.message == "outputs"):
+        if not self.sends_outputs:
             causes["anchors"] = "without --message=outputs"
         if self.partition != "shards":
             causes["classes_per_client"] = "without --partition=shards"

@@ -138,7 +138,8 @@ def _pool(anchors: str, data: FederatedData, encoding: Encoding) -> np.ndarray:
     except UserError as error:
         raise UserError(f"--anchors={anchors}: {error}") from error
     if x is None or not len(x):
-        raise UserError(f"--anchors={anchors} has no rows.")
+        hint = " Give a --validation_fraction that leaves some." * (anchors == "validation")
+        raise UserError(f"--anchors={anchors} has no rows.{hint}")
     return x
 
 

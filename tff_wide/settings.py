@@ -277,6 +277,10 @@ class TrainingSettings(ModelSettings):
         """Whether something smaller than the weights travels."""
         return self.message != "weights" and self.method.federates
 
+    @property
+    def sends_outputs(self) -> bool:
+        return self.compresses and self.message == "outputs"
+
     def rate(self, width: int) -> float:
         """The clients' rate η in round 1, for a network of width n."""
         if self.eta0:

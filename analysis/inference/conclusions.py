@@ -91,6 +91,15 @@ class Conclusions:
         return next((option for option in self.options if option.arm is chosen), None)
 
     @functools.cached_property
+    def over_alone(self) -> Interval | None:
+        """What the recommendation gains over each client alone, on all clients' rows."""
+        chosen, alone = self.recommended, self.nearest(ways.ALONE)
+        if not (chosen and alone) or chosen is alone:
+            return None
+        tail = options.tail_for(len(self.options) - 1)
+        return options.lead(chosen.arm, alone.arm, self.question.metric, "test", tail)
+
+    @functools.cached_property
     def clients(self) -> list[ClientGain]:
         """Each client under the user's own training."""
         return self._against_alone(self.base)
@@ -110,8 +119,11 @@ class Conclusions:
     def passed_over(self) -> list[Gap]:
         """The widths to which a study gave one replicate, as more could not change its answer."""
         stored, named = self.setting.stored, self.verdict.measured
-        decides = stored and stored.first_look and stored.complete and named
-        return [gap for gap in self.verdict.gaps if decides and gap.seeds == 1]
+        if not (stored and stored.first_look and stored.complete and named):
+            return []
+        return [
+            g for g in self.verdict.gaps if g.seeds == 1 and g.width_factor > named.width_factor
+        ]
 
     @property
     def better_widths(self) -> list[Option]:

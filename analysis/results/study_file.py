@@ -52,7 +52,7 @@ class StoredSetting:
         skipped: By a way's id, the flag that ruled it out.
         no_limit: Why infinite width was left out, if it was.
         failures: By cell, why it crashed twice.
-        notes: What a study of format 2 said of itself.
+        notes: Sentences on what else it left out.
         settled: Whether the first widths have their rates, their length and their first seeds.
         complete: Whether nothing is left to run.
         minutes_left: If something is, roughly the least and the most that it takes.

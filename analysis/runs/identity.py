@@ -5,6 +5,8 @@ A run's identity is its data's hash, its model's hash and the settings that it u
 
 import contextlib
 import dataclasses
+import hashlib
+from pathlib import Path
 
 from analysis.settings import Settings, describe
 from tasks.settings import READER_SETTINGS
@@ -54,6 +56,17 @@ def check_same_run(settings: Settings, folder: RunFolder) -> RunConfig | None:
             f"{stored.rounds}. A run can be extended, not cut back."
         )
     return stored
+
+
+def anchors_hash(settings: Settings) -> str | None:
+    """Of the file that `--anchors` names, or of the files in that folder."""
+    path = Path(settings.anchors).expanduser()
+    if not settings.has_pool or settings.anchors == "validation":
+        return None
+    digest = hashlib.sha256()
+    for file in filter(Path.is_file, [path, *sorted(path.rglob("[!.]*"))]):
+        digest.update(file.read_bytes())
+    return digest.hexdigest()
 
 
 def require_unchanged(

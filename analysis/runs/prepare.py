@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import hashlib
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -12,7 +11,7 @@ import numpy as np
 
 from analysis import sizing
 from analysis.experiment import Experiment
-from analysis.runs import infinite_width, probes
+from analysis.runs import identity, infinite_width, probes
 from analysis.settings import Settings
 from tasks.task import Task
 from tff_wide import backend, limit_model
@@ -209,7 +208,7 @@ def _arrays_if_whole(path: Path) -> Arrays:
 
 def _config(task: Task[Settings], per_operation: int) -> RunConfig:
     """All of the config that does not depend on the model."""
-    data, pool, in_file = task.data, task.data.x_anchors, task.settings.anchors != "validation"
+    data = task.data
     return RunConfig(
         settings=task.settings.resolved(),
         width=None,
@@ -225,9 +224,7 @@ def _config(task: Task[Settings], per_operation: int) -> RunConfig:
         empty_clients=int((data.sizes == 0).sum()),
         data_hash=task.data_hash,
         test_hash=task.test_hash,
-        anchors_hash=hashlib.sha256(pool.data).hexdigest()
-        if in_file and pool is not None
-        else None,
+        anchors_hash=identity.anchors_hash(task.settings),
         held_out=task.held_out,
         constant_scores=measurements.constant_scores(data, task.settings.criterion),
         warnings=task.warnings,

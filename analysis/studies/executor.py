@@ -31,8 +31,7 @@ from tff_wide.storage.status import State
 
 _ATTEMPTS = 2
 _GRACE_SECONDS = 3  # past the deadline, for the running cells to save their progress
-# The starts of the refusals that no attempt changes, and that the policy goes round.
-_REFUSALS = ("--width_factor=inf", "--message=outputs cannot")
+_NO_LIMIT = "--width_factor=inf"  # the start of a refusal that no attempt changes
 
 
 class Executor:
@@ -129,8 +128,8 @@ class Executor:
         else:
             run = load_run(path, cell.name, asked.resolved())
             has_ended = preflight.state_of(asked, RunFolder(path)) in preflight.SKIPPED
-            optional = cell.arm.way in ways.MESSAGES or cell.settings.infinite
-            run = run if has_ended or (optional and run.reason.startswith(_REFUSALS)) else None
+            unsuited = cell.arm.way in ways.MESSAGES and "--message" in run.reason
+            run = run if has_ended or unsuited or run.reason.startswith(_NO_LIMIT) else None
         if run:
             self.results[cell] = run
             self.pace.observe(run, None)

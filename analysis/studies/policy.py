@@ -13,6 +13,7 @@ from analysis import ways
 from analysis.inference import convergence, options
 from analysis.inference.gaps import Gap
 from analysis.inference.verdict import Verdict
+from analysis.reporting.text import of_study
 from analysis.results import arms
 from analysis.results.arms import Arm
 from analysis.results.study_file import StoredSetting
@@ -21,6 +22,7 @@ from analysis.studies.planned_arm import Cell, PlannedArm
 from analysis.studies.request import Request
 from analysis.studies.waiting import Results, Waiting, each, need
 from analysis.ways import Method, Way
+from tff_wide.storage.config import RunConfig
 from tff_wide.storage.status import State
 
 _MOST_RETREATS = 3
@@ -44,11 +46,22 @@ def plan(request: Request, results: Results) -> Plan:
     return Plan(cells, dataclasses.replace(policy.decided(), complete=not cells))
 
 
+def _message_size(request: Request, narrowest: RunConfig, way: Way) -> int:
+    """That which gives the narrowest model's traffic, with what sampled clients catch up on."""
+    if "message_size" in request.fixed:
+        return request.settings.message_size
+    clients, outputs = len(narrowest.client_names) - narrowest.empty_clients, narrowest.outputs or 1
+    turn = max(clients / (request.settings.clients_per_round or clients), 1)
+    size = max(int(2 * (narrowest.parameters or 0) / (1 + turn)), outputs, 2)
+    return min(size, _MOST_ANCHORS * outputs) if way.id == "outputs" else size
+
+
 class _Policy:
     def __init__(self, request: Request, results: Results) -> None:
         self._request, self._results = request, results
         self._length, self._settled, self._no_limit = request.lengths[0], False, request.no_limit
         self._arms: dict[tuple[Way, float], PlannedArm] = {}  # whose runs have all ended
+        self._refusals: dict[Way, str] = {}
 
     def follow(self) -> None:
         first = self._first_looks(self._lengthened(self._first_pass()))
@@ -77,6 +90,7 @@ class _Policy:
             arms=[arm.stored() for arm in self._in_order(self._arms.values())],
             skipped=request.skipped,
             no_limit=self._no_limit,
+            notes=list(self._refusals.values()),
             settled=self._settled,
         )
 
@@ -156,7 +170,8 @@ class _Policy:
             open_arms = [arm for arm in open_arms if arm.count < most]
             lone = [gap for gap in verdict.finite if own[gap.width_factor].count < request.looks[0]]
             vetoes = [gap for gap in lone if not gap.mean < verdict.max_gap]
-            if due := vetoes or ([] if verdict.measured or open_arms else lone):
+            named = verdict.measured.width_factor if verdict.measured else math.inf
+            if due := vetoes or [g for g in lone if g.width_factor < named and not open_arms]:
                 self._keep(self._measured(own[due[0].width_factor], request.looks[0]))
             elif free and factor and factor not in own and request.settings.model != "linear":
                 nearest = min(own, key=lambda known: abs(math.log(known / factor)))  # type: ignore[operator]
@@ -196,12 +211,14 @@ class _Policy:
         config = need(self._own_arms()[narrowest].cells(), self._results)[0].config
 
         def add(way: Way) -> None:
-            size, most = config.parameters or 2, _MOST_ANCHORS * (config.outputs or 1)
-            size = min(size, most) if way.id == "outputs" else size
-            size = request.settings.message_size if "message_size" in request.fixed else size
-            arm = PlannedArm(request, way, chosen.width_factor, self._length, chosen.rate)
-            arm = arm.but(values=values | {"message_size": size})
-            if need(arm.search_cells()[:1], self._results)[0].state is not State.CRASHED:
+            size = {"message_size": _message_size(request, config, way)}
+            arm = PlannedArm(
+                request, way, chosen.width_factor, self._length, chosen.rate, values | size
+            )
+            (run,) = need(arm.search_cells()[:1], self._results)
+            if run.state is State.CRASHED:
+                self._refusals[way] = of_study.refused(way, run.reason)
+            else:
                 arm = rate_search.search(arm, chosen.rate or 1, self._results)
                 self._keep(self._measured(arm, request.looks[0]))
 

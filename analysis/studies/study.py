@@ -31,7 +31,7 @@ from analysis.studies.planned_arm import Cell
 from analysis.studies.request import Given, Request
 from analysis.sweeps.grid import Grid, idle_flags
 from analysis.workers.pool import Sources, open_pool
-from tasks.task import Task
+from tasks.task import Task, load_task
 from tff_wide import fields, machine, metrics
 from tff_wide.errors import UserError
 from tff_wide.storage import files
@@ -120,6 +120,8 @@ def ask(
     question = Question(max_gap, metrics.choose(metric, task), gap_of)
     requests = [given.request(*pair, question) for pair in zip(cells, tasks, strict=True)]
     sending = [] if "message" in requests[0].fixed else requests[0].ways.keys() & ways.MESSAGES
+    for cell in (cell for cell in cells if sending and cell.anchors != "noise"):
+        load_task(cell.replace(message="outputs"), sources.of(cell))  # refuses bad anchors at once
     for sentence in idle_flags([*cells, *(cells[0].replace(message=way.id) for way in sending)]):
         _LOG.warning(sentence)
     facts = max_gap, question.metric.name, gap_of, task, 0, given.flags(), given.grid_flags(), ""

@@ -69,6 +69,11 @@ class Checks:
     def of(self, cells: Mapping[str, Settings], root: Path, others: Runs) -> dict[str, Checked]:
         """Refuses unreadable data, and a cell that conflicts with its own or the `others` runs."""
         checked, new = {}, {}
+        for cell in {cell.anchors: cell for cell in cells.values() if cell.has_pool}.values():
+            now = identity.anchors_hash(cell)
+            for path, other in others.items():
+                if other.anchors_hash and other.settings["anchors"] == cell.anchors:
+                    identity.require_unchanged(RunFolder(path), other, cell, anchors_hash=now)
         for name, cell in cells.items():
             folder = RunFolder(root / name)
             if stored := identity.check_resumable(cell, folder):

@@ -39,7 +39,7 @@ def training_memory(size: ModelSize, settings: TrainingSettings, data: Federated
     numbers = _copies(settings, data, cohort, parallel) * size.parameters + parallel * per_client
     sets = data.x_train, data.x_test, data.x_validation, data.x_anchors
     numbers += 2 * sum(x.size for x in sets if x is not None)
-    if settings.compresses and settings.message == "outputs":  # the anchors' kernel and its factors
+    if settings.sends_outputs:  # the anchors' kernel and its factors
         anchors = anchor_count(data, settings)
         factors = (data.outputs + 3 * parallel) * size.activations + 2 * size.unfactored
         numbers += anchors * (8 * anchors + factors)

@@ -24,7 +24,7 @@ class RunConfig:
         example_shape, outputs: What the model's function was called with.
         data_hash: Of the data as it was read.
         test_hash: Of the test rows, so that runs which share them can be told.
-        anchors_hash: Of the scaled inputs in the file that `--anchors` names.
+        anchors_hash: Of the file that `--anchors` names.
         model_hash: Of a user's model at this width.
         family_hash: Of a user's model at width factor 1, so that it is alike for all widths.
         held_out: A sentence on what the test rows are, and so on what a score means.

@@ -14,6 +14,8 @@ from tff_wide import metrics
 BETTER_METRICS = "--metric=auc, average_precision or balanced_accuracy"
 _FEW_ROWS = 30
 
+_MOST_WARNINGS = 3
+
 
 def cautions(found: Conclusions) -> list[str]:
     """That a study is unfinished is its headline, and is not among these."""
@@ -32,9 +34,9 @@ def _at(gaps: Sequence[Gap]) -> str:
 
 
 def _data_warning(found: Conclusions, _: object) -> str:
-    first, *others = found.setting.warnings
+    first, others = found.setting.warnings[:_MOST_WARNINGS], found.setting.warnings[_MOST_WARNINGS:]
     more = f" The report lists {counted(len(others), 'more warning')}." if others else ""
-    return f"The data may mislead. {first}{more}"
+    return f"The data may mislead. {' '.join(first)}{more}"
 
 
 def _small_test_set(found: Conclusions, gaps: Sequence[Gap]) -> str:

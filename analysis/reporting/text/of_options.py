@@ -30,7 +30,17 @@ def recommendation(found: Conclusions) -> list[str]:
             f"{metric.title} of {phrases.score(chosen.score, metric)} does not clearly beat a "
             f"constant guess ({phrases.score(found.constant, metric)}).",
         ]
-    return [use, _gain(found, chosen, base), _why(found, chosen)]
+    return [use, _gain(found, chosen, base), *_against_alone(found), _why(found, chosen)]
+
+
+def _against_alone(found: Conclusions) -> list[str]:
+    """Whether federating is worth it at all."""
+    gain, alone = found.over_alone, found.nearest(ways.ALONE)
+    if not (gain and alone and math.isfinite(gain.low)):
+        return []
+    other = f"each client alone ({phrases.score(alone.score, found.question.metric)})"
+    text = f"Over {other} it gains {phrases.interval(gain, found.question)}"
+    return [f"{text}." if gain.low > 0 else f"{text}, so federating is not shown to help."]
 
 
 def _what(chosen: Option) -> str:

@@ -27,6 +27,10 @@ def trying(way: ways.Way, algorithm: str) -> str:
     return f"Trying {phrases.inside(way.title or algorithm)}."
 
 
+def refused(way: ways.Way, reason: str) -> str:
+    return f"{way.title} was not tried. {reason}"
+
+
 def kept(folder: Path) -> str:
     return f"This folder's study had other flags. Its answer and report are kept in {folder}."
 

@@ -37,6 +37,8 @@ def test_a_run_resumes_with_its_own_pool_only(table, tmp_path):
     assert analysis.load_model(tmp_path / "cut").predict(table.anchors).shape == (19,)
     with pytest.raises(UserError, match=r"--anchors=.* has changed"):
         analysis.train(table.replace(rounds=6), tmp_path / "cut")
+    with pytest.raises(UserError, match=r"--anchors=.* has changed"):
+        analysis.sweep(table.replace(seed=1), tmp_path)
 
 
 def test_a_pool_that_cannot_be_used_is_named(table, tmp_path):
@@ -45,6 +47,8 @@ def test_a_pool_that_cannot_be_used_is_named(table, tmp_path):
     for anchors, cause in (causes | {tmp_path / "other.csv": "--anchors=.*'b'"}).items():
         with pytest.raises(UserError, match=cause):
             load_task(table.replace(anchors=anchors))
+    with pytest.raises(UserError, match="not noise, validation or a path"):
+        analysis.study(table.replace(message="weights", anchors="nosie"), tmp_path / "study")
 
 
 def test_a_report_sets_the_messages_side_by_side(table, tmp_path):

@@ -1,5 +1,6 @@
 """A study's decisions, on a table in memory."""
 
+import dataclasses
 import math
 import random
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 from tests.analysis.studies.world import BEST, NARROW, Table, World
+from tff_wide.storage.status import State
 
 
 @pytest.fixture
@@ -137,6 +139,27 @@ def test_a_width_that_cannot_win_keeps_one_seed(world, blobs, gap, bonus, seeds)
     assert advice.kind == "measured" and [width.seeds for width in advice.widths] == seeds
 
 
+def test_no_width_under_the_named_one_is_passed_over(world, blobs):
+    world.gap = lambda cell: 0.018 * (cell.width_factor == 1)
+    world.bonus = lambda cell: 0.012 * (cell.width_factor == 16)
+    advice = Table(world, blobs, {"algorithm": ["fedavg"], "local_steps": [5]}).finish()
+    assert advice.kind == "measured" and advice.width_factor <= 4
+
+
+def test_a_refused_message_is_noted_and_sampled_clients_get_a_smaller_one(world, blobs):
+    world.gap, world.bonus = lambda cell: 0, lambda cell: -0.1 * (cell.width_factor == 1)
+    table = Table(world, blobs, NARROW, clients_per_round=1)
+    while cells := table.plan().cells:
+        table.end(cells)
+        for cell in (cell for cell in cells if cell.settings.sends_outputs):
+            table.results[cell] = dataclasses.replace(
+                table.results[cell], state=State.CRASHED, reason="Why."
+            )
+    assert table.plan().decided.notes == ["Sending outputs was not tried. Why."]
+    # One of two clients takes part, so it also fetches one missed message.
+    assert {cell.message_size for cell in table.trained if cell.compresses} == {2 * 100 // 3}
+
+
 def test_one_seed_cannot_veto_a_narrower_width(world, blobs):
     world.gap = lambda cell: 0.03 * (cell.width_factor == 16 and cell.seed == 0)
     advice = Table(world, blobs, {"algorithm": ["fedavg"], "local_steps": [5]}).finish()
@@ -251,6 +274,13 @@ def test_part_steps_and_mu_are_chosen_on_validation_rows(world, blobs):
 def test_a_shared_model_and_then_few_bytes_win_among_equals(world, blobs, bonus, name):
     world.gap, world.bonus = lambda cell: 0, bonus
     assert Table(world, blobs, NARROW).finish().recommendation.name == name
+
+
+@pytest.mark.parametrize(("loses", "ending"), [(0, "not shown to help."), (0.1, "10.0 points (")])
+def test_the_recommendation_says_whether_federating_helps(world, blobs, loses, ending):
+    world.gap, world.bonus = lambda cell: 0, lambda cell: -loses * (cell.algorithm == "local")
+    text = Table(world, blobs, NARROW).finish().recommendation.text
+    assert ending in text.partition("Over each client alone")[2]
 
 
 def test_the_recommendation_never_sees_a_test_score(world, blobs):
