@@ -195,13 +195,14 @@ class _Policy:
         left_out = (ways.OWN, ways.PERSONAL, *ways.MESSAGES, *(() if learns else ways.REMEDIES))
         each(add, [way for way in request.ways if way not in left_out])
 
-    def _shared_choice(self) -> PlannedArm | None:
+    def _shared(self, rule: options.Rule) -> PlannedArm | None:
         shared = [arm for arm in self._arms.values() if arm.way.method is Method.FEDERATED]
-        return self._choice(self._in_order(shared), options.choose)
+        return self._choice(self._in_order(shared), rule)
 
     def _messages(self) -> None:
         """Where the shared model to choose is not the narrowest, tries it at that one's traffic."""
-        request, chosen, narrowest = self._request, self._shared_choice(), self._request.widths[0]
+        request, chosen = self._request, self._shared(options.choose)
+        narrowest = request.widths[0]
         due = [way for way in ways.MESSAGES if way in request.ways and (way, 0) not in self._arms]
         if not chosen or chosen.width_factor <= narrowest or chosen.way in ways.MESSAGES:
             return
@@ -225,7 +226,7 @@ class _Policy:
         each(add, due)
 
     def _personal_models(self) -> None:
-        if (base := self._shared_choice()) and ways.PERSONAL in self._request.ways:
+        if (base := self._shared(options.best)) and ways.PERSONAL in self._request.ways:
             rate = need(base.cells(), self._results)[0].config.rate
             self._add(ways.PERSONAL, base.width_factor, rate, base)
 

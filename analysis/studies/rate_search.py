@@ -68,14 +68,15 @@ def _climb(
 ) -> PlannedArm:
     """Tries the user's rates, or else the ladder's until the best has a tried one on each side.
 
-    It leaves a rate only for a better one: on a plateau it would otherwise wander.
+    It leaves a rate only for a better one: on a plateau it would otherwise wander. Personal
+    models do wander, as they cost little, and a bias may need a thousand times the shared rate.
     """
     allowed = arm.request.allowed.get(arm.rate_flag)
     tried: dict[float, PlannedArm] = {}
     near, held = allowed or neighbours(start, 1), None if allowed else neighbours(start, 0)[0]
     while wanted := {rate for rate in near if rate <= ceiling} - tried.keys():
         tried = {rate: arm.but(rate=rate) for rate in sorted({*tried, *wanted})}
-        best = _best(list(tried.values()), results, tried.get(held or 0))
+        best = _best(list(tried.values()), results, None if arm.base else tried.get(held or 0))
         held = best.rate if best else None
         if allowed or len(tried) >= _MOST_RATES:
             break

@@ -39,7 +39,7 @@ def test_a_study_needs_nothing_but_the_data(world, blobs):
     assert [name.partition(" at ")[0] for name in names(advice)[4:]] == [
         *("SCAFFOLD", "FedProx (μ = 1)", "Server momentum", "One local step"),
         *("FedAvg sending outputs", "FedAvg sending top-k", "Linear model"),
-        *("Personal models from FedAvg sending outputs", "Each client alone", "Pooled training"),
+        *("Personal models from FedAvg", "Each client alone", "Pooled training"),
         "Pooled boosted trees",
     ]
     trained = table.trained
@@ -137,6 +137,20 @@ def test_a_width_that_cannot_win_keeps_one_seed(world, blobs, gap, bonus, seeds)
     world.gap, world.bonus = gap, bonus
     advice = Table(world, blobs, {"algorithm": ["fedavg"], "local_steps": [5]}).finish()
     assert advice.kind == "measured" and [width.seeds for width in advice.widths] == seeds
+
+
+def test_personal_models_follow_a_gentle_slope(world, blobs):
+    gains = {1: 0.004, 3: 0.005, 10: 0.05}
+    world.gap = lambda cell: 0
+    world.bonus = lambda cell: (
+        (
+            gains.get(cell.personalize_rate, 0.003 * (cell.personalize_rate == 0.3))
+            * (cell.personalize == "bias")
+        )
+        + 0.001 * (cell.personalize_rate == 0.1)
+    )
+    chosen = Table(world, blobs, NARROW | {"width_factor": [4]}).finish().recommendation
+    assert (chosen.method, chosen.rate) == ("personalized", 10)
 
 
 def test_no_width_under_the_named_one_is_passed_over(world, blobs):
