@@ -9,7 +9,7 @@ NUMERICAL := tests/tff_wide tests/analysis/theory tests/analysis/runs/test_infin
 .PHONY: demo test test-portable check setup benchmark lock
 
 demo: setup
-	$(BIN)/tff-wide demo
+	$(BIN)/tff-wide demo --minutes=10
 
 test: setup
 	$(BIN)/pytest -n 2 --dist=worksteal

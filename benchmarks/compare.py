@@ -49,7 +49,11 @@ _TORCH = flags.DEFINE_string("torch_python", None, "A Python with torch, to add 
 _JAX = flags.DEFINE_string("jax_python", None, "A Python with jax, to add the JAX loop.")
 _FEDJAX = flags.DEFINE_string("fedjax_python", None, "A Python with fedjax, to add it for FNNs.")
 _ONLY = flags.DEFINE_list("cases", list(CASES)[:-1], "What to time. CNN32 takes minutes.")
-_SIDES = flags.DEFINE_list("sides", ["graph", "stock", "native"], "Which TFF sides to time.")
+_SIDES = flags.DEFINE_list(
+    "sides",
+    ["graph", "stock", "native"],
+    "Which TFF sides to time. There are top_k and outputs too.",
+)
 _CLOCK = flags.DEFINE_enum(
     "clock",
     "perf_counter",
@@ -144,6 +148,7 @@ def milliseconds(case: Case, loops: Mapping[str, tuple[str, Path]]) -> dict[str,
         "graph": ours(settings, data),
         "stock": stock(settings, data),
         "native": ours(dataclasses.replace(settings, runtime="native"), data),
+        **{m: ours(dataclasses.replace(settings, message=m), data) for m in ("top_k", "outputs")},
     }
     with contextlib.ExitStack() as stack:
         sides = {name: stack.enter_context(makers[name]) for name in _SIDES.value}

@@ -26,7 +26,7 @@ def _preset_flag(values: flags.FlagValues) -> None:
 @cli.binary(
     "demo",
     _preset_flag,
-    answering.study_flags(max_gap=0.03, minutes=5),
+    answering.study_flags(max_gap=0.03, minutes=2),
     sweeping.sweep_flags,
     cli.settings_flags,
 )

@@ -32,7 +32,7 @@ def merit(runs: Sequence[Run], metric: Metric, rounds: int | None = None) -> Mer
     values = [_of_run(run, metric, rounds or run.settings["rounds"]) for run in runs]
     if not values or not all(math.isfinite(loss) for _, loss in values):
         return None
-    score, loss = np.mean(values, axis=0).tolist()
+    score, loss = (sum(column) / len(values) for column in zip(*values, strict=True))
     return Merit(score, loss, _TIED_ROWS / max(runs[0].validation_rows, 1) / math.sqrt(len(runs)))
 
 

@@ -78,8 +78,12 @@ class PlannedArm:
 
     def search_cells(self) -> list[Cell]:
         """The runs that score its rate. Infinite width's features are too dear for several."""
-        replicates = self.request.search_replicates[: 1 if math.isinf(self.width_factor) else None]
-        return [self._cell(SEARCH, replicate) for replicate in replicates]
+        base = self.base.search_cells()[0] if self.base else None
+        key = self.way, self.width_factor, self.length, self.rate, *self.values.items(), base
+        if key not in (known := self.request.memo):  # the policy asks at each of its calls
+            count = 1 if math.isinf(self.width_factor) else None
+            known[key] = [self._cell(SEARCH, r) for r in self.request.search_replicates[:count]]
+        return known[key]
 
     def cells(self) -> list[Cell]:
         """Its runs, replicate by replicate. The user's own way has a control for each."""

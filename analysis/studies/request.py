@@ -54,6 +54,7 @@ class Request:
         search_replicates: Those that score a rate. They measure no gap, so that a lucky run
             cannot both win and be counted.
         spacing: The rounds between the measurements of those runs.
+        memo: The cells that have been worked out from it already.
     """
 
     name: str
@@ -70,6 +71,7 @@ class Request:
     no_limit: str
     search_replicates: Sequence[Replicate]
     spacing: int
+    memo: dict = dataclasses.field(default_factory=dict, init=False)
 
     @property
     def folds(self) -> int:

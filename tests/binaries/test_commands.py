@@ -100,6 +100,11 @@ def test_predict(tmp_path, here):
         ),
         ("width_vs_heterogeneity", ["--seeds=1", "--width_factor=1"], ["gaps.csv", "curves.png"]),
         ("scaled_learning_rate", ["--seeds=1", "--train_per_class=30"], ["gaps.csv", "curves.pdf"]),
+        (
+            "width_vs_bytes",
+            ["--width_factor=1", "--anchors=noise", "--message_size=40"],
+            ["traffic.png"],
+        ),
         ("lazy_training", ["--width_factor=2"], ["lazy_training.png"]),
         ("linearization", ["--width_factor=2"], ["linearization.png"]),
         ("fedavg_vs_centralized", ["--width_factor=2", "--local_steps=2"], ["centralized.csv"]),

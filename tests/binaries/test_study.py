@@ -30,7 +30,7 @@ def test_a_study_gives_one_answer_however_it_is_cut_and_whoever_runs_it(
     (answer,) = json.loads(stored)["answers"]
     assert (answer["setting"], answer["complete"], answer["folds"]) == ("natural", True, 2)
     assert "client_harmed" in answer["cautions"]
-    assert "training alone for 1 client (<north>)" in " ".join(result.stdout.split())
+    assert "At the client '<north>' it scores" in " ".join(result.stdout.split())
     assert result.stdout.lstrip().startswith("Use ") and "Trying personal models." in result.stderr
     scores = {option["method"]: option["score"] for option in answer["options"]}
     assert scores["federated"] < 0.7 and min(scores["alone"], scores["personalized"]) > 0.9

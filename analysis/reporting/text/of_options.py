@@ -76,7 +76,7 @@ def _gain(found: Conclusions, chosen: Option, base: Option) -> str:
 
 
 def _why(found: Conclusions, chosen: Option) -> str:
-    count = counted(len(found.deficits), "option")
+    count = f"the {counted(len(found.deficits), 'option')} that could be recommended"
     if chosen.arm.way.method is not Method.FEDERATED:
         return f"Of {count}, every shared model was clearly worse on the validation rows."
     if options.best(found.deficits) is chosen.arm:

@@ -46,9 +46,12 @@ def sweep(pool, stored, tmp_path, monkeypatch):
     """`analysis.sweep` in a copy of the stored sweeps, on the shared worker."""
     monkeypatch.chdir(shutil.copytree(stored, tmp_path / "copy"))
 
-    def run(settings, grid=ONE, root=ROOT, **options):
+    def run(settings, grid=ONE, root=ROOT, stopped=False):
         pool.sources, pool.known = Sources(), {}
-        return run_cells(cells_in(root, settings, grid, 1, pool), root, pool, **options)
+        with monkeypatch.context() as patch:
+            if stopped:  # before any cell begins
+                patch.setattr(pool, "run", lambda jobs, run=pool.run: run(jobs, deadline=0))
+            return run_cells(cells_in(root, settings, grid, 1, pool), root, pool)
 
     return run
 
@@ -115,7 +118,7 @@ def test_another_split_adds_cells_and_an_unused_setting_makes_none(sweep, caplog
 def test_a_cell_leaves_the_sweep_with_its_folder_or_if_it_never_began(sweep):
     typo = "width_factor=160,seed=0"
     for remove in (lambda: shutil.rmtree(ROOT / typo), lambda: sweep(BASE)):
-        assert sweep(BASE, {"width_factor": [1, 160]}, deadline=0)[typo] == "pending"
+        assert sweep(BASE, {"width_factor": [1, 160]}, stopped=True)[typo] == "pending"
         assert set(analysis.load_sweep(ROOT)["run"]) == {CELL, typo}
         remove()
         assert set(analysis.load_sweep(ROOT)["run"]) == {CELL}
@@ -152,7 +155,7 @@ def test_a_users_own_sweep_json_is_not_replaced(sweep):
 
 def test_an_extension_that_fails_is_not_called_finished(sweep):
     expected = results_of(ROOT / CELL)
-    assert sweep(BASE.replace(rounds=4), deadline=0) == {CELL: "running"}
+    assert sweep(BASE.replace(rounds=4), stopped=True) == {CELL: "running"}
     (ROOT / CELL / ".extension" / "config.json").mkdir(parents=True)  # so that it cannot be written
     shutil.copy(ROOT / CELL / "checkpoint.npz", ROOT / CELL / ".extension")
     assert sweep(BASE.replace(rounds=4)) == {CELL: "crashed"}

@@ -190,7 +190,7 @@ def test_full_batch_epochs_are_predicted_as_that_many_steps(settings, tmp_path):
 
 
 def test_probes_refuse_clients_that_train_alone(settings, tmp_path):
-    with pytest.raises(UserError, match=r"--probes.*--algorithm=local"):
+    with pytest.raises(UserError, match=r"--algorithm=local.*--probes"):
         analysis.train(settings.replace(algorithm="local", probes="ntk"), tmp_path)
 
 
