@@ -6,6 +6,7 @@ The reference stack is TensorFlow Federated 0.87 with TensorFlow 2.14. The porta
 """
 
 import atexit
+import inspect
 import os
 from collections.abc import Callable
 from typing import Any
@@ -54,16 +55,19 @@ else:
         return pb.TensorFlow.Binding(tensor={"tensor_name": value.name})
 
     def _trace(
-        function: Callable[..., object], parameter: tff.Type, **_: object
+        function: Callable[..., object], parameter: tff.Type | None, **_: object
     ) -> tff.Computation:
         """Packs a function's graph as TFF does. Its values are tensors and tuples of them."""
         with tf.Graph().as_default() as graph:
-            argument = _placeholders(parameter)
-            result = function(*argument) if isinstance(argument, tuple) else function(argument)
+            argument = () if parameter is None else _placeholders(parameter)
+            whole = len(inspect.signature(function).parameters) == 1
+            result = function(argument) if whole else function(*argument)
             result = tf.nest.map_structure(tf.identity, result)
         specs = tf.nest.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype), result)
         type_ = tff.FunctionType(parameter, tensorflow_to_type(specs))
-        block = pb.TensorFlow(parameter=_binding(argument), result=_binding(result))
+        block = pb.TensorFlow(
+            parameter=None if parameter is None else _binding(argument), result=_binding(result)
+        )
         block.graph_def.Pack(graph.as_graph_def())
         return tff.framework.ConcreteComputation(
             computation_proto=pb.Computation(type=type_.to_proto(), tensorflow=block),
