@@ -103,7 +103,8 @@ def _outline(request: Request, length: int, most: bool, wider: bool) -> Iterator
         rates *= len(values.pop(arm.way.own_rates or "", [None]))
         count = rates + sum(len(own) - 1 for own in values.values())
         idle = arm.way is ways.TREES or (count == 1 and len(request.lengths) == 1)
-        return 0 if idle else count * len(arm.search_cells())
+        raced = not most and arm.way is not ways.OWN  # the first replicate may decide
+        return 0 if idle else count * (1 if raced else len(arm.search_cells()))
 
     added = [finite[-1] * 4 ** (i + 1) for i in range(looks.MOST_NEW_WIDTHS)]
     for factor in (
@@ -112,7 +113,9 @@ def _outline(request: Request, length: int, most: bool, wider: bool) -> Iterator
     ):
         arm = PlannedArm(request, ways.OWN, factor, length, 1)
         count = request.looks[-1] if most else second if factor == finite[0] else first
-        yield Work(factor, length, searches(arm) + 2 * (first if math.isinf(factor) else count))
+        count = first if math.isinf(factor) else count
+        lone = not (most or factor == finite[0] or request.names_runs)
+        yield Work(factor, length, searches(arm) + 2 * (1 if lone else count))
     yield from (Work(k, request.lengths[0], 2) for k in finite if most and doublings)
     own = PlannedArm(request, ways.OWN, finite[-1 if most else 0], length, 1)
     yield Work(finite[0], request.lengths[0], 2 * most)

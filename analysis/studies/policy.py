@@ -146,18 +146,13 @@ class _Policy:
                 or question.metric.gap(own.score, other.score) > question.max_gap
             )
 
-        if self._is_asked_for or not all(arm.tried for arm in found):
+        if self._request.names_runs or not all(arm.tried for arm in found):
             return each(lambda arm: self._measured(arm, request.looks[0]), found)
         looked: list[PlannedArm] = []
         for arm in found:
             wins = all(can_win(arm, narrower) for narrower in looked if narrower.count > 1)
             looked.append(self._measured(arm, request.looks[0] if wins else 1))
         return looked
-
-    @property
-    def _is_asked_for(self) -> bool:
-        """Whether the user named the widths or the seeds, so that each width gets them all."""
-        return bool(self._request.seeds) or "width_factor" in self._request.fixed
 
     def _widths(self) -> None:
         """Adds widths, and seeds from the narrowest width up, while they can change the verdict."""
@@ -259,7 +254,7 @@ class _Policy:
             self._no_limit = run.reason
         else:
             verdict = self._verdict()
-            moot = verdict.measured in verdict.finite[:1] and not self._is_asked_for
+            moot = verdict.measured in verdict.finite[:1] and not self._request.names_runs
             count = 1 if moot else self._request.looks[0]
             self._keep(self._measured(self._searched(ways.OWN, math.inf, start), count))
 

@@ -86,6 +86,11 @@ class Request:
         return [first * 2**i for i in range(5) if i < 2 or first * 2**i <= MOST_SEEDS]
 
     @property
+    def names_runs(self) -> bool:
+        """Whether the user named the widths or the seeds, so that each width gets them all."""
+        return bool(self.seeds) or "width_factor" in self.fixed
+
+    @property
     def first_look(self) -> int:
         """As a `Verdict` takes it."""
         return 0 if self.seeds else self.looks[0]
