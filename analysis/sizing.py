@@ -9,14 +9,13 @@ from tff_wide import backend, limit_model, machine
 from tff_wide.data import anchor_count, cohort, step_counts
 from tff_wide.models import keras_models, run_costs
 from tff_wide.models.size_counts import ModelSize, model_size
-from tff_wide.settings import FAMILIES, ModelSettings
+from tff_wide.settings import FAMILIES, SHAPING, ModelSettings
 
 # A laptop's rates for each thread. They only have to give the order of magnitude.
 _FLOPS_PER_SECOND = 8e10
 _PARAMETERS_PER_SECOND = 8e8
 _STEPS_PER_SECOND = 6e3
 _SET_UP_SECONDS = 2
-_SHAPING = ("model", "width_factor", "activation", "normalization", "blocks", "dtype")
 
 
 class Estimate(NamedTuple):
@@ -59,7 +58,7 @@ def _model_size(settings: Settings, input_shape: tuple[int, ...], outputs: int) 
     """A built-in model is sketched once for all the cells of a worker. A user's may be edited."""
     if settings.model not in FAMILIES:
         return _sketched_size.__wrapped__(settings, input_shape, outputs)
-    shaping = {name: getattr(settings, name) for name in _SHAPING}
+    shaping = {name: getattr(settings, name) for name in (*SHAPING, "dtype")}
     return _sketched_size(ModelSettings(**shaping), input_shape, outputs)
 
 

@@ -11,6 +11,8 @@ from tff_wide.fields import Checked, InMemory, setting
 from tff_wide.losses import CROSS_ENTROPY, LOSSES, Loss
 
 FAMILIES = ("fnn", "cnn", "resnet", "linear")
+# All that decides a built-in model's layers.
+SHAPING = ("model", "width_factor", "activation", "normalization", "blocks")
 # These act after the last round, so they can change without the run being trained again.
 PERSONAL = ("personalize", "personalize_steps", "personalize_rate")
 MESSAGE = ("message", "message_size")
@@ -82,8 +84,8 @@ class ModelSettings(Checked):
 
     @property
     def family(self) -> tuple[object, ...]:
-        """All that decides a built-in model's layers."""
-        return self.model, self.width_factor, self.activation, self.normalization, self.blocks
+        """The values of `SHAPING`."""
+        return tuple(getattr(self, name) for name in SHAPING)
 
     @property
     def has_analytic_kernel(self) -> bool:

@@ -52,8 +52,9 @@ class Code(NamedTuple):
 def _computation(function: Callable[..., Any], *specs: Any) -> tuple[tff.Computation, Any]:
     """With the specs of its result. It is traced outside TFF's graph, as the client update is."""
     traced = tf.function(function, autograph=False).get_concrete_function(*specs)
-    outputs = tf.nest.map_structure(tf.TensorSpec.from_tensor, traced.structured_outputs)
-    outputs = tf.nest.map_structure(lambda spec: tf.TensorSpec(spec.shape, spec.dtype), outputs)
+    outputs = tf.nest.map_structure(
+        lambda tensor: tf.TensorSpec(tensor.shape, tensor.dtype), traced.structured_outputs
+    )
 
     def call(given: Any) -> Any:
         return traced(*tf.nest.pack_sequence_as(specs, tf.nest.flatten(given)))
