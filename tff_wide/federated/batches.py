@@ -81,13 +81,15 @@ def draw_augmentations(shape: list[tf.Tensor], seed: tf.Tensor) -> tf.Tensor:
 
 def flip_and_crop(images: tf.Tensor, draws: tf.Tensor, black: bool = False) -> tf.Tensor:
     """Mirrors half of the images, and shifts each by up to 4 pixels. Zeros come in, or black."""
-    (height, width), draw = images.shape[1:3], draws[:, tf.newaxis]
+    (height, width, channels), draw = images.shape[1:], draws[:, tf.newaxis]
     flip, top, left = draw % 2 == 1, draw // 2 % _SHIFTS, draw // 2 // _SHIFTS
-    columns = left + tf.where(flip, tf.range(width - 1, -1, -1), tf.range(width))
-    margins = [[0, 0], [_PADDING] * 2, [_PADDING] * 2, [0, 0]]
-    padded = tf.pad(images, margins)
-    if black:
-        frame = np.pad(np.zeros((1, *images.shape[1:])), margins, constant_values=1)
-        padded += frame * authors.black(images.shape[3])
-    rows = tf.gather(padded, top + tf.range(height), axis=1, batch_dims=1)
-    return tf.gather(rows, columns, axis=2, batch_dims=1)
+    rows = top - _PADDING + tf.range(height)
+    columns = left - _PADDING + tf.where(flip, tf.range(width - 1, -1, -1), tf.range(width))
+    # All pixels in one list, with the padding's last. That takes half the time of a padded copy.
+    padding = authors.black(channels) if black else np.zeros(channels)
+    pixels = tf.concat([tf.reshape(images, [-1, channels]), padding[np.newaxis]], axis=0)
+    last, image = tf.shape(pixels)[0] - 1, tf.range(tf.size(draws))[:, tf.newaxis]
+    rows = tf.where((rows >= 0) & (rows < height), (image * height + rows) * width, last)
+    columns = tf.where((columns >= 0) & (columns < width), columns, last)
+    places = tf.minimum(rows[:, :, tf.newaxis] + columns[:, tf.newaxis], last)
+    return tf.gather_nd(pixels, places[..., tf.newaxis])
