@@ -25,8 +25,18 @@ class ProcessState(NamedTuple):
     control: Tensors
     rate: tf.Tensor
     memory: Tensors
-    kept: Tensors = ()
-    pool: Tensors = ()
+
+
+class MessageState(NamedTuple):
+    """A `ProcessState` with what a compressed message adds. That one's fields are fixed."""
+
+    weights: Weights
+    moments: tuple[Tensors, ...]
+    control: Tensors
+    rate: tf.Tensor
+    memory: Tensors
+    kept: Tensors
+    pool: Tensors
 
 
 class ProcessData(NamedTuple):
@@ -49,10 +59,14 @@ def build_process(
     pool_shapes = tuple(array.shape for array in message.pool)
     data_spec = ProcessData(tf.TensorSpec([], tf.int32), specs.data._replace(memory=()))
 
+    def joined(state: ServerState, memory: Tensors) -> ProcessState | MessageState:
+        whole = MessageState(memory=memory, **state._asdict())
+        return whole if settings.compresses else ProcessState(*whole[:5])
+
     @stack.tensorflow_computation
-    def first_state() -> ProcessState:
+    def first_state() -> ProcessState | MessageState:
         memory = tuple(tf.zeros([clients, *spec.shape], spec.dtype) for spec in specs.data.memory)
-        return ProcessState(memory=memory, **tf.nest.map_structure(tf.constant, start)._asdict())
+        return joined(tf.nest.map_structure(tf.constant, start), memory)
 
     @stack.tensorflow_computation
     def recall(own: ProcessData, memory: Tensors) -> ClientData:
@@ -66,13 +80,13 @@ def build_process(
         return each(in_its_row, old, new)
 
     @stack.tensorflow_computation
-    def join(state: ServerState, memory: Tensors, change: Tensors) -> ProcessState:
-        joined = ProcessState(memory=each(tf.add, memory, change), **state._asdict())
-        return joined._replace(pool=each(tf.ensure_shape, state.pool, pool_shapes))
+    def join(state: ServerState, memory: Tensors, change: Tensors) -> ProcessState | MessageState:
+        state = state._replace(pool=each(tf.ensure_shape, state.pool, pool_shapes))
+        return joined(state, each(tf.add, memory, change))
 
     @stack.tensorflow_computation
-    def without_memory(state: ProcessState) -> ServerState:
-        return ServerState._make(getattr(state, name) for name in ServerState._fields)
+    def without_memory(state: ProcessState | MessageState) -> ServerState:
+        return ServerState._make(getattr(state, name, ()) for name in ServerState._fields)
 
     @tff.federated_computation
     def initialize() -> tff.Value:

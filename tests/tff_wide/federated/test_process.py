@@ -42,3 +42,5 @@ def test_the_process_gives_the_weights_of_train_on_tffs_executor(blobs, tmp_path
             state = process.next(state, experiment.client_data(round_))
     final = experiment.load_weights(tmp_path / "final_weights.npz")
     np.testing.assert_allclose(flat(*state.weights), flat(*final), rtol=0, atol=1e-12)
+    if "message" not in changes:  # programs unpack it
+        assert state._fields == ("weights", "moments", "control", "rate", "memory")
