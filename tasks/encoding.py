@@ -37,13 +37,20 @@ class Encoding:
         y: np.ndarray,
         classes: tuple[Label, ...],
         settings: TaskSettings,
+        used: np.ndarray,
     ) -> "Encoding":
-        """Fits on the rows `train` of the source, whose targets under regression are `y`."""
+        """Fits on the rows `train` of the source, whose targets under regression are `y`.
+
+        Folds share the rows `used` out. One that lacks a rare level gets a blank input in its
+        place, so that all have one model, which is compiled once.
+        """
         x, features = source.x_train[train], None
         layout = source.layout or Layout(x.shape[1:], x.shape[1:])
         width = x[0].size
         if source.schema is not None:
             features = Features.fit(source.schema, x.reshape(len(x), -1))
+            if settings.fold_count > 1 and source.needs_encoding:
+                features = features.as_wide_as(source.x_train[used], source.schema)
             width = len(features.binary)
         # Categories are encoded in float64, and then scaled in the precision of training.
         size = np.dtype(settings.dtype).itemsize + (8 if source.needs_encoding else 0)

@@ -17,36 +17,44 @@ class Features:
 
     A column of numbers gives one input, and one of categories an input for each level. One of
     dates gives the years since 2000, and a sine and a cosine for each cycle in which it varies. If
-    a training row lacks the cell, one more input follows, which is 1 where it is missing.
+    a training row lacks the cell, one more input follows, which is 1 where it is missing. Last come
+    the `blanks`, which are always 0.
     """
 
     schema: Schema  # with the levels that training rows have
     fills: tuple[float, ...]  # each column's median, which only a column of numbers uses
     indicators: tuple[bool, ...]
     cycles: tuple[str, ...] = ()  # of each column of dates, as in "day week year"
+    blanks: int = 0
 
     @classmethod
     def fit(cls, schema: Schema, x: np.ndarray) -> "Features":
         """From the training rows [examples, columns], as `Source` holds them."""
-        frame, columns = pd.DataFrame(x, copy=False), list(schema.columns)
+        known, columns = [cells[~np.isnan(cells)] for cells in x.T], list(schema.columns)
         for position, levels in schema.levels.items():
-            seen = tuple(levels[int(code)] for code in sorted(frame[position].dropna().unique()))
+            seen = tuple(levels[int(code)] for code in np.unique(known[position]))
             columns[position] = dataclasses.replace(columns[position], levels=seen)
-        counts = frame.count()
-        fills = frame.loc[:, counts > 0].median().reindex(frame.columns, fill_value=0.0)
-        fitted = dataclasses.replace(schema, columns=tuple(columns))
-        cycles = tuple(_varying(frame[position].dropna().to_numpy()) for position in schema.dates)
-        return cls(fitted, tuple(fills.tolist()), tuple((counts < len(x)).tolist()), cycles)
+        return cls(
+            dataclasses.replace(schema, columns=tuple(columns)),
+            fills=tuple(float(np.median(cells)) if len(cells) else 0.0 for cells in known),
+            indicators=tuple(len(cells) < len(x) for cells in known),
+            cycles=tuple(_varying(known[position]) for position in schema.dates),
+        )
+
+    def as_wide_as(self, x: np.ndarray, schema: Schema) -> "Features":
+        """With as many inputs as the rows `x`, which hold the training rows, would give."""
+        blanks = len(Features.fit(schema, x).binary) - len(self.binary)
+        return dataclasses.replace(self, blanks=blanks)
 
     @property
     def binary(self) -> np.ndarray:
-        """A mask of the inputs that stand for a level or for a missing cell."""
+        """A mask of the inputs that stand for a level or for a missing cell, or are blank."""
         mask, cycles = [], iter(self.cycles)
         for column, indicator in zip(self.schema.columns, self.indicators, strict=True):
             mask += [False] if column.levels is None else [True] * len(column.levels)
             mask += [False, False] * len(next(cycles).split()) if column.date_order else []
             mask += [True] if indicator else []
-        return np.array(mask)
+        return np.array(mask + [True] * self.blanks)
 
     def apply(self, x: np.ndarray, schema: Schema) -> np.ndarray:
         """[examples, inputs] from rows whose categories are positions among `schema`'s levels.
@@ -54,7 +62,8 @@ class Features:
         A level that no training row had gives 0 in all the inputs of its column.
         """
         missing = np.isnan(x)
-        if not (schema.levels or self.cycles or any(self.indicators) or missing.any()):
+        widens = schema.levels or self.cycles or any(self.indicators) or self.blanks
+        if not (widens or missing.any()):
             return x
         parts, cycles = [], iter(self.cycles)
         for i, column in enumerate(self.schema.columns):
@@ -62,11 +71,11 @@ class Features:
                 filled = np.where(missing[:, i], self.fills[i], x[:, i])
                 parts.append(_of_dates(filled, next(cycles)) if column.date_order else filled)
             else:
-                codes = np.where(missing[:, i], -1, x[:, i]).astype(np.int64)
-                values = pd.Categorical.from_codes(codes, schema.columns[i].levels)
-                parts.append(pd.get_dummies(values.set_categories(column.levels)).to_numpy(bool))
+                codes = {level: code for code, level in enumerate(schema.columns[i].levels or ())}
+                parts.append(x[:, [i]] == [codes.get(level, -1) for level in column.levels])
             if self.indicators[i]:
                 parts.append(missing[:, i])
+        parts.append(np.zeros((len(x), self.blanks)))
         return np.column_stack(parts).astype(np.float64, copy=False)
 
 

@@ -62,12 +62,13 @@ def load_task(settings: _S, source: Source | None = None) -> Task[_S]:
     settings = dataclasses.replace(settings, clients=len(split.names))
 
     own_classes = labels.in_own_terms(classes, source)
-    encoding = Encoding.fit(source, split.train, y[split.train], own_classes, settings)
+    rows = np.concatenate(chosen.folds[0])
+    encoding = Encoding.fit(source, split.train, y[split.train], own_classes, settings, rows)
     weights = labels.class_weights(split.counts.sum(axis=0), classes, settings)
     data = _federated(source, encoding, _targets(y, encoding, settings), split, weights)
     if settings.has_pool:
         data = dataclasses.replace(data, x_anchors=_pool(settings.anchors, data, encoding))
-    used = y[np.concatenate(chosen.folds[0])]
+    used = y[rows]
     task = Task(
         settings=settings,
         data=data,

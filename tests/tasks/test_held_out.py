@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from tasks import splitters
 from tasks.clients import NO_CLIENT
+from tasks.encoding import Encoding
 from tasks.settings import PARTITIONS
 from tests.tasks.tables import noise, source_of, task_of
 from tff_wide.errors import UserError
@@ -70,6 +71,21 @@ def test_folds_cover_the_rows_and_follow_the_test_seed_alone(group):
 )
 def test_a_seed_holds_out_the_same_rows_on_every_stack(flags, first_rows):
     assert held(**flags).data.rows_test[:8].tolist() == first_rows
+
+
+def test_a_fold_that_lacks_a_level_or_a_missing_cell_has_a_blank_input_for_it():
+    frame = noise(60).assign(kind=["a", "b"] * 29 + ["a", "rare"], dose=[np.nan, *range(59)])
+    whole = task_of(frame, folds=3).data.input_shape
+    blanks = []
+    for fold in range(3):
+        task = task_of(frame, folds=3, fold=fold)
+        data, blanks = task.data, [*blanks, task.encoding.features.blanks]
+        assert data.input_shape == whole
+        assert blanks[-1] == np.isin([0, 59], data.rows_test).sum()
+        x = Encoding.from_json(task.encoding.to_json()).inputs(frame)
+        assert np.array_equal(x[data.rows_test], data.x_test)
+        assert x.any(axis=0).tolist() == [True] * (whole[0] - blanks[-1]) + [False] * blanks[-1]
+    assert sum(blanks) == 2
 
 
 def test_all_folds_give_the_same_warnings():
