@@ -77,12 +77,17 @@ class PlannedArm:
         return self.length * (1 if same else self.request.settings.local_steps)
 
     def search_cells(self) -> list[Cell]:
-        """The runs that score its rate. Infinite width's features are too dear for several."""
+        """The runs that score its rate.
+
+        Infinite width's features are dear and it decides nothing, so it searches on the rows of
+        its first gap, whose features it shares.
+        """
         base = self.base.search_cells()[0] if self.base else None
         key = self.way, self.width_factor, self.length, self.rate, *self.values.items(), base
         if key not in (known := self.request.memo):  # the policy asks at each of its calls
-            count = 1 if math.isinf(self.width_factor) else None
-            known[key] = [self._cell(SEARCH, r) for r in self.request.search_replicates[:count]]
+            request, infinite = self.request, math.isinf(self.width_factor)
+            replicates = request.replicates(1) if infinite else request.search_replicates
+            known[key] = [self._cell(SEARCH, replicate) for replicate in replicates]
         return known[key]
 
     def cells(self) -> list[Cell]:

@@ -45,8 +45,9 @@ def test_a_study_needs_nothing_but_the_data(world, blobs):
     trained = table.trained
     controls = [cell for cell in trained if cell.shuffle_clients]
     assert controls and all(cell.replace(shuffle_clients=False) in trained for cell in controls)
-    searched = {cell.settings.seed for cell in table.results if cell.sweep == "rate_search"}
-    assert not searched & {cell.seed for cell in controls}
+    searched = [cell.settings for cell in table.results if cell.sweep == "rate_search"]
+    assert not {cell.seed for cell in searched if not cell.infinite} & {c.seed for c in controls}
+    assert {cell.seed for cell in searched if cell.infinite} == {0}  # to share its features
     assert {cell.rounds for cell in trained if cell.local_steps == 1} == {500}
     assert {cell.threads for cell in trained} == {1}
 
