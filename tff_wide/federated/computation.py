@@ -113,27 +113,28 @@ def build_round(
         tff.FederatedType(stack.tensorflow_to_type(specs.data), tff.CLIENTS),
     )
     def run_round(state: tff.Value, data: tff.Value) -> RoundOutput:
+        shares = data.share
         sent = map(tff.federated_broadcast, (state.weights, state.control, state.rate))
         clients = tff.federated_map(train, (*sent, data))  # Eq. 5
         if code is None:
             returned = tff.federated_zip((clients.change, clients.statistics))
-            change, statistics = tff.federated_mean(returned, data.share)
+            change, statistics = tff.federated_mean(returned, shares)
         else:  # Every side holds θ and decodes alike. The simulation has one copy, at the server.
             known = tff.federated_map(code.know, state)
             own = tff.federated_broadcast(known), clients.change, data.memory
-            mean = code.mean(messages := tff.federated_map(code.encode, own), data.share)
-            statistics = tff.federated_mean(clients.statistics, data.share)
+            mean = code.mean(messages := tff.federated_map(code.encode, own), shares)
+            statistics = tff.federated_mean(clients.statistics, shares)
             change, state = tff.federated_map(code.decode, (known, mean, state))
             step = tff.federated_broadcast(change)
             clients = tff.federated_map(code.keep, (own[0], clients, data.memory, messages, step))
         distances = tff.federated_map(distance, (clients.change, tff.federated_broadcast(change)))
-        divergence = tff.federated_mean(distances, data.share)  # Eq. 17
+        divergence = tff.federated_mean(distances, shares)  # Eq. 17
         if method.normalizes:
             normalized = tff.federated_map(per_step, (clients.change, data.steps))
-            change = tff.federated_map(times_steps, tff.federated_mean(normalized, data.share))
+            change = tff.federated_map(times_steps, tff.federated_mean(normalized, shares))
         controls = state.control
         if method.controls:
-            changes = tff.federated_map(control_change, (clients.memory, data.memory, data.share))
+            changes = tff.federated_map(control_change, (clients.memory, data.memory, shares))
             controls = tff.federated_sum(changes)
         state = tff.federated_map(update_server, (state, change, statistics, controls))  # Eq. 10
         return RoundOutput(state, divergence, clients)

@@ -19,6 +19,7 @@ from tff_wide.models.layer_kinds import is_made_of
 from tff_wide.models.network import Tensors, Weights
 from tff_wide.runtimes import lowering, traces
 from tff_wide.runtimes.contract import Advance, Memory, Problem, as_tensor
+from tff_wide.settings import TrainingSettings
 
 # Of a forward pass on a batch, times the threads. Past it, TensorFlow's own products and clients
 # side by side are faster.
@@ -55,11 +56,9 @@ class _Shape(NamedTuple):
     def of(cls, problem: Problem) -> "_Shape":
         data, settings = problem.data, problem.settings
         steps = int(step_counts(data, settings).max())
-        return cls(
-            int(cohort_size(data, settings)),
-            rounded_up(steps) if settings.local_epochs else steps,
-            batch_size(problem),
-        )
+        usual = TrainingSettings.local_steps  # so that fewer steps share its trace
+        batches = rounded_up(steps) if settings.local_epochs else max(steps, usual)
+        return cls(int(cohort_size(data, settings)), batches, batch_size(problem))
 
 
 def batch_size(problem: Problem) -> int:

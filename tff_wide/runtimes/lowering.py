@@ -21,9 +21,13 @@ blocks = tff.framework
 
 @dataclasses.dataclass(frozen=True)
 class AtClients:
-    """A value at the clients, as a function from a client's position to its tensors."""
+    """A value at the clients, as a function from a client's position to its tensors.
+
+    `held` has a `ClientStore`'s tensors, where all clients' have been computed already.
+    """
 
     read: Callable[[tf.Tensor], Any]
+    held: Sequence[tf.Tensor] = dataclasses.field(default=(), compare=False)
 
 
 def lower(computation: tff.Computation, *, clients: int, parallel: int = 1) -> Callable[..., Any]:
@@ -34,9 +38,9 @@ def lower(computation: tff.Computation, *, clients: int, parallel: int = 1) -> C
         clients: How many clients there are.
         parallel: How many may run at once. Sums are in client order, so results do not change.
     """
-    function = _Evaluator(clients, parallel).evaluate(computation.to_building_block(), {})
 
     def call(*arguments: Any) -> Any:
+        function = _Evaluator(clients, parallel).evaluate(computation.to_building_block(), {})
         result = function(arguments[0] if len(arguments) == 1 else arguments)
         return _in_containers(result, computation.type_signature.result)
 
@@ -56,6 +60,8 @@ class ClientStore:
     @classmethod
     def collect(cls, value: AtClients, spec: Any, clients: int, parallel: int = 1) -> "ClientStore":
         """Computes `value`, which has the tensor specs `spec`, for each client in a loop."""
+        if value.held:
+            return cls(spec, value.held)
 
         def body(client: tf.Tensor, lists: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
             items = tf.nest.flatten(value.read(client))
@@ -144,6 +150,7 @@ atexit.register(tff.framework.set_default_context, GraphContext())
 class _Evaluator:
     def __init__(self, clients: int, parallel: int) -> None:
         self._clients, self._parallel = clients, parallel
+        self._totals: dict[AtClients, tf.Tensor] = {}  # of the means' weights
 
     def evaluate(self, node: Any, scope: Mapping[str, Any]) -> Any:
         match node:
@@ -185,11 +192,12 @@ class _Evaluator:
             case "federated_map" | "federated_map_all_equal":
                 function, value = argument
                 mapped = AtClients(lambda i: function(value.read(i)))
-                if _only_selects(call.argument):
-                    return mapped
                 spec = _spec(call.type_signature.member)
+                # A lone number is computed in the loop that sums it.
+                if _only_selects(call.argument) or getattr(spec, "shape", None) == ():
+                    return mapped
                 store = ClientStore.collect(mapped, spec, self._clients, self._parallel)
-                return AtClients(store.__getitem__)
+                return AtClients(store.__getitem__, store.tensors)
             case "federated_sum":
                 return self._sum(argument.read, _spec(call.type_signature.member))
             case "federated_aggregate":
@@ -204,10 +212,11 @@ class _Evaluator:
         raise NotImplementedError(f"The graph runtime cannot lower {uri}.")
 
     def _mean(self, call: Any, value: AtClients, weight: AtClients, spec: tf.TensorSpec) -> Any:
-        total = self._sum(weight.read, spec)
+        if weight not in self._totals:
+            self._totals[weight] = self._sum(weight.read, spec)
 
         def term(client: tf.Tensor) -> Any:
-            share = weight.read(client) / total
+            share = weight.read(client) / self._totals[weight]
             return tf.nest.map_structure(lambda v: v * tf.cast(share, v.dtype), value.read(client))
 
         return self._sum(term, _spec(call.type_signature.member))
@@ -246,7 +255,7 @@ def _in_containers(value: Any, type_: tff.Type) -> Any:
     if isinstance(type_, tff.FederatedType):
         if type_.placement is tff.SERVER:
             return _in_containers(value, type_.member)
-        return AtClients(lambda client: _in_containers(value.read(client), type_.member))
+        return AtClients(lambda i: _in_containers(value.read(i), type_.member), value.held)
     if not isinstance(type_, tff.StructType):
         return value
     elements = [_in_containers(v, t) for v, t in zip(value, type_, strict=True)]

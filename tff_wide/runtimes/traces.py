@@ -19,7 +19,7 @@ _MOST_TRACES = 48
 _MOST_PARAMETERS = 10**6  # a trace keeps its first run's model alive
 # Runs that differ in any other setting share no trace. The architecture stands for the model.
 OUTSIDE_GRAPH = (
-    *("model", "seed", "learning_rate", "eta0", "threads", *PERSONAL),
+    *("model", "seed", "learning_rate", "eta0", "local_steps", "threads", *PERSONAL),
     *("rounds", "eval_every", "final_eval_every", "checkpoint_every"),
 )
 _KEYED = [f.name for f in dataclasses.fields(TrainingSettings) if f.name not in OUTSIDE_GRAPH]

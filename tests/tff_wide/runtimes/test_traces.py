@@ -19,7 +19,7 @@ FIRST = TrainingSettings(
 OTHERS = {
     **{"model": user_models.plain, "seed": 1, "learning_rate": None, "eta0": 0.3, "threads": 3},
     **{"rounds": 2, "eval_every": 1, "final_eval_every": 1, "checkpoint_every": 1},
-    **{"personalize": "head", "personalize_steps": 3, "personalize_rate": 0.2},
+    **{"local_steps": 2, "personalize": "head", "personalize_steps": 3, "personalize_rate": 0.2},
 }
 DATA = random_data()
 
