@@ -17,7 +17,6 @@ from tff_wide.backend import tf, tff
 from tff_wide.data import FederatedData, plan_round
 from tff_wide.models import keras_models
 from tff_wide.models.network import Network
-from tff_wide.runtimes import native
 from tff_wide.settings import TrainingSettings
 from tff_wide.training.trainer import Trainer
 
@@ -86,6 +85,8 @@ def ours(settings: TrainingSettings, data: FederatedData) -> Iterator[Side]:
 @contextlib.contextmanager
 def stock(settings: TrainingSettings, data: FederatedData) -> Iterator[Side]:
     """`build_weighted_fed_avg`. In its favour, batches are ready and there is no divergence."""
+    from tff_wide.runtimes import native  # which the portable stack lacks
+
     plan, steps = plan_round(data, settings, 1), settings.local_steps
     datasets = []
     for own in plan.batches:
