@@ -26,7 +26,7 @@ class StoredArm:
     Attributes:
         way: Its id.
         rounds: The length of its runs.
-        tried: Each rate that was tried, with its validation score; None if it diverged.
+        tried: Each rate that was tried, with its last validation score; None if it diverged.
         cells: Its folders under `RUNS` or `REFERENCES`. The user's own way has controls too.
         base: For personal models, the id of the way whose model they go on from.
     """

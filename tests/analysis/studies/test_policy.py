@@ -1,5 +1,6 @@
 """A study's decisions, on a table in memory."""
 
+import collections
 import dataclasses
 import math
 import random
@@ -7,6 +8,7 @@ import random
 import numpy as np
 import pytest
 
+from analysis import ways
 from tests.analysis.studies.world import BEST, NARROW, Table, World
 from tff_wide.storage.status import State
 
@@ -179,6 +181,18 @@ def test_one_seed_cannot_veto_a_narrower_width(world, blobs):
     world.gap = lambda cell: 0.03 * (cell.width_factor == 16 and cell.seed == 0)
     advice = Table(world, blobs, {"algorithm": ["fedavg"], "local_steps": [5]}).finish()
     assert (advice.kind, advice.width_factor, advice.widths[2].seeds) == ("measured", 1, 3)
+
+
+def test_only_a_higher_rate_that_is_behind_stops_early(world, blobs):
+    world.lag = lambda round_: 0.3 * max(1 - round_ / 95, 0)
+    table = Table(world, blobs, {"width_factor": [16], "algorithm": ["fedavg"]})
+    advice = table.finish()
+    assert advice.widths[0].rate == 1 and "rate_at_edge" not in advice.cautions
+    lengths = collections.defaultdict(list)
+    for cell in table.results:
+        if cell.sweep == "rate_search" and cell.arm.way is ways.OWN and cell.settings.seed == 1000:
+            lengths[cell.settings.learning_rate].append(cell.rounds)
+    assert lengths == {0.03: [100], 0.1: [100], 0.3: [30, 100, 200], 1: [30, 100, 200], 3: [30, 60]}
 
 
 def test_a_rate_that_is_behind_gets_no_more_replicates(world, unsplit):
