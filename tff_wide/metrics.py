@@ -39,8 +39,8 @@ def _balanced_accuracy(outputs: np.ndarray, targets: np.ndarray, loss: Loss) -> 
 
 def _auc(outputs: np.ndarray, targets: np.ndarray, loss: Loss) -> float:
     """The mean AUC of each class that is present against the rest. Ties count as a half."""
-    truth, present = class_of(targets), np.unique(class_of(targets))
-    if len(present) < 2:
+    truth = class_of(targets)
+    if len(present := np.flatnonzero(np.bincount(truth))) < 2:
         return math.nan
     outputs = loss.ranks(outputs)
 
@@ -55,8 +55,8 @@ def _auc(outputs: np.ndarray, targets: np.ndarray, loss: Loss) -> float:
 def _average_precision(outputs: np.ndarray, targets: np.ndarray, loss: Loss) -> float:
     """Of the rarer of two classes, the second in a tie. Of more, the mean over those present."""
     truth, outputs = class_of(targets), loss.ranks(outputs)
-    present, counts = np.unique(truth, return_counts=True)
-    if len(present) < 2:
+    counts = np.bincount(truth)
+    if len(present := np.flatnonzero(counts)) < 2:
         return math.nan
     if outputs.shape[1] == 2:
         present = present[[int(counts[1] <= counts[0])]]

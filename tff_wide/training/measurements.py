@@ -73,7 +73,7 @@ class Meter:
         """Of the aggregate or, where clients train alone, their mean by size."""
         trainer, data = self._trainer, self._trainer.data
         train = trainer.problem.resident[0], trainer.problem.resident[1]
-        if not trainer.settings.method.isolates:
+        if not (trainer.settings.method.isolates and trainer.round):  # all begin at θ⁰
             weights, sets = trainer.state.weights, {"train": train, **self._sets}
             results = {part: self._evaluate(weights, *arrays) for part, arrays in sets.items()}
             return self._model_scores([tensor.numpy() for tensor in weights.trainable], results)
