@@ -54,9 +54,7 @@ def main(_: Sequence[str]) -> None:
     factors = list(map(int, _FACTORS.value))
     table = np.array([distances(seed, factors) for seed in range(_SEEDS.value)])
     table_row("n", *(8 * k for k in factors))
-    table_row(
-        "distance, %", *(intervals.mean_interval(column).text(".1f", 100) for column in table.T)
-    )
+    table_row("distance", *(intervals.mean_interval(column).text() for column in table.T))
     print(f"Slope against n: {intervals.log_log_slope(factors, table).text()}")
 
 
