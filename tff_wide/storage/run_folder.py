@@ -204,7 +204,8 @@ class RunFolder:
         self.write_status(Status(State.RUNNING, self.status().round))
         for old in (*self.path.glob(EVENTS), self.path / PERSONAL_WEIGHTS):
             old.unlink(missing_ok=True)
-        for path in sorted(self.extension.path.iterdir(), key=lambda path: path.name == STATUS):
+        order = {CONFIG: -1, STATUS: 1}  # no checkpoint may be ahead of its config's rounds
+        for path in sorted(self.extension.path.iterdir(), key=lambda path: order.get(path.name, 0)):
             path.replace(self.path / path.name)
         self.extension.path.rmdir()
 

@@ -268,6 +268,23 @@ def test_results_stay_whole_until_their_extension_has_finished(
     assert results_of(tmp_path) == results_of(reference)
 
 
+def test_a_cut_while_an_extension_moves_in_leaves_a_run_that_ends_at_its_rounds(
+    settings, reference, tmp_path, monkeypatch
+):
+    def move(path, target, replace=Path.replace):
+        replace(path, target)
+        if path.parent.name == ".extension" and target == tmp_path / "checkpoint.npz":
+            raise KeyboardInterrupt
+
+    analysis.train(settings.replace(rounds=5), tmp_path)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Path, "iterdir", lambda path, listed=Path.iterdir: sorted(listed(path)))
+        patch.setattr(Path, "replace", move)
+        analysis.train(settings, tmp_path)
+    analysis.train(settings.replace(rounds=RunFolder(tmp_path).config().rounds), tmp_path)
+    assert results_of(tmp_path) == results_of(reference)
+
+
 def test_an_extension_that_diverges_leaves_the_finished_run(blobs, tmp_path):
     settings = Settings(dataset=blobs, weight_decay=25, activation="tanh", rounds=2)
     analysis.train(settings, tmp_path)
