@@ -100,12 +100,13 @@ def _cut_if_hopeless(arm: PlannedArm, held: float | None, results: Results) -> P
     """A rate above `held` stops after a third of the rounds if it is behind in score and loss.
 
     A lower one starts slowly, and may still win by drifting less. Only the user's own way has the
-    curves to tell.
+    curves to tell, and only the first pass asks, as a longer run has more time to catch up.
     """
     request, metric = arm.request, arm.request.question.metric
     early = arm.length // 3 // request.spacing * request.spacing
     has_curve = arm.way is ways.OWN and not request.fixed & {"rounds", *SPACINGS}
-    if early and has_curve and (arm.rate or 0) > (held or math.inf):
+    is_higher = (arm.rate or 0) > (held or math.inf)
+    if early and has_curve and is_higher and arm.length == request.lengths[0]:
         short = arm.but(length=early)
         runs = need([own.search_cells()[0] for own in (short, arm.but(rate=held))], results)
         own, other = (rate_choice.merit([run], metric, early) for run in runs)
