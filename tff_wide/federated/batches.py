@@ -62,9 +62,11 @@ def with_least_filling(
 ) -> Callable[..., ClientResult]:
     """A client update that cuts a client's batches to the first of `sizes` that holds them."""
 
-    def cut(start: Weights, control: Tensors, rate: tf.Tensor, data: ClientData) -> ClientResult:
+    def cut(
+        start: Weights, control: Tensors, rate: tf.Tensor, data: ClientData, pull: Tensors
+    ) -> ClientResult:
         def at(size: int) -> ClientResult:
-            return update(start, control, rate, data._replace(batches=data.batches[:, :size]))
+            return update(start, control, rate, data._replace(batches=data.batches[:, :size]), pull)
 
         # A client's first batch is its fullest.
         too_small = tf.gather(data.batches[0], sizes[:-1]) != NO_EXAMPLE

@@ -60,6 +60,8 @@ def memory_like(weights: Weights, settings: TrainingSettings) -> Tensors:
 class ClientUpdate:
     """(global weights, the server's control c, η, a client's data) → that client after its steps.
 
+    A last argument `pull` may hold μ as a tensor, in place of the settings' number.
+
     Args:
         network: The model.
         settings: The algorithm and the optimizer.
@@ -88,9 +90,14 @@ class ClientUpdate:
             self._factored = factored.factored_layers(network, rows)
 
     def __call__(
-        self, server: Weights, control: Tensors, rate: tf.Tensor, data: ClientData
+        self,
+        server: Weights,
+        control: Tensors,
+        rate: tf.Tensor,
+        data: ClientData,
+        pull: Tensors = (),
     ) -> ClientResult:
-        terms, controls = self._terms(rate), self._method.controls
+        terms, controls = self._terms(rate, pull[0] if pull else self._mu), self._method.controls
         if self._method.isolates:
             return self._go_on_alone(server, terms, data)
         if not controls:
@@ -111,10 +118,10 @@ class ClientUpdate:
         memory = (*change, *each(tf.subtract, statistics, origin.statistics))
         return ClientResult(change, statistics, memory)
 
-    def _terms(self, rate: tf.Tensor) -> _Terms:
+    def _terms(self, rate: tf.Tensor, mu: tf.Tensor | float) -> _Terms:
         """Worked out in float64, and rounded once."""
         scale = tf.ones_like(rate) if self._optimizer else rate
-        decay, pull = scale * self._settings.weight_decay, scale * self._mu
+        decay, pull = scale * self._settings.weight_decay, scale * mu
         clip = scale * (self._settings.clip_norm or 0)
         terms = rate, scale, decay + pull, 1 - decay - pull, pull, clip
         return _Terms(*(tf.cast(term, self._network.dtype) for term in terms))

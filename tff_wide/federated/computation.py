@@ -42,6 +42,7 @@ def round_specs(
         rate=tf.TensorSpec([], tf.float64),
         kept=each(tf.TensorSpec.from_tensor, message.kept()) if message else (),
         pool=(network.input_spec,) * bool(message and message.pool),
+        pull=(tf.TensorSpec([], tf.float64),) * bool(method.pull(settings.options)),
     )
     data = ClientData(
         x=network.input_spec,
@@ -76,15 +77,17 @@ def build_round(
     method, specs = settings.method, round_specs(network, settings, message)
     # In a tf.function, loops are functional operations, which both runtimes can import. It is
     # traced out here, as in TFF's own graph a model's `x == 0` would compare objects, not values.
-    given = specs.state.weights, specs.state.control, specs.state.rate, specs.data
+    given = specs.state.weights, specs.state.control, specs.state.rate, specs.data, specs.state.pull
     traced = tf.function(client_update.__call__, autograph=False).get_concrete_function(*given)
     if len(sizes) > 1:
         grouped = with_least_filling(traced, sizes)
         traced = tf.function(grouped, autograph=False).get_concrete_function(*given)
 
     @stack.tensorflow_computation
-    def train(start: Weights, control: Tensors, rate: tf.Tensor, data: ClientData) -> ClientResult:
-        return traced(start, control, rate, data)
+    def train(
+        start: Weights, control: Tensors, rate: tf.Tensor, data: ClientData, pull: Tensors
+    ) -> ClientResult:
+        return traced(start, control, rate, data, pull)
 
     @stack.tensorflow_computation
     def per_step(change: Tensors, steps: tf.Tensor) -> tuple[Tensors, tf.Tensor]:
@@ -114,8 +117,9 @@ def build_round(
     )
     def run_round(state: tff.Value, data: tff.Value) -> RoundOutput:
         shares = data.share
-        sent = map(tff.federated_broadcast, (state.weights, state.control, state.rate))
-        clients = tff.federated_map(train, (*sent, data))  # Eq. 5
+        sent = state.weights, state.control, state.rate, state.pull
+        start, control, rate, pull = map(tff.federated_broadcast, sent)
+        clients = tff.federated_map(train, (start, control, rate, data, pull))  # Eq. 5
         if code is None:
             returned = tff.federated_zip((clients.change, clients.statistics))
             change, statistics = tff.federated_mean(returned, shares)

@@ -60,7 +60,7 @@ def build_process(
     data_spec = ProcessData(tf.TensorSpec([], tf.int32), specs.data._replace(memory=()))
 
     def joined(state: ServerState, memory: Tensors) -> ProcessState | MessageState:
-        whole = MessageState(memory=memory, **state._asdict())
+        whole = MessageState(*state[:4], memory, state.kept, state.pool)
         return whole if settings.compresses else ProcessState(*whole[:5])
 
     @stack.tensorflow_computation
@@ -86,7 +86,8 @@ def build_process(
 
     @stack.tensorflow_computation
     def without_memory(state: ProcessState | MessageState) -> ServerState:
-        return ServerState._make(getattr(state, name, ()) for name in ServerState._fields)
+        held = ServerState._make(getattr(state, name, ()) for name in ServerState._fields)
+        return held._replace(pull=each(tf.constant, start.pull))
 
     @tff.federated_computation
     def initialize() -> tff.Value:

@@ -15,6 +15,7 @@ def initial_state(
     def zeros() -> Tensors:
         return each(tf.zeros_like, weights.trainable)
 
+    mu = settings.method.pull(settings.options)
     return ServerState(
         weights,
         moments=tuple(zeros() for _ in range(settings.method.moments)),
@@ -22,6 +23,7 @@ def initial_state(
         rate=tf.constant(settings.rate(width), tf.float64),
         kept=message.kept() if message else (),
         pool=each(tf.constant, message.pool) if message else (),
+        pull=(tf.constant(mu, tf.float64),) if mu else (),
     )
 
 

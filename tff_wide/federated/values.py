@@ -16,6 +16,7 @@ class ServerState(NamedTuple):
     rate: tf.Tensor  # the clients' η in the next round, in float64
     kept: Tensors = ()  # by the message, between rounds
     pool: Tensors = ()  # the public inputs from which anchors are drawn
+    pull: Tensors = ()  # FedProx's μ, in float64, so that one graph serves every value
 
 
 class ClientData(NamedTuple):

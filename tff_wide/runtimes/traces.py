@@ -1,4 +1,4 @@
-"""Traces graphs, and keeps them so that runs which differ in seed, split or rate trace once."""
+"""Traces graphs, and keeps them so that runs which differ in seed, split, rate or μ trace once."""
 
 import collections
 import dataclasses
@@ -19,7 +19,7 @@ _MOST_TRACES = 48
 _MOST_PARAMETERS = 10**6  # a trace keeps its first run's model alive
 # Runs that differ in any other setting share no trace. The architecture stands for the model.
 OUTSIDE_GRAPH = (
-    *("model", "seed", "learning_rate", "eta0", "local_steps", "threads", *PERSONAL),
+    *("model", "seed", "learning_rate", "eta0", "prox_mu", "local_steps", "threads", *PERSONAL),
     *("rounds", "eval_every", "final_eval_every", "checkpoint_every"),
 )
 _KEYED = [f.name for f in dataclasses.fields(TrainingSettings) if f.name not in OUTSIDE_GRAPH]
@@ -45,7 +45,7 @@ def shared(problem: Problem, trace: Callable[[], _T], *details: Hashable) -> _T:
     network = problem.network
     if problem.architecture is None or network.parameters > _MOST_PARAMETERS:
         return trace()
-    options = (getattr(problem.settings, name) for name in _KEYED)
+    options = [getattr(problem.settings, name) for name in _KEYED] + [problem.settings.prox_mu == 0]
     key = (problem.architecture, network.input_shape, network.outputs, *options, *details)
     if key not in _TRACES:
         _TRACES[key] = trace()

@@ -149,7 +149,7 @@ class Trainer:
         tensors = [tf.constant(arrays[f"server/{i}"]) for i in range(count)]
         rate = tf.constant(progress.get("rate", self.state.rate), tf.float64)  # format 1 has none
         state = tf.nest.pack_sequence_as(vectors, tensors)
-        self.state = state._replace(rate=rate, pool=self.state.pool)
+        self.state = state._replace(rate=rate, pool=self.state.pool, pull=self.state.pull)
         took_part = [c for c in range(len(self._last_rounds)) if f"client/{c}/0" in arrays]
         self._last_rounds[took_part] = self.round  # before format 3, only whether they did
         self._last_rounds[:] = arrays.get("last_rounds", self._last_rounds)
@@ -159,4 +159,4 @@ class Trainer:
 
     def _vectors(self) -> ServerState:
         """The state without its rate, which is stored apart, and without what never changes."""
-        return self.state._replace(rate=(), pool=())
+        return self.state._replace(rate=(), pool=(), pull=())

@@ -14,11 +14,15 @@ from tff_wide.training.results import final_results
 from tff_wide.training.trainer import Trainer
 
 FIRST = TrainingSettings(
-    model="tests.user_models:plain", dtype="float64", learning_rate=0.05, personalize="all"
+    model="tests.user_models:plain",
+    algorithm="fedprox",
+    dtype="float64",
+    learning_rate=0.05,
+    personalize="all",
 )
 OTHERS = {
     **{"model": user_models.plain, "seed": 1, "learning_rate": None, "eta0": 0.3, "threads": 3},
-    **{"rounds": 2, "eval_every": 1, "final_eval_every": 1, "checkpoint_every": 1},
+    **{"rounds": 2, "eval_every": 1, "final_eval_every": 1, "checkpoint_every": 1, "prox_mu": 0.8},
     **{"local_steps": 2, "personalize": "head", "personalize_steps": 3, "personalize_rate": 0.2},
 }
 DATA = random_data()
