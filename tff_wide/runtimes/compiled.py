@@ -5,6 +5,7 @@ their arithmetic. XLA needs fixed shapes, so plans and data are filled up to siz
 other seeds and splits share. The filling takes no step and gets no gradient.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -17,17 +18,17 @@ from tff_wide.federated.computation import build_round, round_specs
 from tff_wide.federated.values import ClientData, ServerState
 from tff_wide.models.layer_kinds import is_made_of
 from tff_wide.models.network import Tensors, Weights
-from tff_wide.runtimes import lowering, traces
-from tff_wide.runtimes.contract import Advance, Memory, Problem, as_tensor
+from tff_wide.runtimes import dense, lanes, lowering, traces
+from tff_wide.runtimes.contract import Advance, Meanwhile, Memory, Problem, as_tensor
 from tff_wide.settings import TrainingSettings
 
-# Of a forward pass on a batch, times the threads. Past it, TensorFlow's own products and clients
-# side by side are faster.
-_MOST_FLOPS = 4e6
+_MOST_FLOPS = 4e6  # of a forward pass on a batch; past it, TensorFlow's own products are as fast
 _MOST_NUMBERS = 2**22  # in a round's plan, and in the clients' memory
 _SMALL_DATA = 2**18  # numbers, up to which a copy of the inputs costs nothing
 # Each group of clients is compiled apart, which pays from these parameters and this share of them.
 _GROUPED_FROM, _SMALLEST_GROUP = 2**12, 0.2
+# In parameters times examples: what a step costs beyond its arithmetic, and what pays for a lane.
+_STEP_WORK, _LANE_WORK = 10**5, 10**7
 _BLOCK = 10
 
 
@@ -39,7 +40,7 @@ def suits(problem: Problem, forward_flops: int) -> bool:
         and backend.device().startswith("CPU")
         and is_made_of(network.model, traces.DENSE_LAYERS)
         and not (settings.augment or settings.compresses)
-        and forward_flops * shape.size * min(backend.parallelism(), 4) <= _MOST_FLOPS
+        and forward_flops * shape.size <= _MOST_FLOPS
         and shape.cohort * shape.batches * shape.size <= _MOST_NUMBERS
         and problem.data.clients * network.parameters <= _MOST_NUMBERS
     )
@@ -76,6 +77,13 @@ def _group_sizes(problem: Problem) -> tuple[int, ...]:
         if group.sum() >= _SMALLEST_GROUP * np.count_nonzero(needed):
             sizes.append(size)
     return (*sizes[1:], full)
+
+
+def _lane_count(problem: Problem) -> int:
+    """The cores that a round has work for."""
+    cohort, steps, size = _Shape.of(problem)
+    work = cohort * steps * (_STEP_WORK + problem.network.parameters * size)
+    return max(min(backend.parallelism(), cohort // 2, work // _LANE_WORK), 1)
 
 
 def resident(problem: Problem) -> Tensors:
@@ -116,21 +124,28 @@ class _Progress(NamedTuple):
 
 
 class CompiledRuntime:
-    """With `grouped`, small clients' batches are filled up to less than large ones'."""
+    """With `arranged`, a round has groups by size, `dense`'s gradients and `lanes`.
+
+    The first two change the last digits, so runs from before format 3 resume without it.
+    """
 
     block = _BLOCK
 
-    def __init__(self, problem: Problem, grouped: bool) -> None:
-        self._problem, self._shape = problem, _Shape.of(problem)
+    def __init__(self, problem: Problem, arranged: bool) -> None:
+        self._problem, self._shape, self._arranged = problem, _Shape.of(problem), arranged
         self._specs = round_specs(problem.network, problem.settings)
         self._resident = resident(problem)
-        self._sizes = _group_sizes(problem) if grouped else (self._shape.size,)
-        details = self._shape, self._sizes, problem.data.clients
+        self._sizes = _group_sizes(problem) if arranged else (self._shape.size,)
+        self._lanes = _lane_count(problem) if arranged else 1
+        details = self._shape, self._sizes, self._lanes, arranged, problem.data.clients
         self._rounds = traces.shared(problem, self._trace, "xla", *details)
 
-    def __call__(self, state: ServerState, plans: Sequence[Plan], memory: Memory) -> Advance:
+    def __call__(
+        self, state: ServerState, plans: Sequence[Plan], memory: Memory, meanwhile: Meanwhile
+    ) -> Advance:
         arrays = np.int32(len(plans)), self._packed(plans), tuple(memory)
-        last = self._rounds(state, self._resident, *tf.nest.map_structure(tf.constant, arrays))
+        given = state, self._resident, *tf.nest.map_structure(tf.constant, arrays)
+        last = lanes.beside(functools.partial(self._rounds, *given), meanwhile)
         for kept, tensor in zip(memory, last.memory, strict=True):
             kept[...] = tensor
         clients = lowering.ClientStore(self._specs.result, last.clients)
@@ -147,24 +162,25 @@ class CompiledRuntime:
 
     def _trace(self) -> Callable[..., _Progress]:
         problem, specs, cohort = self._problem, self._specs, self._shape.cohort
-        computation = build_round(problem.network, problem.settings, sizes=self._sizes)
-        lowered = lowering.lower(computation, clients=cohort)
+        with dense.rearranged(problem.network.layers if self._arranged else ()):
+            computation = build_round(problem.network, problem.settings, sizes=self._sizes)
 
-        def one_round(examples: Tensors, plans: _Plans, last: _Progress) -> _Progress:
-            plan = _Plans(*(tf.gather(part, last.rounds) for part in plans))
-
+        def one_round(
+            examples: Tensors, plans: _Plans, last: _Progress, first_map: lowering.Collect | None
+        ) -> _Progress:
             def read(i: tf.Tensor) -> ClientData:
-                client, steps, share, batches = (tf.gather(part, i) for part in plan)
+                client, steps, share, batches = (tf.gather_nd(p, [last.rounds, i]) for p in plans)
                 memory = tuple(tf.gather(kept, client) for kept in last.memory)
                 seed = tf.zeros(2, tf.int64)
                 return ClientData._make((*examples, batches, steps, share, seed, memory))
 
+            lowered = lowering.lower(computation, clients=cohort, first_map=first_map)
             output = lowered(last.state, lowering.AtClients(read))
             results = lowering.ClientStore.collect(output.clients, specs.result, cohort).stacked(
                 cohort
             )
             memory = tuple(
-                tf.tensor_scatter_nd_update(kept, plan.clients[:, tf.newaxis], new)
+                tf.tensor_scatter_nd_update(kept, plans.clients[last.rounds, :, tf.newaxis], new)
                 for kept, new in zip(last.memory, results.memory, strict=True)
             )
             clients = tuple(tf.nest.flatten(results))
@@ -183,9 +199,14 @@ class CompiledRuntime:
             none = tuple(
                 tf.zeros([cohort, *s.shape], s.dtype) for s in tf.nest.flatten(specs.result)
             )
+
+            def body(last: _Progress) -> list[_Progress]:
+                own = functools.partial(one_round, examples, plans, last)
+                return [lanes.in_lanes(own, self._lanes) if self._lanes > 1 else own(None)]
+
             return tf.while_loop(
                 lambda last: (last.rounds < count) & tf.math.is_finite(last.divergence),
-                lambda last: [one_round(examples, plans, last)],
+                body,
                 [
                     _Progress(
                         0, state, tf.zeros([], specs.data.y.dtype), state.weights, none, memory
@@ -201,4 +222,5 @@ class CompiledRuntime:
             spec(each), spec(each), spec(each, specs.data.y.dtype), spec([_BLOCK, *self._shape])
         )
         memory = tuple(spec([problem.data.clients, *s.shape], s.dtype) for s in specs.data.memory)
-        return traces.traced(run, specs.state, specs.data[:3], spec([]), plans, memory, xla=True)
+        given = specs.state, specs.data[:3], spec([]), plans, memory
+        return traces.traced(run, *given, xla=self._lanes == 1)

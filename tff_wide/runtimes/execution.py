@@ -9,7 +9,7 @@ from tff_wide.runtimes.graph import GraphRuntime
 
 
 @contextlib.contextmanager
-def open_runtime(problem: Problem, *, compiled: bool, grouped: bool) -> Iterator[Runtime]:
+def open_runtime(problem: Problem, *, compiled: bool, arranged: bool) -> Iterator[Runtime]:
     """The runtime that the settings name. With `compiled`, `graph` goes through XLA."""
     if problem.settings.runtime == "native":
         from tff_wide.runtimes import native
@@ -17,6 +17,6 @@ def open_runtime(problem: Problem, *, compiled: bool, grouped: bool) -> Iterator
         with native.worker_context() as context:
             yield native.NativeRuntime(problem, context)
     elif compiled:
-        yield CompiledRuntime(problem, grouped)
+        yield CompiledRuntime(problem, arranged)
     else:
         yield GraphRuntime(problem)

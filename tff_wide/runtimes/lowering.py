@@ -30,17 +30,28 @@ class AtClients:
     held: Sequence[tf.Tensor] = dataclasses.field(default=(), compare=False)
 
 
-def lower(computation: tff.Computation, *, clients: int, parallel: int = 1) -> Callable[..., Any]:
+Collect = Callable[[AtClients, Any, int], "ClientStore"]  # as `ClientStore.collect`
+
+
+def lower(
+    computation: tff.Computation,
+    *,
+    clients: int,
+    parallel: int = 1,
+    first_map: Collect | None = None,
+) -> Callable[..., Any]:
     """A function to call inside a `tf.function`, with the computation's arguments in order.
 
     Args:
         computation: Built from broadcast, map, zip, sum, mean and aggregate.
         clients: How many clients there are.
         parallel: How many may run at once. Sums are in client order, so results do not change.
+        first_map: Computes the first map, which in a round is the clients' training.
     """
 
     def call(*arguments: Any) -> Any:
-        function = _Evaluator(clients, parallel).evaluate(computation.to_building_block(), {})
+        evaluator = _Evaluator(clients, parallel, first_map)
+        function = evaluator.evaluate(computation.to_building_block(), {})
         result = function(arguments[0] if len(arguments) == 1 else arguments)
         return _in_containers(result, computation.type_signature.result)
 
@@ -98,15 +109,19 @@ class ClientStore:
         return tf.shape(first)[0]
 
     def stacked(self, clients: int) -> Any:
-        """The lists as one structure of tensors [clients, ...]."""
-        return self._each(
-            lambda held, leaf: tf.raw_ops.TensorListStack(
+        """One structure of tensors [clients, ...]."""
+
+        def stack(held: tf.Tensor, leaf: tf.TensorSpec) -> tf.Tensor:
+            if held.dtype != tf.variant:
+                return held
+            return tf.raw_ops.TensorListStack(
                 input_handle=held,
                 element_shape=tf.constant(leaf.shape.as_list(), tf.int32),
                 element_dtype=leaf.dtype,
                 num_elements=clients,
             )
-        )
+
+        return self._each(stack)
 
     def _each(self, read: Callable[[tf.Tensor, tf.TensorSpec], tf.Tensor]) -> Any:
         pairs = zip(self.tensors, tf.nest.flatten(self.spec), strict=True)
@@ -148,8 +163,8 @@ atexit.register(tff.framework.set_default_context, GraphContext())
 
 
 class _Evaluator:
-    def __init__(self, clients: int, parallel: int) -> None:
-        self._clients, self._parallel = clients, parallel
+    def __init__(self, clients: int, parallel: int, first_map: Collect | None) -> None:
+        self._clients, self._parallel, self._first_map = clients, parallel, first_map
         self._totals: dict[AtClients, tf.Tensor] = {}  # of the means' weights
 
     def evaluate(self, node: Any, scope: Mapping[str, Any]) -> Any:
@@ -196,7 +211,9 @@ class _Evaluator:
                 # A lone number is computed in the loop that sums it.
                 if _only_selects(call.argument) or getattr(spec, "shape", None) == ():
                     return mapped
-                store = ClientStore.collect(mapped, spec, self._clients, self._parallel)
+                in_turn = functools.partial(ClientStore.collect, parallel=self._parallel)
+                collect, self._first_map = self._first_map or in_turn, None
+                store = collect(mapped, spec, self._clients)
                 return AtClients(store.__getitem__, store.tensors)
             case "federated_sum":
                 return self._sum(argument.read, _spec(call.type_signature.member))

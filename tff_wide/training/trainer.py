@@ -76,7 +76,9 @@ class Trainer:
             for tensor in memory_like(self.initial, settings)
         ]
         self._last_rounds = np.zeros(held.clients, int)  # in which each client took part, or 0
-        self._grouped = True  # the last digits depend on it, so a checkpoint keeps it
+        self._arranged = True  # the last digits depend on it, so a checkpoint keeps it
+        plans = functools.partial(plan_rounds, held, settings, noisy=not self.compiled)
+        self._plans = functools.lru_cache(maxsize=1)(plans)
 
     @property
     def divergence(self) -> float:
@@ -86,15 +88,15 @@ class Trainer:
     @contextlib.contextmanager
     def running(self) -> Iterator[TrainRounds]:
         """Opens the runtime."""
-        with open_runtime(self.problem, compiled=self.compiled, grouped=self._grouped) as runtime:
+        with open_runtime(self.problem, compiled=self.compiled, arranged=self._arranged) as runtime:
             yield functools.partial(self._advance, runtime)
 
     def _advance(self, runtime: Runtime, most: int = 1) -> bool:
         started, data = time.perf_counter(), self.problem.data
         self.last = None  # frees the last round's clients first
         rounds = range(self.round + 1, self.round + 1 + min(most, runtime.block))
-        plans = plan_rounds(data, self.settings, rounds, noisy=not self.compiled)
-        self.last = runtime(self.state, plans, self._memory)
+        plans, ahead = self._plans(rounds), range(rounds.stop, rounds.stop + len(rounds))
+        self.last = runtime(self.state, plans, self._memory, lambda: self._plans(ahead))
         self.state, self.cohort = self.last.state, plans[self.last.rounds - 1].clients
         for clients, *_ in plans[: self.last.rounds]:
             cost = self.problem.message.cost(self.size, self.round - self._last_rounds[clients])
@@ -138,13 +140,13 @@ class Trainer:
         arrays = {f"server/{i}": tensor.numpy() for i, tensor in enumerate(tensors)}
         for client in np.flatnonzero(self._last_rounds):
             arrays |= {f"client/{client}/{i}": kept[client] for i, kept in enumerate(self._memory)}
-        progress = {"round": self.round, "rate": float(self.state.rate), "grouped": self._grouped}
+        progress = {"round": self.round, "rate": float(self.state.rate), "arranged": self._arranged}
         return Checkpoint(progress | self.spent, arrays | {"last_rounds": self._last_rounds.copy()})
 
     def restore(self, checkpoint: Checkpoint) -> None:
         progress, arrays = checkpoint
         self.round, self.spent = checkpoint.round, {name: progress[name] for name in self.spent}
-        self._grouped = bool(progress.get("grouped"))  # from format 3 on
+        self._arranged = bool(progress.get("arranged"))  # from format 3 on
         count = len(tf.nest.flatten(vectors := self._vectors()))
         tensors = [tf.constant(arrays[f"server/{i}"]) for i in range(count)]
         rate = tf.constant(progress.get("rate", self.state.rate), tf.float64)  # format 1 has none

@@ -101,6 +101,13 @@ def test_compiled_rounds_match_numpy(changes):
     assert_matches_numpy(changed(**changes), DATA, compiled=True)
 
 
+def test_rearranged_gradients_match_numpy():
+    """Between them, these kernels give each product both its forms."""
+    data = random_data(shape=(150,), outputs=15)
+    assert_matches_numpy(changed(width_factor=9, learning_rate=0.02), data, compiled=True)
+    assert_matches_numpy(changed(width_factor=4, learning_rate=0.02), data, compiled=True)
+
+
 def test_clients_grouped_by_size_match_numpy():
     settings = changed(width_factor=8, batch_size=8, algorithm="scaffold", **EPOCHS)
     data = random_data(sizes=(2, 0, 3, 4, 5, 19, 1))

@@ -1,10 +1,13 @@
+import dataclasses
+
 import numpy as np
 import pytest
 
 import analysis
 from analysis import Settings
-from tests.helpers import flat, network_for, random_data, results_of
-from tff_wide.runtimes import compiled, graph
+from tests.helpers import flat, network_for, random_data, results_of, trained
+from tff_wide import backend
+from tff_wide.runtimes import compiled, dense, graph, lanes
 from tff_wide.runtimes.contract import Problem
 from tff_wide.settings import TrainingSettings
 from tff_wide.storage.checkpoints import Checkpoint
@@ -79,14 +82,38 @@ def test_a_run_resumes_bit_for_bit_on_the_path_that_it_began_with(
     assert results_of(tmp_path / "cut") == results_of(tmp_path / "whole")
 
 
-def test_a_run_that_began_before_clients_were_grouped_stays_ungrouped():
-    settings, data = TrainingSettings(dtype="float64"), random_data()
+@pytest.mark.parametrize(("stored", "arranged"), [({"arranged": True}, True), ({}, False)])
+def test_a_run_resumes_with_the_arithmetic_that_it_began_with(stored, arranged, monkeypatch):
+    settings, data, used = TrainingSettings(width_factor=4, dtype="float64"), random_data(), []
+    monkeypatch.setattr(dense, "_affine", lambda h, w, b: used.append(h) or h @ w + b)
     trainer = Trainer(network_for(settings, data), data, settings)
-    for stored, expected in (({"grouped": True}, True), ({}, False)):
-        progress, arrays = trainer.checkpoint()
-        del progress["grouped"]
-        trainer.restore(Checkpoint(progress | stored, arrays))
-        assert trainer.checkpoint().progress["grouped"] is expected
+    progress, arrays = trainer.checkpoint()
+    del progress["arranged"]
+    trainer.restore(Checkpoint(progress | stored, arrays))
+    with trainer.running():
+        assert bool(used) is trainer.checkpoint().progress["arranged"] is arranged
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"width_factor": 8}, {"algorithm": "scaffold", "clients_per_round": 5, "local_epochs": 1}],
+    ids=str,
+)
+def test_cores_change_no_digit(changes, monkeypatch):
+    settings = TrainingSettings(rounds=12, batch_size=8, **changes)
+    data = random_data(sizes=(2, 0, 3, 4, 5, 19, 1, 30))
+    arrays = ("x_train", "y_train", "x_test", "y_test")
+    data = dataclasses.replace(data, **{a: getattr(data, a).astype("float32") for a in arrays})
+    monkeypatch.setattr(compiled, "_LANE_WORK", 1)
+    results = []
+    for cores in (1, 3):  # neither cohort divides evenly
+        for module in (backend, lanes):
+            monkeypatch.setattr(module, "parallelism", lambda cores=cores: cores)
+        trainer = trained(settings, data, compiled=True)
+        assert (compiled._lane_count(trainer.problem) > 1) == (cores > 1)
+        local = (part for weights in trainer.local_weights().values() for part in weights)
+        results.append(flat(*trainer.state.weights, *local, [[trainer.divergence]]))
+    assert np.array_equal(*results)
 
 
 def test_a_tables_folds_have_one_shape():
