@@ -128,21 +128,19 @@ class Limit:
                 choose others, under which its weights would mean something else.
             progress: Whether to show a progress bar.
         """
-        with _cached(cache, self._key()) as arrays:
+        candidates = limit.candidates(len(self._data.x_train), self._settings, rows)
+        with _cached(cache, self._key(candidates)) as arrays:
             if not arrays or (rows is not None and not np.array_equal(rows, arrays["rows"])):
                 # On one thread, so that the last digits do not depend on who computes them.
                 with threadpoolctl.threadpool_limits(1, "blas"):
-                    arrays |= self._compute(rows, progress)
+                    arrays |= self._compute(candidates, rows, progress)
         inputs = {name: arrays.get(name) for name in _SETS}
         return dataclasses.replace(self._data, **inputs), arrays["rows"]  # type: ignore[arg-type]
 
     @_refusing()
-    def _compute(self, rows: np.ndarray | None, progress: bool) -> Arrays:
+    def _compute(self, candidates: np.ndarray, rows: np.ndarray | None, progress: bool) -> Arrays:
         _LOG.info("Computing the features of the infinitely wide network: %s.", self.description)
-        x, candidates = (
-            self._data.x_train,
-            limit.candidates(len(self._data.x_train), self._settings),
-        )
+        x = self._data.x_train
         chosen = x[candidates]
         gram = self._kernel.between(chosen, chosen)
         if not np.isfinite(gram).all():
@@ -170,11 +168,11 @@ class Limit:
             arrays[name][block] = basis.features(getattr(self._data, name)[block])
         return arrays
 
-    def _key(self) -> str:
+    def _key(self, candidates: np.ndarray) -> str:
         settings, data = self._settings, self._data
         facts = [getattr(settings, name) for name in _KERNEL_SETTINGS]
         arrays = [getattr(data, name) for name in _SETS if getattr(data, name) is not None]
-        arrays.append(limit.candidates(len(data.x_train), settings))
+        arrays.append(candidates)
         if self.stand_in:
             facts += [self.stand_in.model_hash or settings.model, self.stand_in.network.width]
             arrays += self.stand_in.network.model.get_weights()

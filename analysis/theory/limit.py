@@ -32,10 +32,19 @@ def obstacle(settings: Settings) -> str | None:
     return settings.obstacle_to_limit()
 
 
-def candidates(examples: int, settings: Settings) -> np.ndarray:
-    """The training rows that may become landmarks: all, or a seeded --kernel_rank of them."""
-    rng = streams.generator(settings.seed, streams.Stream.LANDMARKS)
-    return np.sort(rng.permutation(examples)[: settings.kernel_rank])
+def candidates(examples: int, settings: Settings, begun: np.ndarray | None) -> np.ndarray:
+    """The training rows that may become landmarks: all, or a random --kernel_rank of them.
+
+    All seeds have the same, and so share their features. Before format 3 each drew its own, which
+    shows in the landmarks that a stored run has `begun` with.
+    """
+
+    def drawn(seed: int) -> np.ndarray:
+        rng = streams.generator(seed, streams.Stream.LANDMARKS)
+        return np.sort(rng.permutation(examples)[: settings.kernel_rank])
+
+    shared = drawn(0)
+    return shared if begun is None or np.isin(begun, shared).all() else drawn(settings.seed)
 
 
 def independent_rows(gram: np.ndarray, noise: float) -> np.ndarray:

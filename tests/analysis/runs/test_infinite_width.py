@@ -12,6 +12,7 @@ from analysis.theory import limit
 from analysis.theory.dynamics import LinearDynamics
 from tasks.task import load_task
 from tests.helpers import planned_batches, results_of, trained
+from tff_wide import streams
 from tff_wide.models.network import Network
 from tff_wide.storage.run_folder import RunFolder
 
@@ -145,6 +146,25 @@ def test_the_runs_of_a_study_share_their_features(settings, tmp_path, caplog):
     assert caplog.text.count("Computing the features") == 1
     analysis.train(settings.replace(sigma_b=0.5), tmp_path / "c")
     assert caplog.text.count("Computing the features") == 2
+
+
+def test_seeds_share_nystroms_features_too(settings, tmp_path, caplog):
+    caplog.set_level(logging.INFO)
+    (tmp_path / infinite_width.CACHE).mkdir()
+    for seed in (1, 2):
+        analysis.train(settings.replace(seed=seed, kernel_rank=20), tmp_path / str(seed))
+    assert caplog.text.count("Computing the features") == 1
+
+
+def test_a_run_that_drew_its_own_landmarks_resumes_with_them(settings, tmp_path, monkeypatch):
+    settings = settings.replace(seed=1, kernel_rank=20)
+    own = np.sort(streams.generator(1, streams.Stream.LANDMARKS).permutation(45)[:20])
+    with monkeypatch.context() as release:
+        release.setattr(limit, "candidates", lambda *_: own)
+        analysis.train(settings, tmp_path / "whole")
+        analysis.train(settings.replace(rounds=2), tmp_path / "cut")
+    analysis.train(settings, tmp_path / "cut")
+    assert results_of(tmp_path / "cut") == results_of(tmp_path / "whole")
 
 
 @pytest.mark.parametrize(
