@@ -19,6 +19,7 @@ from tff_wide.runtimes.lowering import ClientStore
 
 _NUMBERS_PER_BATCH = 2**22  # keeps a batch's activations near the processor's cache
 _FLOPS_PER_CALL = 10**11  # about a second, so that progress can be shown
+_COMPILED_FROM = 16  # clients, whose scores then take longer to dispatch than to compile
 
 
 class Evaluation(NamedTuple):
@@ -55,8 +56,10 @@ def _batched_outputs(network: Network, weights: Weights, x: tf.Tensor, batch: in
 
 
 class Evaluator:
-    def __init__(self, problem: Problem, size: ModelSize, progress: bool = False) -> None:
-        self._problem, self._progress = problem.untrained(), progress
+    """`compiled` says that the rounds run under XLA."""
+
+    def __init__(self, problem: Problem, size: ModelSize, progress: bool, compiled: bool) -> None:
+        self._problem, self._progress, self._compiled = problem.untrained(), progress, compiled
         self._specs = round_specs(problem.network, self._problem.settings)
         self._batch = min(max(_NUMBERS_PER_BATCH // size.activations, 32), 2048)
         batches = math.ceil(_FLOPS_PER_CALL / (max(size.forward_flops, 1) * self._batch))
@@ -91,7 +94,8 @@ class Evaluator:
         if self._clients is None:
             held = tuple(map(tf.TensorSpec.from_tensor, tensors))
             trace = functools.partial(self._trace_clients, held)
-            self._clients = traces.shared(self._problem, trace, "clients", held, self._at_once)
+            details = held, self._at_once, self._compiled
+            self._clients = traces.shared(self._problem, trace, "clients", *details)
         return self._clients(start, tensors, aggregate, x, y).numpy()
 
     def each(
@@ -165,5 +169,6 @@ class Evaluator:
                 parallel_iterations=models_at_once(start),
             )
 
+        xla = self._compiled and self._at_once and held[0].shape[0] >= _COMPILED_FROM
         weights = self._specs.state.weights
-        return traces.traced(table, weights, held, weights, *self._specs.data[:2])
+        return traces.traced(table, weights, held, weights, *self._specs.data[:2], xla=xla)

@@ -40,7 +40,7 @@ class Meter:
     ) -> None:
         self._trainer, self._probes, data = trainer, probes, trainer.data
         self._loss, self.metrics = trainer.settings.criterion, metrics_of(data)
-        self._evaluate = Evaluator(trainer.problem, trainer.size, progress)
+        self._evaluate = Evaluator(trainer.problem, trainer.size, progress, trainer.compiled)
         self._initial = [tensor.numpy() for tensor in trainer.initial.trainable]
         self._sets = {
             part: (tf.constant(held.x), tf.constant(held.y)) for part, held in data.held_out.items()

@@ -84,6 +84,18 @@ def test_a_long_measurement_is_taken_in_parts_to_the_same_result(monkeypatch):
     assert Meter(trainer).rows()[0] == pytest.approx(at_once, rel=1e-13)
 
 
+def test_many_clients_of_a_compiled_round_are_scored_by_their_definitions():
+    data = random_data(sizes=range(1, evaluation._COMPILED_FROM + 1))
+    trainer = trained(TrainingSettings(dtype="float64", rounds=1), data, compiled=True)
+    oracle = NumpyFNN(trainer.network.model.get_weights(), "cross_entropy")
+    rows, aggregate = Meter(trainer).rows()[1], flat(*trainer.state.weights)
+    for row, weights in zip(rows, trainer.local_weights().values(), strict=True):
+        p = softmax(oracle.forward(flat(*weights), data.x_test)[0], 1)
+        assert row["test_loss"] == pytest.approx(sk.log_loss(data.y_test, p), rel=1e-12)
+        assert row["test_accuracy"] == np.mean(p.argmax(1) == data.y_test.argmax(1))
+        assert row["distance"] == pytest.approx(np.linalg.norm(flat(*weights) - aggregate))
+
+
 @pytest.mark.parametrize("numbers", [2**22, 300])
 def test_clients_that_train_alone_are_scored_as_a_mean_by_size(alone, numbers, monkeypatch):
     monkeypatch.setattr(measurements, "_NUMBERS_PER_CALL", numbers)
