@@ -6,6 +6,7 @@ other seeds and splits share. The filling takes no step and gets no gradient.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -27,8 +28,7 @@ _MOST_NUMBERS = 2**22  # in a round's plan, and in the clients' memory
 _SMALL_DATA = 2**18  # numbers, up to which a copy of the inputs costs nothing
 # Each group of clients is compiled apart, which pays from these parameters and this share of them.
 _GROUPED_FROM, _SMALLEST_GROUP = 2**12, 0.2
-# In parameters times examples: what a step costs beyond its arithmetic, and what pays for a lane.
-_STEP_WORK, _LANE_WORK = 10**5, 10**7
+_LANE_WORK = 10**7  # parameters times examples, from which a lane saves more than its call costs
 _BLOCK = 10
 
 
@@ -81,9 +81,9 @@ def _group_sizes(problem: Problem) -> tuple[int, ...]:
 
 def _lane_count(problem: Problem) -> int:
     """The cores that a round has work for."""
-    cohort, steps, size = _Shape.of(problem)
-    work = cohort * steps * (_STEP_WORK + problem.network.parameters * size)
-    return max(min(backend.parallelism(), cohort // 2, work // _LANE_WORK), 1)
+    shape = _Shape.of(problem)
+    work = problem.network.parameters * math.prod(shape)
+    return max(min(backend.parallelism(), shape.cohort // 2, work // _LANE_WORK), 1)
 
 
 def resident(problem: Problem) -> Tensors:
