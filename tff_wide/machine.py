@@ -18,6 +18,7 @@ import psutil
 
 from tff_wide.errors import UserError
 
+OBJECTS_PER_COLLECTION = 50_000  # of garbage; tracing and drawing make many that stay
 _CGROUPS, _MEMBERSHIPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _PR_SET_PDEATHSIG = 1
 _VISIBLE = "CUDA_VISIBLE_DEVICES"

@@ -230,15 +230,15 @@ def _no_metrics() -> pd.DataFrame:
 
 
 def _metrics(folder: RunFolder) -> pd.DataFrame:
-    table = pd.DataFrame(folder.rows(), dtype=float)
-    if "round" not in table:
+    rows = [row for row in folder.rows() if row.get("round") is not None]
+    if not rows:
         return _no_metrics()
-    table = table.dropna(subset="round")
+    columns = {name: np.array([row[name] for row in rows], float) for name in rows[0]}
     last = {row.get("round"): row for row in folder.rows(CLIENT_METRICS)}  # clients are in order
     for metric in reversed(metrics.OF_LOCAL_MODELS):
-        values = [last.get(round_, {}).get(metric.column()) for round_ in table["round"]]
-        table[metric.column("last_client_test")] = np.array(values, float)
-    return table.astype({"round": int})
+        values = [last.get(row["round"], {}).get(metric.column()) for row in rows]
+        columns[metric.column("last_client_test")] = np.array(values, float)
+    return pd.DataFrame(columns | {"round": columns["round"].astype(int)})
 
 
 def tidy(runs: list[Run]) -> pd.DataFrame:

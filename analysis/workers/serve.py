@@ -104,6 +104,7 @@ def _serve(parent: int) -> None:
     terminal.setFormatter(logging.Formatter("warning: %(message)s"))
     logging.getLogger("tff_wide.backend").addHandler(terminal)
     gc.freeze()
+    gc.set_threshold(machine.OBJECTS_PER_COLLECTION)
     gc.enable()
     reuse.allow(_MOST_KEPT)
     server = _Server()

@@ -16,7 +16,7 @@ from absl import app, flags
 
 from analysis.settings import NAMES, Settings
 from binaries.common import flag_files
-from tff_wide import fields
+from tff_wide import fields, machine
 from tff_wide.errors import DivergedError, UserError
 
 _USAGE, _FAILED, _INTERRUPTED = 2, 1, 130
@@ -31,6 +31,7 @@ def binary(name: str, *defines: Define) -> Callable[[Callable[[flags.FlagValues]
     def decorate(work: Callable[[flags.FlagValues], None]) -> Main:
         def main(arguments: Sequence[str] | None = None) -> None:
             escape_what_cannot_be_printed()
+            gc.set_threshold(machine.OBJECTS_PER_COLLECTION)
             atexit.register(gc.freeze)  # or Python ends with a slow search of TensorFlow's objects
             values = flags.FlagValues()
             flags.DEFINE_string("output_dir", f"runs/{name}", "Where the results go.", values)
