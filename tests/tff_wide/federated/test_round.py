@@ -274,7 +274,7 @@ def test_the_graph_does_not_grow_with_clients_or_steps():
         data = own_data(DATA, plan_round(DATA, changed(local_steps=steps), 1), [])[0]
         state = initial_state(network.initial_weights(), 8, BASE)
         at_clients = lowering.AtClients(lambda _: tf.nest.map_structure(tf.constant, data))
-        traced = tf.function(lambda: run(state, at_clients).state)
+        traced = tf.function(lambda: run(state, at_clients).state, autograph=False)
         graph = traced.get_concrete_function().graph.as_graph_def()
         return len(graph.node) + sum(len(f.node_def) for f in graph.library.function)
 
