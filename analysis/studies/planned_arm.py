@@ -82,9 +82,7 @@ class PlannedArm:
         Infinite width's features are dear and it decides nothing, so it searches on the rows of
         its first gap, whose features it shares.
         """
-        base = self.base.search_cells()[0] if self.base else None
-        key = self.way, self.width_factor, self.length, self.rate, *self.values.items(), base
-        if key not in (known := self.request.memo):  # the policy asks at each of its calls
+        if (key := (SEARCH, self._key)) not in (known := self.request.memo):
             request, infinite = self.request, math.isinf(self.width_factor)
             replicates = request.replicates(1) if infinite else request.search_replicates
             known[key] = [self._cell(SEARCH, replicate) for replicate in replicates]
@@ -92,15 +90,23 @@ class PlannedArm:
 
     def cells(self) -> list[Cell]:
         """Its runs, replicate by replicate. The user's own way has a control for each."""
-        sweep = REFERENCES if self.way is ways.TREES else RUNS
-        sides = (False, True) if self.way is ways.OWN else (False,)
-        replicates = self.request.replicates(self.count)
-        return [self._cell(sweep, replicate, side) for replicate in replicates for side in sides]
+        if (key := (self.count, self._key)) not in (known := self.request.memo):
+            sweep = REFERENCES if self.way is ways.TREES else RUNS
+            sides = (False, True) if self.way is ways.OWN else (False,)
+            replicates = self.request.replicates(self.count)
+            known[key] = [self._cell(sweep, one, side) for one in replicates for side in sides]
+        return known[key]
 
     def stored(self) -> StoredArm:
         names, base = [cell.name for cell in self.cells()], self.base.way.id if self.base else None
         facts = self.way.id, self.width_factor, self.rounds, self.rate, list(self.tried)
         return StoredArm(*facts, names, base)
+
+    @property
+    def _key(self) -> tuple[object, ...]:
+        """All that a replicate's cells depend on. The policy asks for them at each of its calls."""
+        base = self.base and self.base._key
+        return self.way, self.width_factor, self.length, self.rate, *self.values.items(), base
 
     def _cell(self, sweep: str, replicate: Replicate, control: bool = False) -> Cell:
         request, rounds = self.request, self.rounds
