@@ -53,26 +53,31 @@ def undrawn(monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def warm_pool():
-    from analysis.workers.pool import open_pool
+def borrowing():
+    """In `with borrowing():`, sweeps and studies use a worker that has imported TensorFlow."""
+    from analysis.workers.pool import Sources, open_pool
 
+    def borrowed(workers, scheduler):
+        pool.sources, pool.known = Sources(), {}
+        kept.append(pool.sources)  # a worker tells its data by the address
+        return contextlib.nullcontext(pool)
+
+    @contextlib.contextmanager
+    def patched():
+        with pytest.MonkeyPatch.context() as patch:
+            for module in ("sweeps.sweep", "studies.study", "studies.rehearsal"):
+                patch.setattr(f"analysis.{module}.open_pool", borrowed)
+            yield
+
+    kept = []
     with open_pool(1, None) as pool:
-        yield pool
+        yield patched
 
 
 @pytest.fixture
-def one_worker(warm_pool, monkeypatch):
-    """Sweeps and studies borrow a worker that has imported TensorFlow already."""
-    from analysis.workers.pool import Sources
-
-    def borrowed(workers, scheduler):
-        warm_pool.sources, warm_pool.known = Sources(), {}
-        kept.append(warm_pool.sources)  # a worker tells its data by the address
-        return contextlib.nullcontext(warm_pool)
-
-    kept = vars(warm_pool).setdefault("kept", [])
-    for module in ("analysis.sweeps.sweep", "analysis.studies.study", "analysis.studies.rehearsal"):
-        monkeypatch.setattr(f"{module}.open_pool", borrowed)
+def one_worker(borrowing):
+    with borrowing():
+        yield
 
 
 @pytest.fixture

@@ -20,9 +20,11 @@ def settings(blobs):
 
 
 @pytest.fixture(scope="module")
-def stored(settings, tmp_path_factory):
+def stored(settings, tmp_path_factory, borrowing):
     folder = tmp_path_factory.mktemp("stored")
-    assert list(analysis.sweep(settings, folder, grid=RATES).values()) == ["finished", "diverged"]
+    with borrowing():
+        states = analysis.sweep(settings, folder, grid=RATES)
+    assert list(states.values()) == ["finished", "diverged"]
     return folder
 
 
