@@ -81,7 +81,7 @@ def test_failed_cells_are_recorded_and_stop_no_other(settings, tmp_path, undrawn
     )
 
 
-def test_ctrl_c_leaves_no_process_and_the_sweep_resumes(settings, serial, tmp_path, one_worker):
+def test_ctrl_c_leaves_no_process_and_the_sweep_resumes(settings, serial, tmp_path):
     flags = [
         f"--{name}={value}"
         for name, value in vars(settings).items()
@@ -95,7 +95,7 @@ def test_ctrl_c_leaves_no_process_and_the_sweep_resumes(settings, serial, tmp_pa
         assert process.wait(30) == 130
         assert len(children) == 2 and all_gone(children)
         assert "Traceback" not in process.stderr.read()
-    analysis.sweep(settings, tmp_path, grid=GRID)
+    analysis.sweep(settings, tmp_path, grid=GRID, workers=2)
     assert all_results(tmp_path) == all_results(serial)
 
 
