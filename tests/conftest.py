@@ -53,14 +53,26 @@ def undrawn(monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def borrowing():
-    """In `with borrowing():`, sweeps and studies use a worker that has imported TensorFlow."""
+def warm_pool():
+    """`warm_pool()` has a worker that has imported TensorFlow, and has read no data yet."""
     from analysis.workers.pool import Sources, open_pool
 
-    def borrowed(workers, scheduler):
+    def reset():
         pool.sources, pool.known = Sources(), {}
         kept.append(pool.sources)  # a worker tells its data by the address
-        return contextlib.nullcontext(pool)
+        return pool
+
+    kept = []
+    with open_pool(1, None) as pool:
+        yield reset
+
+
+@pytest.fixture(scope="session")
+def borrowing(warm_pool):
+    """In `with borrowing():`, sweeps and studies use the warm pool."""
+
+    def borrowed(workers, scheduler):
+        return contextlib.nullcontext(warm_pool())
 
     @contextlib.contextmanager
     def patched():
@@ -69,9 +81,7 @@ def borrowing():
                 patch.setattr(f"analysis.{module}.open_pool", borrowed)
             yield
 
-    kept = []
-    with open_pool(1, None) as pool:
-        yield patched
+    return patched
 
 
 @pytest.fixture

@@ -12,7 +12,6 @@ from analysis import Settings, UserError
 from analysis.settings import effective
 from analysis.sweeps.cell_folders import cells_in
 from analysis.sweeps.sweep import run_cells
-from analysis.workers.pool import Sources
 from tests.helpers import results_of, snapshot
 from tff_wide.storage.manifest import read_manifest
 from tff_wide.storage.run_folder import RunFolder
@@ -30,8 +29,8 @@ ONE, CELL, ROOT = {"width_factor": [1]}, "width_factor=1,seed=0", Path("sweep")
 
 
 @pytest.fixture(scope="module")
-def stored(pool, blobs, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("stored")
+def stored(warm_pool, blobs, tmp_path_factory):
+    folder, pool = tmp_path_factory.mktemp("stored"), warm_pool()
     shutil.copy(blobs, folder / "d.npz")
     (folder / "own.py").write_text(MODEL.format("tanh"))
     with pytest.MonkeyPatch.context() as patch:
@@ -42,12 +41,12 @@ def stored(pool, blobs, tmp_path_factory):
 
 
 @pytest.fixture
-def sweep(pool, stored, tmp_path, monkeypatch):
+def sweep(warm_pool, stored, tmp_path, monkeypatch):
     """`analysis.sweep` in a copy of the stored sweeps, on the shared worker."""
     monkeypatch.chdir(shutil.copytree(stored, tmp_path / "copy"))
 
     def run(settings, grid=ONE, root=ROOT, stopped=False):
-        pool.sources, pool.known = Sources(), {}
+        pool = warm_pool()
         with monkeypatch.context() as patch:
             if stopped:  # before any cell begins
                 patch.setattr(pool, "run", lambda jobs, run=pool.run: run(jobs, deadline=0))
