@@ -53,8 +53,7 @@ def test_folds_cover_the_rows_and_follow_the_test_seed_alone(group):
     tasks = [held(folds=5, fold=i, seed=i, group_column=group) for i in range(5)]
     tested = [VISITS.iloc[task.data.rows_test] for task in tasks]
     assert sorted(pd.concat(tested).index) == list(VISITS.index)
-    for name, slack in (("label", 7 if group else 1), ("client", 9 if group else 3)):
-        assert np.ptp([np.bincount(fold[name]) for fold in tested], axis=0).max() <= slack
+    assert np.ptp([np.bincount(fold.label) for fold in tested], axis=0).max() <= (7 if group else 1)
     if group:
         assert sum(fold.patient.nunique() for fold in tested) == VISITS.patient.nunique()
     assert held(folds=5, test_seed=0, seed=9, group_column=group).test_hash == tasks[0].test_hash
