@@ -4,6 +4,8 @@ The splitters, the intervals and the choice among options are the product's. The
 regression under FedAvg in NumPy, so that hundreds of studies take minutes. The label has 2 classes.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 import threadpoolctl
 from absl import flags
@@ -22,6 +24,14 @@ from tff_wide.metrics import METRICS, Metric
 
 _FOLDS, _LOOKS, _RATES = 5, (5, 10, 20), (1, 0.03, 0.1, 0.3, 3)
 _ROUNDS, _STEPS, _TRUTH_ROWS = 10, 10, 10_000
+
+
+class Rows(NamedTuple):
+    """Each row's class, client and group."""
+
+    labels: np.ndarray
+    clients: np.ndarray
+    groups: np.ndarray | None
 
 
 def fedavg(x: np.ndarray, y: np.ndarray, owners: np.ndarray, rates: np.ndarray) -> np.ndarray:
@@ -45,22 +55,23 @@ def fedavg(x: np.ndarray, y: np.ndarray, owners: np.ndarray, rates: np.ndarray) 
 class Subsample:
     """A study of some rows: 20 replicates with their controls, and 5 at each other rate."""
 
-    def __init__(self, x: np.ndarray, rows: splitters.Rows, count: int, seed: int) -> None:
+    def __init__(self, x: np.ndarray, rows: Rows, count: int, seed: int) -> None:
         rng = np.random.default_rng(seed)
         units = np.arange(len(x)) if rows.groups is None else rows.groups
         order = np.argsort(rng.permutation(units.max() + 1)[units], kind="stable")
         own, self._rest = order[:count], order[-_TRUTH_ROWS:]
-        self._x, self._y, self._own = x, rows.strata.astype(np.float32), own
-        sample = splitters.Rows(
-            rows.strata[own], rows.clients[own], None if rows.groups is None else units[own], None
-        )
-        self._groups, folds = sample.groups, splitters.folds(sample, _FOLDS, rng, True)
+        self._x, self._y, self._own = x, rows.labels.astype(np.float32), own
+        self._groups = None if rows.groups is None else units[own]
+        if self._groups is None:
+            folds = splitters.folds(rows.labels[own], _FOLDS, rng)
+        else:
+            folds = splitters.folds_of_groups(rows.labels[own], self._groups, _FOLDS, rng)
         self.tests, self.validations, splits, controls = [], [], [], []
         for replicate in range(_LOOKS[-1]):
             test = folds == replicate % _FOLDS
             drawn = rng.uniform(size=units.max() + 1)[units[own]] < 0.2
             trains = ~test & ~drawn
-            split = np.where(trains, sample.clients, -1)
+            split = np.where(trains, rows.clients[own], -1)
             control = split.copy()
             control[trains] = rng.permutation(split[trains])
             self.tests.append(test), self.validations.append(~test & drawn)  # type: ignore[func-returns-value]
@@ -143,7 +154,7 @@ def main(values: flags.FlagValues) -> None:
     data, metric = load_task(settings, source).data, METRICS[values.metric]
     x = np.column_stack([data.x_train, np.ones(len(data.x_train), np.float32)])
     groups = None if source.groups is None else np.delete(source.groups, data.rows_test)  # type: ignore[arg-type]
-    rows = splitters.Rows(data.y_train[:, 0].astype(int), data.client_train, groups, None)
+    rows = Rows(data.y_train[:, 0].astype(int), data.client_train, groups)
     with threadpoolctl.threadpool_limits(1):
         found = [judge(Subsample(x, rows, values.rows, i), metric) for i in range(values.studies)]
     table = 100 * np.array(found, float).T

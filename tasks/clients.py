@@ -58,14 +58,16 @@ def split(
         owners = streams.generator(settings.seed, streams.Stream.SHUFFLE).permutation(owners)
     counts = np.zeros((len(names), stratum_count), np.int64)
     np.add.at(counts, (owners, strata[train]), 1)
+    mixes = counts.copy()  # as they were before chance took some rows for validation
+    np.add.at(mixes, (clients[held], strata[validation]), counts.any(axis=1)[clients[held]])
 
     def settled(part: np.ndarray, own: np.ndarray | None, *position: int) -> np.ndarray:
         """A control deals single rows to the clients; other splits deal groups that have none."""
         if settings.shuffle_clients:
-            dealt = by_shares(strata[part], counts, settings.seed, *position)
+            dealt = _dealt(strata[part], counts, settings, *position)
         elif own is None:
             groups = _groups(part, source)
-            dealt = by_shares(commonest(strata[part], groups), counts, settings.seed)[groups]
+            dealt = _dealt(commonest(strata[part], groups), mixes, settings)[groups]
         else:
             dealt = own
         if own is None or (source.groups is source.times is None and settings.fold_count == 1):
@@ -77,12 +79,44 @@ def split(
     return Split(train, validation, test, owners, client_validation, client_test, names, counts)
 
 
+def _dealt(
+    strata: np.ndarray, counts: np.ndarray, settings: TaskSettings, *position: int
+) -> np.ndarray:
+    """The clients of held-out rows that have none.
+
+    What only chance put into a client's training labels must not return in its held-out ones, or
+    a model that knows the client would seem to gain.
+    """
+    if settings.shuffle_clients or settings.partition == "iid":
+        strata, counts = np.zeros_like(strata), counts.sum(axis=1, keepdims=True)
+    elif settings.partition in ("natural", "dirichlet_per_client"):  # rows are samples of a mix
+        counts = np.round(1000 * without_chance(counts)).astype(np.int64)
+    return by_shares(strata, counts, settings.seed, *position)
+
+
+def without_chance(counts: np.ndarray) -> np.ndarray:
+    """counts[client, class], drawn toward one mix for all as far as chance explains the rest.
+
+    This is the posterior mean of a Dirichlet-multinomial model. Its correlation between two rows
+    of a client is estimated from the excess of Pearson's χ² over its degrees of freedom.
+    """
+    sizes, totals = counts.sum(axis=1, keepdims=True), counts.sum(axis=0)
+    alike, clients = sizes * totals / totals.sum(), np.count_nonzero(sizes)
+    chi_squared = (np.square(counts - alike)[alike > 0] / alike[alike > 0]).sum()
+    degrees = max((clients - 1) * (np.count_nonzero(totals) - 1), 1)
+    beyond_chance = chi_squared > degrees + 2 * np.sqrt(2 * degrees)  # two standard deviations
+    excess = chi_squared / degrees - 1 if beyond_chance else 0
+    correlation = np.clip(excess / max(totals.sum() / clients - 1, 1), 0, 1)
+    kept = sizes * correlation / (1 + np.maximum(sizes - 1, 0) * correlation)
+    return alike + kept * (counts - alike)
+
+
 def by_shares(strata: np.ndarray, counts: np.ndarray, seed: int, *position: int) -> np.ndarray:
-    """Deals held-out rows so that a client has the share of each class that it has in training.
+    """Deals held-out rows so that a client has the share of each class that it has in `counts`.
 
     Args:
         strata: [examples], their classes or bins.
-        counts: [clients, classes], the training examples.
+        counts: [clients, classes], whole numbers.
         seed: The run's.
         position: In the random stream; none for test rows.
     """

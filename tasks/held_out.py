@@ -1,6 +1,7 @@
 """Which splitter holds out the test and validation rows, what it refuses, and what that means."""
 
 import logging
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,14 +15,22 @@ from tff_wide.errors import UserError
 _LOG = logging.getLogger(__name__)
 
 
+class _Rows(NamedTuple):
+    """What a splitter keeps apart or in balance."""
+
+    strata: np.ndarray  # the classes or, under regression, the clients
+    groups: np.ndarray | None
+    times: np.ndarray | None  # the same for all rows of a group
+
+
 def parts(
-    kept: np.ndarray, strata: np.ndarray, source: Source, settings: TaskSettings
+    kept: np.ndarray, labels: np.ndarray, source: Source, settings: TaskSettings
 ) -> np.ndarray:
     """A part for each row. Those of part `settings.fold` are the test rows.
 
     Args:
         kept: [examples], indices into the source's training and then test rows.
-        strata: [examples], their classes, or their bins under regression.
+        labels: [examples], their classes, or their bins under regression.
         source: The data, for its clients, groups and times.
         settings: Those of the split.
     """
@@ -33,13 +42,15 @@ def parts(
             )
         return np.where(kept >= len(source.x_train), 0, 1)
     clients = np.zeros_like(kept) if source.clients is None else source.clients.numbers[kept]
-    rows = _rows(kept, strata, clients, source)
+    rows = _rows(kept, labels, clients, source, settings)
     rng = streams.generator(settings.holdout_seed, streams.Stream.HOLDOUT)
     if settings.fold_count > 1:
         _require(rows, settings.fold_count, f"--folds={settings.folds}", settings)
-        return splitters.folds(rows, settings.fold_count, rng, settings.task == "classification")
+        if rows.groups is None:
+            return splitters.folds(rows.strata, settings.fold_count, rng)
+        return splitters.folds_of_groups(rows.strata, rows.groups, settings.fold_count, rng)
     if rows.groups is None and rows.times is None:
-        held = _single_rows(rows, source, settings, rng)
+        held = _single_rows(labels, clients, source, settings, rng)
     else:
         held = _whole(rows, settings.test_fraction, "Holding out test rows", settings, rng)
     _LOG.info(
@@ -52,19 +63,24 @@ def parts(
 
 def validation(
     train: np.ndarray,
-    strata: np.ndarray,
+    labels: np.ndarray,
     clients: np.ndarray,
     source: Source,
     settings: TaskSettings,
 ) -> np.ndarray:
-    """A mask of the validation rows among the rows `train`, which have these strata and clients."""
+    """A mask of the validation rows among the rows `train`, which have these labels and clients."""
     if not (fraction := settings.validation_fraction):
         return np.zeros(len(train), bool)
-    rows, flag = _rows(train, strata, clients, source), f"--validation_fraction={fraction}"
+    rows = _rows(train, labels, clients, source, settings)
+    flag = f"--validation_fraction={fraction}"
     rng = streams.generator(settings.seed, streams.Stream.VALIDATION)
     if rows.groups is not None or rows.times is not None:
         return _whole(rows, fraction, f"Beside the test rows, {flag}", settings, rng)
-    if not (held := splitters.share_of_clients(rows, fraction, rng)).any():
+    for _ in range(splitters.DRAWS):  # until a rare label is on both sides, as its score needs
+        held = splitters.share_of_clients(clients, fraction, rng)
+        if all(len(np.unique(labels[side])) > 1 for side in (held, ~held)):
+            break
+    if not held.any():
         raise UserError(
             f"{flag} holds out no row, as the largest client has {np.bincount(clients).max()}. "
             "Raise it, or lower --clients."
@@ -106,26 +122,34 @@ def meaning(source: Source, settings: TaskSettings) -> str:
 
 
 def _rows(
-    rows: np.ndarray, strata: np.ndarray, clients: np.ndarray, source: Source
-) -> splitters.Rows:
+    rows: np.ndarray,
+    labels: np.ndarray,
+    clients: np.ndarray,
+    source: Source,
+    settings: TaskSettings,
+) -> _Rows:
     groups, times = (None if v is None else v[rows] for v in (source.groups, source.times))
-    return splitters.Rows(strata, clients, groups, times)
+    return _Rows(labels if settings.task == "classification" else clients, groups, times)
 
 
 def _single_rows(
-    rows: splitters.Rows, source: Source, settings: TaskSettings, rng: np.random.Generator
+    labels: np.ndarray,
+    clients: np.ndarray,
+    source: Source,
+    settings: TaskSettings,
+    rng: np.random.Generator,
 ) -> np.ndarray:
-    strata = rows.strata if settings.task == "classification" else np.zeros_like(rows.strata)
+    strata = labels if settings.task == "classification" else np.zeros_like(labels)
     order = rng.permutation(len(strata))
     held = splitters.share_of_classes(strata, settings.test_fraction, order)
     # Stored runs on plain numbers rest on the draw as it is, so those keep it.
     if source.clients is not None and source.needs_encoding:
-        held[order] = splitters.reach_every_client(held[order], strata[order], rows.clients[order])
+        held[order] = splitters.reach_every_client(held[order], strata[order], clients[order])
     return held
 
 
 def _whole(
-    rows: splitters.Rows,
+    rows: _Rows,
     fraction: float,
     purpose: str,
     settings: TaskSettings,
@@ -134,10 +158,11 @@ def _whole(
     _require(rows, 2, purpose, settings)
     if rows.times is not None:
         return splitters.latest(rows.times, fraction)
-    return splitters.share_of_groups(rows, fraction, rng)
+    assert rows.groups is not None
+    return splitters.share_of_groups(rows.strata, rows.groups, fraction, rng)
 
 
-def _require(rows: splitters.Rows, needed: int, purpose: str, settings: TaskSettings) -> None:
+def _require(rows: _Rows, needed: int, purpose: str, settings: TaskSettings) -> None:
     """Refuses rows that cannot be cut into that many parts."""
     if rows.times is not None:
         values, noun, flag = rows.times, "time", f"--time_column={settings.time_column}"

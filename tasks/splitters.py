@@ -1,27 +1,18 @@
 """Chooses the rows to hold out: at random, in folds, in whole groups, or the latest.
 
-A stored run rests on these draws, so they use the run's own streams. scikit-learn's splitters do
-not balance over clients, and do not promise the same rows from one version to the next.
+A splitter balances over one thing, its `strata`: the classes or the clients. Balanced over both, a
+client's held-out labels would mirror its training labels, which flatters any model that knows the
+client. Each array has a whole number for each row.
 """
 
-import dataclasses
+import warnings
 from fractions import Fraction
 
 import numpy as np
 
+DRAWS = 20  # the most, of a splitter that looks for a good one
 _STRETCHES = 40
-_DRAWS = 20
 _TOLERANCE = 0.2  # by which whole groups may miss the wanted number of rows
-
-
-@dataclasses.dataclass(frozen=True)
-class Rows:
-    """What a splitter keeps apart or in balance. Each array has a whole number for each row."""
-
-    strata: np.ndarray  # classes, or bins of a regression's target
-    clients: np.ndarray
-    groups: np.ndarray | None = None
-    times: np.ndarray | None = None  # the same for all rows of a group
 
 
 def share_of_classes(strata: np.ndarray, fraction: float, order: np.ndarray) -> np.ndarray:
@@ -51,37 +42,34 @@ def reach_every_client(held: np.ndarray, strata: np.ndarray, clients: np.ndarray
     return held
 
 
-def share_of_clients(rows: Rows, fraction: float, rng: np.random.Generator) -> np.ndarray:
-    """A mask of each client's share of rows, spread evenly over its classes. One row stays."""
-    held = np.zeros(len(rows.clients), bool)
-    order = np.lexsort((rng.permutation(len(held)), rows.strata, rows.clients))
-    for members in np.split(order, np.cumsum(np.bincount(rows.clients))[:-1]):
-        size = len(members)
-        if (count := min(int(fraction * size + 0.5), size - 1)) > 0:
-            held[members[_even_steps(count, size, rng)]] = True
-    return held
+def share_of_clients(clients: np.ndarray, fraction: float, rng: np.random.Generator) -> np.ndarray:
+    """A mask of that share of each client's rows, drawn at random. One row stays."""
+    sizes = np.bincount(clients)
+    counts = np.minimum((fraction * sizes + 0.5).astype(int), sizes - 1)
+    places = np.argsort(np.lexsort((rng.permutation(len(clients)), clients)))
+    return places < (np.cumsum(sizes) - sizes + counts)[clients]
 
 
-def share_of_groups(rows: Rows, fraction: float, rng: np.random.Generator) -> np.ndarray:
-    """A mask of that share of two or more groups, spread evenly over classes and clients.
+def share_of_groups(
+    strata: np.ndarray, groups: np.ndarray, fraction: float, rng: np.random.Generator
+) -> np.ndarray:
+    """A mask of that share of two or more groups, spread evenly over the strata.
 
     Groups may differ in size, so the first draw that has about that share of the rows is taken.
     """
-    assert rows.groups is not None
-    groups = renumbered(rows.groups)
-    sizes = np.bincount(groups)
-    strata, clients = commonest(rows.strata, groups), commonest(rows.clients, groups)
+    groups = renumbered(groups)
+    sizes, strata = np.bincount(groups), commonest(strata, groups)
     count = int(np.clip(round(fraction * len(sizes)), 1, len(sizes) - 1))
 
     def draw() -> np.ndarray:
-        places = rng.permutation(clients.max() + 1)[clients]
-        order = np.lexsort((rng.permutation(len(sizes)), places, strata))
-        return order[_even_steps(count, len(sizes), rng)]
+        places = rng.permutation(strata.max() + 1)[strata]
+        order = np.lexsort((rng.permutation(len(sizes)), places))
+        return order[(np.arange(count) * len(sizes) + rng.integers(len(sizes))) // count]
 
     def miss(chosen: np.ndarray) -> float:
         return max(abs(sizes[chosen].sum() / (fraction * len(groups)) - 1), _TOLERANCE)
 
-    return np.isin(groups, min((draw() for _ in range(_DRAWS)), key=miss))
+    return np.isin(groups, min((draw() for _ in range(DRAWS)), key=miss))
 
 
 def latest(times: np.ndarray, fraction: float) -> np.ndarray:
@@ -91,30 +79,31 @@ def latest(times: np.ndarray, fraction: float) -> np.ndarray:
     return times > distinct[np.abs(later - fraction * len(times)).argmin()]
 
 
-def folds(rows: Rows, count: int, rng: np.random.Generator, by_class: bool) -> np.ndarray:
-    """The fold of each row.
+def folds(strata: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """The fold of each of `count` or more rows."""
+    from sklearn import model_selection  # which takes a second
 
-    Args:
-        rows: With no groups, they are dealt in turn, and each client's rows of a class evenly.
-        count: The number of folds, which is at most that of the rows or groups.
-        rng: The only source of randomness.
-        by_class: Whether each class, or else each client, differs by at most a row between folds.
-    """
-    if rows.groups is not None:
-        return _folds_of_groups(rows, renumbered(rows.groups), count, rng)
-    keys = (rows.clients, rows.strata) if by_class else (rows.strata, rows.clients)
-    order = np.lexsort((rng.permutation(len(rows.strata)), *keys))
-    return np.argsort(order) % count
+    can_stratify = np.bincount(strata).max() >= count
+    kind = model_selection.StratifiedKFold if can_stratify else model_selection.KFold
+    splitter = kind(count, shuffle=True, random_state=rng.integers(2**32))
+    fold_of = np.empty(len(strata), np.int64)
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # of small strata
+        for fold, (_, rows) in enumerate(splitter.split(strata, strata)):
+            fold_of[rows] = fold
+    return fold_of
 
 
-def _folds_of_groups(
-    rows: Rows, groups: np.ndarray, count: int, rng: np.random.Generator
+def folds_of_groups(
+    strata: np.ndarray, groups: np.ndarray, count: int, rng: np.random.Generator
 ) -> np.ndarray:
-    """Large groups first, each to the fold that has least of its classes and its clients."""
-    strata, clients = renumbered(rows.strata), renumbered(rows.clients)
-    # Each row counts three times: as a row, in its class, and at its client.
-    kinds = np.concatenate([np.zeros_like(groups), 1 + strata, 2 + strata.max() + clients])
-    owners, contents, counts = _pairs(kinds, np.tile(groups, 3))
+    """The fold of each row. Large groups go first, each to the fold that has least of its strata.
+
+    scikit-learn's `StratifiedGroupKFold` takes longer for a small table than its training does.
+    """
+    groups = renumbered(groups)
+    # Each row counts twice: as a row, and in its stratum.
+    kinds = np.concatenate([np.zeros_like(groups), 1 + renumbered(strata)])
+    owners, contents, counts = _pairs(kinds, np.tile(groups, 2))
     totals, sizes = np.bincount(kinds), np.bincount(groups)
     starts = np.searchsorted(owners, np.arange(len(sizes) + 1))
     filled, fold_of = np.zeros((count, len(totals))), np.empty(len(sizes), np.int64)
@@ -149,8 +138,3 @@ def _pairs(values: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, np.ndarr
     pairs, counts = np.unique(groups * (values.max() + 1) + values, return_counts=True)
     owners, found = np.divmod(pairs, values.max() + 1)
     return owners, found, counts
-
-
-def _even_steps(count: int, size: int, rng: np.random.Generator) -> np.ndarray:
-    """`count` of the positions below `size`, evenly apart from a random start."""
-    return (np.arange(count) * size + rng.integers(size)) // count

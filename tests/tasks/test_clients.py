@@ -100,6 +100,16 @@ def test_other_test_rows_are_dealt_by_class_shares(counts, tested, seed):
     assert (np.abs(dealt - counts / counts.sum(axis=0) * tested) < 1).all()
 
 
+def test_a_mix_without_chance_is_the_posterior_mean():
+    rng, shares, concentration = np.random.default_rng(0), np.array([0.5, 0.3, 0.2]), 10
+    sizes = rng.integers(60, size=(3000, 1))
+    counts = rng.multinomial(sizes[:, 0], rng.dirichlet(concentration * shares, len(sizes)))
+    expected = sizes * (counts + concentration * shares) / (sizes + concentration)
+    np.testing.assert_allclose(clients.without_chance(counts), expected, rtol=0, atol=0.3)
+    exclusive = np.diag([40, 0, 7])
+    np.testing.assert_allclose(clients.without_chance(exclusive), exclusive, rtol=0, atol=1e-12)
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_every_client_of_a_table_with_categories_gets_a_test_row(seed):
     frame = noise(120, kind=["u", "v"] * 60, client=np.arange(120) // 8)
@@ -109,17 +119,17 @@ def test_every_client_of_a_table_with_categories_gets_a_test_row(seed):
 
 
 PINNED = {
-    "partition=iid": ([0, 2, 3, 7, 16, 17], "120133201123232033102010", "200132"),
+    "partition=iid": ([0, 2, 3, 7, 16, 17], "120133201123232033102010", "031220"),
     "partition=dirichlet": ([0, 2, 3, 7, 16, 17], "200232003002203222200300", "202020"),
     "partition=dirichlet_per_client": ([0, 2, 3, 7, 16, 17], "321030213210023031021321", "010231"),
     "partition=shards": ([0, 2, 3, 7, 16, 17], "100132021321203230130132", "201132"),
     "partition=class_exclusive": ([0, 2, 3, 7, 16, 17], "220313203203321321321320", "303221"),
     "partition=dirichlet shuffle_clients=1 validation_fraction=0.3": (
         [0, 2, 3, 7, 16, 17],
-        "00222023032023000",
-        "200023",
+        "02032000222203003",
+        "030220",
     ),
-    "partition=iid train_per_class=4 test_per_class=1": ([3, 7, 17], "013322020311", "102"),
+    "partition=iid train_per_class=4 test_per_class=1": ([3, 7, 17], "013322020311", "130"),
 }
 
 

@@ -60,12 +60,59 @@ def test_folds_cover_the_rows_and_follow_the_test_seed_alone(group):
     assert held(folds=5, test_seed=1, group_column=group).test_hash != tasks[0].test_hash
 
 
+@pytest.mark.parametrize("group", [None, "patient"])
+def test_folds_of_a_regression_are_balanced_over_clients(group):
+    tasks = [held(folds=5, fold=i, group_column=group, task="regression") for i in range(5)]
+    counts = [np.bincount(task.data.client_test) for task in tasks]
+    assert np.ptp(counts, axis=0).max() <= (9 if group else 1)
+
+
+ALIKE = noise(9000, client=np.arange(9000) // 30, pair=np.arange(9000) // 2)
+GIVEN_TEST_SET = {
+    **{"x_train": ALIKE.a, "y_train": ALIKE.label, "client_train": ALIKE.client},
+    **{"x_test": ALIKE.b[:3000], "y_test": ALIKE.label[::3]},
+}
+
+
+@pytest.mark.parametrize("task", ["classification", "regression"])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {},
+        {"folds": 5},
+        {"group_column": "pair"},
+        {"group_column": "pair", "folds": 5},
+        {"shuffle_clients": True},
+        {"partition": "iid"},
+        {"partition": "dirichlet_per_client", "alpha": 1e6},
+        {"dataset": GIVEN_TEST_SET},
+    ],
+    ids=lambda flags: ",".join(flags),
+)
+def test_a_clients_held_out_labels_do_not_mirror_its_training_labels(flags, task):
+    """The 300 clients are alike, so the slope is 0 with a deviation of 0.12. A mirror has 1."""
+    frame = ALIKE if "group_column" in flags else ALIKE.drop(columns="pair")
+    flags = {"dataset": frame, "partition": "natural", "validation_fraction": 0.2} | flags
+    data = task_of(task=task, **flags).data
+    trained = pd.Series(data.y_train[:, -1]).groupby(data.client_train).mean()
+    for part in data.held_out.values():
+        slope = pd.Series(part.y[:, -1]).groupby(part.owners).mean().cov(trained) / trained.var()
+        assert abs(slope) < 0.35
+
+
+def test_a_rare_label_is_on_both_sides_of_the_validation_rows():
+    frame = noise(200, label=(np.arange(200) < 3).astype(int), client=np.arange(200) % 4)
+    for seed in range(10):
+        data = task_of(frame, partition="natural", validation_fraction=0.2, seed=seed).data
+        assert data.y_train[:, 1].any() and data.y_validation[:, 1].any()
+
+
 @pytest.mark.parametrize(
     ("flags", "first_rows"),
     [
-        ({"folds": 5}, [3, 14, 18, 19, 25, 32, 35, 40]),
-        ({"folds": 5, "group_column": "patient"}, [7, 8, 11, 14, 23, 24, 31, 37]),
-        ({"group_column": "patient"}, [8, 9, 11, 21, 22, 31, 37, 38]),
+        ({"folds": 5}, [10, 12, 21, 29, 35, 40, 50, 53]),
+        ({"folds": 5, "group_column": "patient"}, [5, 13, 14, 16, 27, 43, 46, 49]),
+        ({"group_column": "patient"}, [3, 16, 17, 18, 20, 26, 28, 35]),
     ],
 )
 def test_a_seed_holds_out_the_same_rows_on_every_stack(flags, first_rows):
@@ -185,18 +232,20 @@ def test_what_cannot_be_done_is_refused(flags, message):
 
 
 @settings(derandomize=True, max_examples=40, deadline=None)
-@given(st.lists(st.tuples(*[st.integers(0, 6)] * 3), min_size=2, max_size=40), st.data())
+@given(st.lists(st.tuples(*[st.integers(0, 6)] * 2), min_size=2, max_size=40), st.data())
 def test_no_part_is_empty_whatever_the_groups(table, data):
-    rows = splitters.Rows(*np.array([(0, 0, 7), *table]).T)
-    count, rng = data.draw(st.integers(2, len(set(rows.groups)))), np.random.default_rng(0)
+    strata, groups = np.array([(0, 7), *table]).T
+    count, rng = data.draw(st.integers(2, len(set(groups)))), np.random.default_rng(0)
     fraction = data.draw(st.floats(0.01, 0.99))
     for found, wanted in (
-        (splitters.folds(rows, count, rng, by_class=True), count),
-        (splitters.share_of_groups(rows, fraction, rng), 2),
-        (splitters.latest(rows.groups, fraction), 2),
+        (splitters.folds_of_groups(strata, groups, count, rng), count),
+        (splitters.share_of_groups(strata, groups, fraction, rng), 2),
+        (splitters.latest(groups, fraction), 2),
     ):
         assert len(set(found)) == wanted
-        assert len(set(zip(rows.groups, found, strict=True))) == len(set(rows.groups))
+        assert len(set(zip(groups, found, strict=True))) == len(set(groups))
+    count = data.draw(st.integers(2, len(strata)))
+    assert set(splitters.folds(strata, count, rng)) == set(range(count))
 
 
 def test_class_weights_come_from_the_training_rows():
