@@ -6,7 +6,7 @@ BIN := $(ENV)/bin
 NUMERICAL := tests/tff_wide tests/analysis/theory tests/analysis/runs/test_infinite_width.py \
   tests/analysis/runs/test_load_model.py tests/tasks tests/release/test_format_1.py tests/test_stacks.py
 
-.PHONY: demo test test-portable check setup benchmark lock
+.PHONY: demo test test-portable test-wheel check setup benchmark lock
 
 demo: setup
 	$(BIN)/tff-wide demo --minutes=10
@@ -17,6 +17,18 @@ test: setup
 # The numerical tests on the portable stack, and each stack's run folders on the other.
 test-portable: .venv/installed .venv-portable/installed
 	REFERENCE_PYTHON=$(CURDIR)/.venv/bin/python .venv-portable/bin/pytest -n 2 --dist=worksteal $(NUMERICAL)
+
+# What users get: the wheel, by plain pip with no lock, outside the checkout.
+test-wheel: | $(UV)
+	set -e; scratch=$$(mktemp -d); trap 'rm -rf "$$scratch"' EXIT; \
+	$(UV) build --quiet --wheel --out-dir "$$scratch"; \
+	for python in 3.11 3.12 3.13; do \
+	  $(UV) venv --quiet --seed --clear --python $$python "$$scratch/env"; \
+	  cd "$$scratch"; \
+	  env/bin/pip install --quiet --no-compile *.whl; \
+	  env/bin/tff-wide train --rounds=1 --output_dir=runs/$$python; \
+	  cd "$(CURDIR)"; \
+	done
 
 check: setup
 	$(BIN)/ruff check .
@@ -50,5 +62,5 @@ setup: $(ENV)/installed
 
 COMPILE = $(UV) pip compile --quiet pyproject.toml --extra dask --group dev --no-header --no-annotate
 lock: | $(UV)
-	$(COMPILE) --python-version 3.11 --overrides overrides.txt --output-file requirements.lock
+	$(COMPILE) --python-version 3.11 --extra tff --overrides overrides.txt --output-file requirements.lock
 	$(COMPILE) --python-version 3.12 --output-file requirements-portable.lock

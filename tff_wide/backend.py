@@ -7,22 +7,18 @@ import importlib.metadata
 import logging
 import os
 import platform
+import textwrap
 import warnings
 from collections.abc import Iterator
 
 from tff_wide import machine
+from tff_wide.errors import InstallError
 
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-# TensorFlow leaves oneDNN off without AVX-512, where it still makes convolutions far faster.
-os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
-# Imported inside absl's app.run, TensorFlow makes its context before it turns eager mode on.
-os.environ.setdefault("TF2_BEHAVIOR", "1")
-# Whatever first touches a GPU would otherwise take all of its memory.
-os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
-# Room to keep the kernels that the driver compiles for a GPU that is newer than TensorFlow.
-os.environ.setdefault("CUDA_CACHE_MAXSIZE", str(2**32))
+machine.set_tensorflow_defaults()
 warnings.filterwarnings("ignore", "pkg_resources is deprecated")
+
+_SENSITIVE = ["tensorflow", "tensorflow-federated", "federated-language", "keras", "tf-keras"]
+_SENSITIVE += ["numpy", "ml-dtypes", "protobuf"]
 
 
 @contextlib.contextmanager
@@ -47,9 +43,24 @@ def _without_collections() -> Iterator[None]:
         yield
 
 
-with _quietly(), _without_collections():
-    from tff_wide import stack
-    from tff_wide.stack import tf, tff
+def _cannot_import(error: Exception) -> InstallError:
+    found = [f"Python {platform.python_version()}"]
+    for name in _SENSITIVE:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found.append(f"{name} {importlib.metadata.version(name)}")
+    cause = textwrap.shorten(f"{type(error).__name__}: {error}", 300)
+    return InstallError(
+        f"TensorFlow cannot be imported ({cause}). Installed are {', '.join(found)}. Install "
+        "tff-wide in a new environment, where pip chooses versions that work together."
+    )
+
+
+try:
+    with _quietly(), _without_collections():
+        from tff_wide import stack
+        from tff_wide.stack import tf, tff
+except Exception as error:
+    raise _cannot_import(error) from error
 
 # isort: split
 from tensorflow.python.framework import config as tf_config  # noqa: E402
@@ -91,7 +102,7 @@ def _set_up_gpus() -> None:
     # TF32 keeps 10 bits of a float32, which is too few for a kernel.
     tf.config.experimental.enable_tensor_float_32_execution(False)
     capability = tf.config.experimental.get_device_details(gpus[0]).get("compute_capability")
-    if capability and not _is_built_for(*capability):
+    if capability and _lacks_kernels_for(*capability):
         _LOG.warning(
             "This TensorFlow has no kernels for the GPU (compute capability %d.%d), so the driver "
             "compiles them first. That can take 30 minutes, once.",
@@ -99,11 +110,12 @@ def _set_up_gpus() -> None:
         )
 
 
-def _is_built_for(major: int, minor: int) -> bool:
+def _lacks_kernels_for(major: int, minor: int) -> bool:
     """A kernel runs on its own major version of the hardware, from its minor version on."""
     built = tf.sysconfig.get_build_info().get("cuda_compute_capabilities", ())
     numbers = [int("".join(filter(str.isdigit, name))) for name in built]
-    return any(number // 10 == major and number % 10 <= minor for number in numbers)
+    suited = [number // 10 == major and number % 10 <= minor for number in numbers]
+    return bool(suited) and not any(suited)  # some builds do not say which they have
 
 
 @contextlib.contextmanager

@@ -9,6 +9,10 @@ class DivergedError(UserError):
     """A loss or a weight stopped being finite."""
 
 
+class InstallError(UserError):
+    """TensorFlow cannot be imported, so no run can train."""
+
+
 class NewerFormatError(UserError):
     """A stored file is from a later version of tff-wide."""
 

@@ -47,6 +47,22 @@ def has_tff() -> bool:
     return importlib.util.find_spec("tensorflow_federated") is not None
 
 
+def set_tensorflow_defaults() -> None:
+    """TensorFlow reads these once, so call it before any code that may import TensorFlow."""
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    # TensorFlow leaves oneDNN off without AVX-512, where it still makes convolutions far faster.
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+    # Imported inside absl's app.run, TensorFlow makes its context before it turns eager mode on.
+    os.environ.setdefault("TF2_BEHAVIOR", "1")
+    # Whatever first touches a GPU would otherwise take all of its memory.
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    # Room to keep the kernels that the driver compiles for a GPU that is newer than TensorFlow.
+    os.environ.setdefault("CUDA_CACHE_MAXSIZE", str(2**32))
+    if not has_tff():
+        os.environ["TF_USE_LEGACY_KERAS"] = "1"
+
+
 def cores() -> int:
     """The number of cores that this process may use, within any CPU quota."""
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()

@@ -7,18 +7,15 @@ The reference stack is TensorFlow Federated 0.87 with TensorFlow 2.14. The porta
 
 import atexit
 import inspect
-import os
 from collections.abc import Callable
 from typing import Any
+
+import tensorflow as tf
 
 from tff_wide import machine
 from tff_wide.errors import UserError
 
 HAS_TFF = machine.has_tff()
-if not HAS_TFF:
-    os.environ["TF_USE_LEGACY_KERAS"] = "1"
-
-import tensorflow as tf  # noqa: E402
 
 if HAS_TFF:
     import tensorflow_federated as tff
@@ -35,7 +32,7 @@ else:
     from federated_language.proto import computation_pb2 as pb
 
     PACKAGES = ("tensorflow", "federated-language", "tf-keras", "keras")
-    tf.keras = tf_keras  # the variable above comes too late for a script that has used tf.keras
+    tf.keras = tf_keras  # TF_USE_LEGACY_KERAS comes too late for a script that has used tf.keras
 
     def tensorflow_to_type(specs: object) -> tff.Type:
         """The type of a structure of `tf.TensorSpec`s."""
@@ -86,6 +83,6 @@ def tensorflow_block(node: tff.framework.CompiledComputation) -> Any:
 def require_tff(what: str) -> None:
     if not HAS_TFF:
         raise UserError(
-            f"{what} needs TensorFlow Federated itself, which installs only with Python 3.11 on "
-            "Linux x86-64."
+            f"{what} needs TensorFlow Federated itself, which is the tff extra, for Python 3.11 "
+            "on Linux x86-64. docs/install.md has the command."
         )

@@ -16,7 +16,7 @@ from analysis.workers import dask_tasks
 from analysis.workers.jobs import LOG
 from analysis.workers.pool import POLL_SECONDS, Pool, Results
 from analysis.workers.worker import Job, Lost, Stopped
-from tff_wide.errors import UserError
+from tff_wide.errors import InstallError, UserError
 from tff_wide.storage.run_folder import RunFolder
 from tff_wide.storage.status import State, Status
 
@@ -152,6 +152,8 @@ class DaskPool(Pool):
             return future.result(_WATCH_SECONDS)
         except distributed.KilledWorker as error:
             return error
+        except InstallError:
+            raise
         except Exception as error:
             self._slots()  # a lost scheduler is no fault of the cell's
             if future.status == "error":

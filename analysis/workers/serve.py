@@ -16,6 +16,7 @@ import psutil
 
 from analysis.workers.worker import Crowded, Lost, OtherThreads, Request, Share
 from tff_wide import machine, reuse
+from tff_wide.errors import InstallError
 
 _MOST_GROWTH = 10**9  # bytes, beyond which a worker makes way for a new one
 _MOST_KEPT = 2**27
@@ -97,8 +98,14 @@ def _serve(parent: int) -> None:
     threading.Thread(target=_listen, args=(pipe, messages), daemon=True).start()
 
     gc.disable()  # until the libraries' objects are frozen, which keeps `_has_grown` quick
-    for module in ("analysis.runs.probes", "analysis.workers.jobs", "tff_wide.training.loop"):
-        importlib.import_module(module)
+    try:
+        for module in ("tff_wide.training.loop", "analysis.runs.probes", "analysis.workers.jobs"):
+            importlib.import_module(module)
+    except InstallError as error:
+        messages.get()
+        pickle.dump((error, True), answers)
+        answers.flush()
+        os._exit(1)
     logging.basicConfig(handlers=[logging.NullHandler()], force=True)  # until a cell has a log
     terminal = logging.StreamHandler()  # what is wrong with a GPU cannot wait for the log
     terminal.setFormatter(logging.Formatter("warning: %(message)s"))

@@ -18,6 +18,8 @@ from typing import NamedTuple
 
 import psutil
 
+from tff_wide.errors import InstallError
+
 _POLL_SECONDS = 0.1
 _KEPT_WORKERS = 2  # pooled and federated cells split their threads differently
 
@@ -120,6 +122,8 @@ class Worker:
                 result, spent = answer or (Lost(self._how_it_ended()), True)
                 if spent:
                     self.close()
+                if isinstance(result, InstallError):  # no fault of the job's
+                    raise result
                 return result
         self.close()
         return Stopped()

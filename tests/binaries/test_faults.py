@@ -7,11 +7,12 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import psutil
 import pytest
 
 from analysis import Settings
-from tests.helpers import all_gone, command, results_of, started, wait_until
+from tests.helpers import all_gone, command, results_of, run_binary, started, wait_until
 from tff_wide.storage.run_folder import RunFolder
 
 # Starts `train` in a new process for each line, without the import's seconds.
@@ -114,3 +115,14 @@ def test_the_native_worker_ends_after_an_exception():
         (worker,) = set(psutil.Process().children()) - before
         raise ZeroDivisionError
     assert not worker.is_running()
+
+
+def test_a_tensorflow_that_cannot_be_imported_gives_one_message(blobs, tmp_path):
+    (tmp_path / "tensorflow.py").write_text("raise AttributeError('it needs another NumPy')")
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    for name, *more in (["train"], ["sweep", "--seeds=3", "--workers=2"], ["study"]):
+        flags = f"--dataset={blobs}", f"--output_dir={tmp_path / name}", *more
+        errors = run_binary(name, *flags, status=2, env=environment).stderr
+        assert errors.count("another NumPy") == 1 and f"numpy {np.__version__}" in errors
+        assert len(errors.splitlines()) < 10
+    assert not list(tmp_path.rglob("error.txt"))

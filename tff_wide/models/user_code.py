@@ -16,6 +16,7 @@ from typing import Any
 
 import psutil
 
+from tff_wide import machine
 from tff_wide.errors import UserError
 
 USE_TENSORFLOW = "Set KERAS_BACKEND=tensorflow before keras is imported."
@@ -39,6 +40,7 @@ def load_function(reference: str, flag: str) -> Callable[..., Any]:
     name, _, attribute = reference.rpartition(":")
     if not (name and attribute):
         raise UserError(f"--{flag} must be package.module:function, not {reference!r}.")
+    machine.set_tensorflow_defaults()
     try:
         function = getattr(_load_module(name), attribute)
     except UserError:
