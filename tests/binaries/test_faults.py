@@ -126,3 +126,26 @@ def test_a_tensorflow_that_cannot_be_imported_gives_one_message(blobs, tmp_path)
         assert errors.count("another NumPy") == 1 and f"numpy {np.__version__}" in errors
         assert len(errors.splitlines()) < 10
     assert not list(tmp_path.rglob("error.txt"))
+
+
+def test_ctrl_c_always_stops_a_compiled_run(tmp_path):
+    script = """
+import analysis, os, signal, threading
+from tff_wide.storage.run_folder import RunFolder
+
+def interrupt(folder, delay):
+    while not RunFolder(folder).status().round:
+        threading.Event().wait(0.01)
+    threading.Timer(delay, os.kill, [os.getpid(), signal.SIGINT]).start()
+
+settings = analysis.Settings(threads=2, width_factor=2, train_per_class=100, test_per_class=2)
+for i in range(6):
+    threading.Thread(target=interrupt, args=[str(i), i / 70]).start()
+    try:
+        analysis.train(settings.replace(rounds=3000, eval_every=100, checkpoint_every=100), str(i))
+    except KeyboardInterrupt:
+        print(RunFolder(str(i)).config().compiled)
+"""
+    with started([sys.executable, "-c", f"import os; os.chdir({str(tmp_path)!r}){script}"]) as run:
+        stopped, errors = run.communicate(timeout=300)
+    assert stopped.split() == ["True"] * 6, errors

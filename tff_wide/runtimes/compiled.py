@@ -20,7 +20,7 @@ from tff_wide.federated.values import ClientData, ServerState
 from tff_wide.models.layer_kinds import is_made_of
 from tff_wide.models.network import Tensors, Weights
 from tff_wide.runtimes import dense, lanes, lowering, traces
-from tff_wide.runtimes.contract import Advance, Meanwhile, Memory, Problem, as_tensor
+from tff_wide.runtimes.contract import Advance, Memory, Problem, as_tensor
 from tff_wide.settings import TrainingSettings
 
 _MOST_FLOPS = 4e6  # of a forward pass on a batch; past it, TensorFlow's own products are as fast
@@ -140,12 +140,10 @@ class CompiledRuntime:
         details = self._shape, self._sizes, self._lanes, arranged, problem.data.clients
         self._rounds = traces.shared(problem, self._trace, "xla", *details)
 
-    def __call__(
-        self, state: ServerState, plans: Sequence[Plan], memory: Memory, meanwhile: Meanwhile
-    ) -> Advance:
+    def __call__(self, state: ServerState, plans: Sequence[Plan], memory: Memory) -> Advance:
         arrays = np.int32(len(plans)), self._packed(plans), tuple(memory)
         given = state, self._resident, *tf.nest.map_structure(tf.constant, arrays)
-        last = lanes.beside(functools.partial(self._rounds, *given), meanwhile)
+        last = self._rounds(*given)
         for kept, tensor in zip(memory, last.memory, strict=True):
             kept[...] = tensor
         clients = lowering.ClientStore(self._specs.result, last.clients)

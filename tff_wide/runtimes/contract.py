@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -18,7 +18,6 @@ from tff_wide.settings import TrainingSettings
 _ALIGNMENT = 64  # bytes, as TensorFlow's kernels need
 
 Memory = list[np.ndarray]  # for each tensor that clients keep: [all clients, ...]
-Meanwhile = Callable[[], object]  # work that a runtime may do while it waits
 
 
 def as_tensor(array: np.ndarray) -> tf.Tensor:
@@ -73,9 +72,7 @@ class Advance(NamedTuple):
 class Runtime(Protocol):
     block: int  # the most rounds that one call takes
 
-    def __call__(
-        self, state: ServerState, plans: Sequence[Plan], memory: Memory, meanwhile: Meanwhile
-    ) -> Advance:
+    def __call__(self, state: ServerState, plans: Sequence[Plan], memory: Memory) -> Advance:
         """Trains the planned rounds, or up to one that diverges. `memory` is updated in place."""
 
 

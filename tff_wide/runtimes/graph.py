@@ -12,7 +12,7 @@ from tff_wide.federated.computation import RoundOutput, build_round, round_specs
 from tff_wide.federated.values import ClientData, ServerState
 from tff_wide.models.network import Tensors
 from tff_wide.runtimes import lowering, traces
-from tff_wide.runtimes.contract import Advance, Meanwhile, Memory, Problem, remember
+from tff_wide.runtimes.contract import Advance, Memory, Problem, remember
 
 
 class _Cohort(NamedTuple):
@@ -40,9 +40,7 @@ class GraphRuntime:
         details = self._clients, kernels, message.shape
         self._round = traces.shared(problem, self._trace, "graph", *details)
 
-    def __call__(
-        self, state: ServerState, plans: Sequence[Plan], memory: Memory, meanwhile: Meanwhile
-    ) -> Advance:
+    def __call__(self, state: ServerState, plans: Sequence[Plan], memory: Memory) -> Advance:
         (plan,) = plans
         cohort = _Cohort(
             steps=plan.steps.astype(np.int32),

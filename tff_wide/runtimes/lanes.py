@@ -8,11 +8,8 @@ arithmetic and the order of the sums stay as they are.
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from tff_wide.backend import parallelism, tf
+from tff_wide.backend import tf
 from tff_wide.runtimes.lowering import AtClients, ClientStore, Collect
-
-# isort: split
-from tensorflow.python.eager import context, executor
 
 _T = TypeVar("_T")
 
@@ -43,17 +40,6 @@ def in_lanes(one_round: Callable[[Collect], _T], lanes: int) -> _T:
         return ClientStore(spec, [tf.concat(part, axis=0) for part in parts])
 
     return _compiled(lambda: one_round(first_map))()
-
-
-def beside(graph: Callable[[], _T], meanwhile: Callable[[], object]) -> _T:
-    """Calls `graph`. Given a second thread, `meanwhile` is called while it runs."""
-    if parallelism() == 1:
-        return graph()
-    # A Python thread would wait for the interpreter's lock for longer than the graph runs.
-    with context.executor_scope(executor.new_executor(enable_async=True)):  # waits at its end
-        result = graph()
-        meanwhile()
-    return result
 
 
 def _compiled(function: Callable[..., _T]) -> Callable[..., _T]:

@@ -23,7 +23,7 @@ from tff_wide.errors import UserError
 from tff_wide.federated.computation import build_round, round_specs
 from tff_wide.federated.values import ServerState
 from tff_wide.runtimes import lowering
-from tff_wide.runtimes.contract import Advance, Meanwhile, Memory, Problem, own_data, remember
+from tff_wide.runtimes.contract import Advance, Memory, Problem, own_data, remember
 
 # isort: split
 from tensorflow_federated.python.core.backends.native import compiler
@@ -47,9 +47,7 @@ class NativeRuntime:
             problem.network, problem.settings, problem.rows, message=problem.message
         )
 
-    def __call__(
-        self, state: ServerState, plans: Sequence[Plan], memory: Memory, meanwhile: Meanwhile
-    ) -> Advance:
+    def __call__(self, state: ServerState, plans: Sequence[Plan], memory: Memory) -> Advance:
         (plan,) = plans
         with tff.framework.get_context_stack().install(self._context):
             output = self._round(state, own_data(self._data, plan, memory))

@@ -77,8 +77,6 @@ class Trainer:
         ]
         self._last_rounds = np.zeros(held.clients, int)  # in which each client took part, or 0
         self._arranged = True  # the last digits depend on it, so a checkpoint keeps it
-        plans = functools.partial(plan_rounds, held, settings, noisy=not self.compiled)
-        self._plans = functools.lru_cache(maxsize=1)(plans)
 
     @property
     def divergence(self) -> float:
@@ -95,8 +93,8 @@ class Trainer:
         started, data = time.perf_counter(), self.problem.data
         self.last = None  # frees the last round's clients first
         rounds = range(self.round + 1, self.round + 1 + min(most, runtime.block))
-        plans, ahead = self._plans(rounds), range(rounds.stop, rounds.stop + len(rounds))
-        self.last = runtime(self.state, plans, self._memory, lambda: self._plans(ahead))
+        plans = plan_rounds(data, self.settings, rounds, noisy=not self.compiled)
+        self.last = runtime(self.state, plans, self._memory)
         self.state, self.cohort = self.last.state, plans[self.last.rounds - 1].clients
         for clients, *_ in plans[: self.last.rounds]:
             cost = self.problem.message.cost(self.size, self.round - self._last_rounds[clients])

@@ -7,7 +7,7 @@ import analysis
 from analysis import Settings
 from tests.helpers import flat, network_for, random_data, results_of, trained
 from tff_wide import backend
-from tff_wide.runtimes import compiled, dense, graph, lanes
+from tff_wide.runtimes import compiled, dense, graph
 from tff_wide.runtimes.contract import Problem
 from tff_wide.settings import TrainingSettings
 from tff_wide.storage.checkpoints import Checkpoint
@@ -107,8 +107,7 @@ def test_cores_change_no_digit(changes, monkeypatch):
     monkeypatch.setattr(compiled, "_LANE_WORK", 1)
     results = []
     for cores in (1, 3):  # neither cohort divides evenly
-        for module in (backend, lanes):
-            monkeypatch.setattr(module, "parallelism", lambda cores=cores: cores)
+        monkeypatch.setattr(backend, "parallelism", lambda cores=cores: cores)
         trainer = trained(settings, data, compiled=True)
         assert (compiled._lane_count(trainer.problem) > 1) == (cores > 1)
         local = (part for weights in trainer.local_weights().values() for part in weights)
