@@ -154,6 +154,7 @@ REGISTERED = Reader(
 )
 PUBLIC = dataclasses.replace(REGISTERED, matches=_named(_is_public), refuses=EMBEDDED.refuses)
 TEXT = Reader(_ends(*_TEXT), "text_files:read", "tables", _IDLE_ON_CELLS)
+FUNCTION = Reader(_named(_is_function), "python_objects:load", place=_place_of_function)
 OTHER_FILE = Reader(_named(_is_path), "folders:refuse_path")
 ARCHIVE = Reader(
     _ends(".npz"),
@@ -176,7 +177,7 @@ READERS = (
     ARCHIVE,
     Reader(_ends(".json"), "leaf_files:read", "LEAF", ("data_dir", "image_size")),
     Reader(_ends(*_IMAGES), "folders:read_one_image", "images"),
-    Reader(_named(_is_function), "python_objects:load", place=_place_of_function),
+    FUNCTION,
     OTHER_FILE,
     REGISTERED,
     Reader(_files("tables"), "sites:read_files"),

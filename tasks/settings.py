@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from tasks import forms
 from tff_wide.errors import UserError
-from tff_wide.fields import setting
+from tff_wide.fields import InMemory, setting
 from tff_wide.settings import TrainingSettings
 
 PARTITIONS = ("iid", "dirichlet", "dirichlet_per_client", "shards", "class_exclusive", "natural")
@@ -162,9 +162,13 @@ class TaskSettings(TrainingSettings):
             raise UserError("--standardize_targets needs regression, but the labels are classes.")
 
     @property
-    def reads_tfds(self) -> bool:
+    def may_start_tensorflow(self) -> bool:
         """Whether reading the data may start TensorFlow's threads."""
-        return forms.reader_of(self.dataset) in (forms.PUBLIC, forms.REGISTERED)
+        return any(
+            forms.reader_of(given) in (forms.PUBLIC, forms.REGISTERED, forms.FUNCTION)
+            or (isinstance(given, InMemory) and callable(given.value))
+            for given in filter(None, (self.dataset, self.test_dataset))
+        )
 
     @property
     def has_pool(self) -> bool:

@@ -56,10 +56,10 @@ def train_from(
     stored = check_resumable(settings, folder)
     for sentence in settings.idle_flags():
         _LOG.warning(sentence)
-    if source is None and settings.reads_tfds:
+    if source is None and settings.may_start_tensorflow:
         from tff_wide import backend
 
-        backend.configure(*thread_plan(settings, stored))  # before decoding starts the threads
+        backend.configure(*thread_plan(settings, stored))  # before reading starts the threads
     source = source or read_source(settings, stored.data_hash if stored else None)
     require_unchanged(folder, stored, settings, data_hash=source.digest())
     task = load_task(settings, source)

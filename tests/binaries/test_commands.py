@@ -130,3 +130,15 @@ def test_presets_end_with_their_figures_and_a_report(
         assert 0 < row["parameter_distance"] < row["parameter_drift"]
         assert row["predicted_train_loss"] == pytest.approx(row["fedavg_train_loss"], rel=0.2)
         assert here("report", f"--output_dir={tmp_path}").stdout == result.stdout
+
+
+def test_a_data_function_may_import_and_use_tensorflow(tmp_path):
+    (tmp_path / "loader.py").write_text(
+        "import tensorflow as tf\n"
+        "def rows():\n"
+        "    x = tf.random.stateless_normal((40, 2), (0, 0))\n"
+        "    return tf.data.Dataset.from_tensor_slices((x, x[:, 0]))\n"
+    )
+    fresh = {name: value for name, value in os.environ.items() if not name.startswith("TF")}
+    flags = "--dataset=loader:rows", "--rounds=1", "--threads=1", "--clients=3"
+    assert ", 1 threads." in run_binary("train", *flags, cwd=tmp_path, env=fresh).stderr
