@@ -80,7 +80,7 @@ def require_run_fits(task: Task[Settings]) -> None:
         what = f"--width_factor=inf with --model={settings.model}"
         remedy = "Lower --kernel_rank or --train_per_class."
     machine.require_memory(needed, what, remedy)
-    if backend.device().startswith("GPU") or not machine.gpus():  # they may be left to workers
+    if backend.device().startswith("GPU"):
         machine.require_memory(needed, what, remedy, gpu=True)
 
 

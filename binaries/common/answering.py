@@ -46,7 +46,6 @@ def run_study(values: flags.FlagValues, folder: str | Path) -> None:
     sweep = from_flags.make_sweep(changes, Path(folder), others, 1)
     grids = {**sweep.grid, **grid}
     asked: dict[str, Any] = {k: values[k].value for k in ("max_gap", "metric", "gap_of")}
-    machine.leave_gpus_to_workers()
     if values.dry_run:
         from analysis.reporting.text import of_study
         from analysis.studies import rehearsal, study
@@ -58,6 +57,7 @@ def run_study(values: flags.FlagValues, folder: str | Path) -> None:
         if forecasts:
             print(f"Those are the first gaps. {of_study.forecast(forecasts)}")
         return
+    machine.leave_gpus_to_workers()
     asked |= {
         k: values[k].value for k in ("minutes", "seeds", "workers", "scheduler", "max_rounds")
     }

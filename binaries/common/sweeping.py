@@ -71,7 +71,6 @@ def preset_binary(name: str, description: str) -> cli.Main:
 def run(sweeps: Sequence[from_flags.Sweep], root: Path, values: flags.FlagValues) -> None:
     """Runs the sweeps and reports on `root`. Exits with status 1 if a cell did not finish."""
     workers = values.workers or 1
-    machine.leave_gpus_to_workers()
     cells = [c for s in sweeps for c in expand(s.settings, s.grid, s.seeds).values()]
     for sentence in idle_flags(cells, cli.given_settings(values)):
         logging.getLogger("analysis").warning(sentence)
@@ -84,6 +83,7 @@ def run(sweeps: Sequence[from_flags.Sweep], root: Path, values: flags.FlagValues
         ]
         printing.plans(plans, workers)
         return
+    machine.leave_gpus_to_workers()
     failed = 0
     for sweep in sweeps:
         states = analysis.sweep(

@@ -19,9 +19,9 @@ from tff_wide.storage.run_folder import RunFolder
 def set_up(monkeypatch):
     """Sets up a machine with one GPU, of which TensorFlow sees this compute capability or none."""
 
-    def run(capability):
+    def run(capability, kernels=("sm_60", "sm_75", "compute_80")):
         details = {"compute_capability": capability}
-        built = {"cuda_compute_capabilities": ["sm_60", "sm_75", "compute_80"]}
+        built = {"cuda_compute_capabilities": kernels} if kernels else {}
         monkeypatch.setattr(machine, "gpus", lambda: [machine.Gpu("GPU-0", 10**9)])
         monkeypatch.setattr(tf.config, "list_physical_devices", lambda _: [0] if capability else [])
         monkeypatch.setattr(tf.config.experimental, "get_device_details", lambda _: details)
@@ -50,6 +50,11 @@ def test_a_gpu_gets_no_tf32_and_a_long_compilation_is_announced(
     set_up(capability)
     assert not tf.config.experimental.tensor_float_32_execution_enabled()
     assert ("compiles them first" in caplog.text) == compiles
+
+
+def test_a_build_that_does_not_list_its_kernels_announces_no_compilation(set_up, caplog):
+    set_up((8, 6), kernels=None)
+    assert not caplog.text
 
 
 @pytest.mark.parametrize("device", ["CPU:0", "GPU:0"])

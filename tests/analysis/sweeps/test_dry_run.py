@@ -105,7 +105,12 @@ def test_a_plan_refuses_a_folder_that_cannot_be_made(settings, tmp_path):
         plan(settings, tmp_path / "file" / "sweep")
 
 
-def test_a_plan_budgets_the_gpu_that_its_workers_would_get(settings, tmp_path, monkeypatch):
+@pytest.mark.parametrize("device", ["GPU:0", "CPU:0"])
+def test_a_plan_budgets_a_gpu_only_if_tensorflow_can_use_it(
+    device, settings, tmp_path, monkeypatch
+):
     monkeypatch.setattr(machine, "_left_to_workers", [machine.Gpu("0", 10**9)])
+    monkeypatch.setattr("tff_wide.backend.device", lambda: device)
     cells = {"narrow": settings, "wide": settings.replace(width_factor=1000)}
-    assert list(plan_runs(cells, tmp_path)["refusal"].str.contains("GPU memory")) == [False, True]
+    refused = plan_runs(cells, tmp_path)["refusal"].str.contains("GPU memory")
+    assert list(refused) == [False, device == "GPU:0"]
