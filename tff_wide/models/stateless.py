@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tff_wide.backend import tf
@@ -66,7 +66,7 @@ class StatelessModel:
         values = {key: tf.convert_to_tensor(v) for key, v in self.by_variable(tensors).items()}
         training, losses = seed is not None, []
         # RandomCrop, for one, traces its draw in inference too.
-        seeds = (tf.random.fold_in(seed if training else (0, 0), i) for i in itertools.count())
+        seeds = _seeds(seed if training else (0, 0), tf.compat.v1.get_default_graph())
         with contextlib.ExitStack() as stack:
             for part, own in self._tensors:
                 stack.enter_context(swapped(part, **{k: values[id(v)] for k, v in own.items()}))
@@ -86,6 +86,17 @@ class StatelessModel:
         terms += [f(*(values[id(w)] for w in weights)) for f, weights in self._regularizers]
         sums = [tf.cast(tf.reduce_sum(t), self._model.dtype) for t in terms if t is not None]
         return tf.add_n(sums) if sums else None
+
+
+def _seeds(seed: Any, outside: tf.Graph) -> Iterator[tf.Tensor]:
+    """One for each draw. A loop's body is traced once, so there the loop's counter joins in."""
+    for draw in itertools.count():
+        own, graph = tf.random.fold_in(seed, draw), tf.compat.v1.get_default_graph()
+        while graph not in (outside, None):
+            if type(graph).__name__ == "WhileBodyFuncGraph":  # its first input counts the passes
+                own = tf.random.fold_in(own, graph.get_operations()[0].outputs[0])
+            graph = getattr(graph, "outer_graph", None)
+        yield own
 
 
 def _tensors_of(part: object) -> dict[str, tf.Tensor]:

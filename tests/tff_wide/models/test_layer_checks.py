@@ -143,3 +143,36 @@ def test_layer_normalization_avoids_the_kernel_that_is_not_thread_safe():
 def test_a_built_model_is_refused_for_its_function():
     with pytest.raises(UserError, match="Give a function"):
         network_of(user_models.plain(1, (5,), 3))
+
+
+@pytest.mark.parametrize("kind", ["cell", "distributed", "option"])
+def test_dropout_in_a_loop_has_the_masks_that_keras_gives_it(keras, kind):
+    class Cell(keras.layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.state_size, self.dropout = 32, keras.layers.Dropout(0.5)
+
+        def call(self, x, states, training=None):
+            return self.dropout(x, training=training), states
+
+    def model(k, shape, outputs):
+        options = {"kernel_initializer": "identity", "recurrent_initializer": "zeros"}
+        steps = {
+            "cell": lambda: keras.layers.RNN(Cell(), return_sequences=True),
+            "distributed": lambda: keras.layers.TimeDistributed(keras.layers.Dropout(0.5)),
+            "option": lambda: keras.layers.SimpleRNN(
+                32, dropout=0.5, return_sequences=True, **options
+            ),
+        }
+        head = keras.layers.Dense(outputs, kernel_initializer="identity")
+        return keras.Sequential([keras.Input(shape), steps[kind](), keras.layers.Flatten(), head])
+
+    data = random_data((4, 32), outputs=128)
+    network = network_of(model, data)
+    train, ones = tf.function(network.train, autograph=False), tf.ones((1, 4, 32), tf.float64)
+    first, again = (train(network.initial_weights(), ones, SEED)[0].numpy() for _ in range(2))
+    assert np.array_equal(first, again) and 0.3 < (first == 0).mean() < 0.7
+    in_fit = tf.function(lambda: network.model(ones, training=True), autograph=False)().numpy()
+    ours, theirs = (len(np.unique(f.reshape(4, 32), axis=0)) for f in (first, in_fit))
+    assert ours == theirs and (ours == 4 or kind == "option")
+    assert network.modal_layers and trained(settings_for(model), data, network).round == 1
