@@ -24,7 +24,7 @@ from tff_wide.federated.client import ClientUpdate, memory_like
 from tff_wide.federated.process import ProcessData, build_process
 from tff_wide.federated.values import each
 from tff_wide.models import assembly
-from tff_wide.models.layer_kinds import is_made_of, regularizers
+from tff_wide.models.architecture import architecture
 from tff_wide.models.network import Weights
 from tff_wide.runtimes import traces
 from tff_wide.runtimes.contract import own_data
@@ -110,12 +110,12 @@ class Experiment:
         """A name that only models with the same graph have. None if the graph holds more."""
         s, network = self.settings, self.network
         if s.model in FAMILIES:
-            return repr((*s.family, network.fast_convolutions))
-        frozen = len(network.model.weights) > len(tf.nest.flatten(network.variables))
-        if frozen or not is_made_of(network.model, traces.KNOWN_LAYERS):
-            return None
-        strengths = [found.function.get_config() for found in regularizers(network.model)]
-        return repr((self.assembled.model_hash, network.fast_convolutions, strengths))
+            graph: object = s.family, network.layers[-1].dtype_policy.name
+        elif len(network.model.weights) > len(tf.nest.flatten(network.variables)):
+            return None  # frozen weights are constants of the graph
+        else:
+            graph = architecture(network.model, traces.KNOWN_LAYERS)
+        return repr((graph, network.head, network.fast_convolutions)) if graph else None
 
     def hashes(self) -> dict[str, str | None]:
         """What the settings only point to: the data, and a user's model."""

@@ -164,7 +164,7 @@ def _finite(
     trainer = functools.partial(
         Trainer,
         *(network, task.data, task.settings),
-        compiled=stored.compiled if stored else None,
+        compiled=stored.compiled if stored and folder.reached() else None,
         architecture=experiment.architecture,
     )
     return PreparedRun(task, config, lambda _: (trainer(), {}), probes.build_probes(experiment))

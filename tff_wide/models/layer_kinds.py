@@ -5,6 +5,7 @@ import math
 from collections.abc import Collection
 from typing import NamedTuple
 
+from tff_wide.backend import tf
 from tff_wide.models import adapters
 from tff_wide.models.adapters import Layer, Model, Variable
 from tff_wide.models.adapters.interface import Regularizer
@@ -15,6 +16,9 @@ AFFINE = ("Dense", "Conv1D", "Conv2D", "Conv3D")
 _LOCAL = ("LocallyConnected1D", "LocallyConnected2D")
 _DEPTHWISE = ("DepthwiseConv1D", "DepthwiseConv2D")
 _SEPARABLE = ("SeparableConv1D", "SeparableConv2D")
+# Beside Keras's own, the activations that read nothing else, and that XLA has.
+_TF_ACTIVATIONS = [tf.nn.relu, tf.nn.relu6, tf.nn.leaky_relu, tf.nn.elu, tf.nn.selu, tf.nn.gelu]
+_TF_ACTIVATIONS += [tf.nn.silu, tf.nn.softplus, tf.nn.softmax, tf.sigmoid, tf.tanh, tf.math.erf]
 
 
 class LinearMap(NamedTuple):
@@ -33,8 +37,9 @@ class LinearMap(NamedTuple):
     units: int
 
 
-def is_from_keras(kind: type) -> bool:
-    return kind.__module__.partition(".")[0] in ("keras", "tf_keras")
+def is_from_keras(thing: object) -> bool:
+    """Of a class, an instance or a function."""
+    return str(getattr(thing, "__module__", "")).partition(".")[0] in ("keras", "tf_keras")
 
 
 def kind_of(layer: Layer) -> str | None:
@@ -53,8 +58,16 @@ def all_layers(model: Layer) -> list[Layer]:
 
 
 def regularizers(model: Model) -> list[Regularizer]:
-    """Those of all its layers' weights."""
-    return [found for x in all_layers(model) for found in adapters.of(model).regularizers(x)]
+    """Those of all its layers' weights. A weight that layers share counts once."""
+    found = (own for x in all_layers(model) for own in adapters.of(model).regularizers(x))
+    return list({tuple(map(id, own.weights or [own])): own for own in found}.values())
+
+
+def has_own_code(layer: Layer) -> bool:
+    """Whether the layer's class, its `call` or its activation is the user's."""
+    activations = [v for name, v in vars(layer).items() if name.endswith("activation") and v]
+    known = all(is_from_keras(f) or f in _TF_ACTIVATIONS for f in activations if callable(f))
+    return not (kind_of(layer) and known) or "call" in vars(layer)
 
 
 def is_made_of(model: Model, kinds: Collection[str]) -> bool:
@@ -66,6 +79,7 @@ def is_made_of(model: Model, kinds: Collection[str]) -> bool:
     parts = [call.operation for layer in layers for call in adapters.of(model).calls(layer)]
     return (
         all(kind_of(x) in {"Sequential", "Functional", *kinds} for x in layers)
+        and not any(map(has_own_code, layers))
         and all(part in layers for part in parts)
         and not any(layer.activity_regularizer for layer in layers)
         and all(kind_of(function) for function, _ in regularizers(model))

@@ -119,3 +119,22 @@ def test_a_regularizer_must_be_pure_too(keras):
     noisy = dense(keras, kernel_regularizer=lambda w: tf.reduce_sum(tf.random.shuffle(w)[0]))
     with pytest.raises(UserError, match="RandomShuffle"):
         network_of(noisy)
+
+
+def test_a_kernel_that_two_layers_share_is_penalized_once(keras):
+    class Tied(keras.layers.Layer):
+        def __init__(self, kernel):
+            super().__init__()
+            self.kernel = kernel
+
+        def call(self, x):
+            return tf.matmul(x, self.kernel, transpose_b=True)
+
+    def model(k, shape, outputs):
+        x, first = keras.Input(shape), keras.layers.Dense(4, "tanh", kernel_regularizer="l2")
+        hidden = first(x)
+        return keras.Model(x, keras.layers.Dense(outputs)(Tied(first.kernel)(hidden)))
+
+    network = network_of(model, ONE_CLIENT)
+    ours = final(STEP, ONE_CLIENT, network)
+    np.testing.assert_allclose(ours, keras_step(network, ONE_CLIENT), rtol=0, atol=1e-13)
