@@ -12,11 +12,13 @@ from analysis.sweeps.grid import Grid
 from analysis.sweeps.presets import MINI_MNIST, PRESETS
 from tff_wide.algorithms import FEDAVG, OPTION_NAMES
 from tff_wide.errors import UserError
+from tff_wide.settings import FAMILIES
 from tff_wide.storage.status import State
 
 _LOG = logging.getLogger(__name__)
 _ALTERNATIVES = ({"learning_rate", "eta0"}, {"local_steps", "local_epochs"})
 _NEEDED_BY_OTHERS = {"dataset", "eta0"}  # by the flags of a table, and by --width_factor=inf
+_DRAWING = {"init", "sigma_w"}
 _CHOOSE_DATA = {"dataset", "classes", "train_per_class", "test_per_class", "probe_examples"}
 
 
@@ -62,13 +64,30 @@ def preset_sweeps(
         values = _without(part.settings, {*changes, *grid})
         axes = _without(part.grid, set(changes))
         count = 1 if seeds is None and "seed" in grid else part.seeds if seeds is None else seeds
-        sweep = make_sweep(
-            values | dict(changes), root / name if in_subfolders else root, axes | dict(grid), count
-        )
-        sweeps.append(sweep._replace(predict=part.predict))
+        folder = root / name if in_subfolders else root
+        for drawn, models in _by_start(values, changes, grid):
+            sweep = make_sweep(drawn | dict(changes), folder, axes | dict(grid) | models, count)
+            sweeps.append(sweep._replace(predict=part.predict))
         if part.limit and not {"width_factor", "learning_rate", "model"} & _given(changes, grid):
             sweeps += _at_the_limit(sweep)
     return sweeps
+
+
+def _by_start(
+    values: dict[str, Any], changes: Mapping[str, Any], grid: Grid
+) -> list[tuple[dict[str, Any], dict[str, list[str]]]]:
+    """A preset's values for its own models and for the user's, each with their part of the grid.
+
+    A user's model keeps its weights, which may be pretrained, unless the user gives `--init`.
+    """
+    if "init" in changes or "init" in grid:
+        return [(values, {})]
+    models = grid.get("model", [changes.get("model", "fnn")])
+    kinds = [
+        (values, [model for model in models if model in FAMILIES]),
+        (_without(values, _DRAWING), [model for model in models if model not in FAMILIES]),
+    ]
+    return [(own, {"model": some} if "model" in grid else {}) for own, some in kinds if some]
 
 
 def _given(changes: Mapping[str, Any], grid: Grid) -> set[str]:

@@ -262,3 +262,14 @@ def test_which_held_out_rows_and_weights_make_the_same_run(first, second, same):
     ]
     assert (effective(configs[0]) == effective(configs[1])) == same
     assert (not runs[0].differences(configs[1])) == (not runs[1].differences(configs[0])) == same
+
+
+def test_a_preset_draws_a_users_model_anew_only_if_asked(tmp_path):
+    def starts(changes, **grid):
+        sweeps = preset_sweeps("width_vs_heterogeneity", "quick", tmp_path, changes, grid, 1)
+        cells = [cell for s in sweeps for cell in expand(s.settings, s.grid, s.seeds).values()]
+        return {(cell.model, cell.initialization) for cell in cells}
+
+    assert starts({"model": "my:net"}) == {("my:net", None)}
+    assert starts({}, model=["cnn", "my:net"]) == {("cnn", "uniform"), ("my:net", None)}
+    assert starts({"model": "my:net", "init": "fan_in"}) == {("my:net", "fan_in")}
