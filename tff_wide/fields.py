@@ -90,6 +90,22 @@ def value_type(field: dataclasses.Field) -> type:
 
 def checked(field: dataclasses.Field, value: Any) -> Any:
     """`value`, which may be command-line text, as the field's type and within its limits."""
+    number, limits = converted(field, value), field.metadata
+    if not isinstance(number, int | float) or number == math.inf:
+        return number
+    if limits["at_least"] is not None and number < limits["at_least"]:
+        raise _refusal(field, f"at least {limits['at_least']}", value)
+    if limits["above"] is not None and number <= limits["above"]:
+        raise _refusal(field, f"above {limits['above']}", value)
+    if limits["below"] is not None and number >= limits["below"]:
+        raise _refusal(field, f"below {limits['below']}", value)
+    if isinstance(number, int) and number > _LARGEST_INTEGER:
+        raise _refusal(field, f"at most {_LARGEST_INTEGER}", value)
+    return number
+
+
+def converted(field: dataclasses.Field, value: Any) -> Any:
+    """`value` as the field's type, and as one of its choices if it has any."""
     kind, limits = value_type(field), field.metadata
     text = value.strip().lower() if isinstance(value, str) else None
     if field.default is None and (value is None or (text == "none" and kind is not str)):
@@ -98,27 +114,20 @@ def checked(field: dataclasses.Field, value: Any) -> Any:
         return math.inf
     if limits["objects"] and not isinstance(value, str | os.PathLike | None):
         return InMemory.of(value)
-
-    def refuse(expected: str) -> UserError:
-        return UserError(f"--{field.name} must be {expected}, not {value!r}.")
-
     try:
-        converted = _convert(kind, value)
+        result = _convert(kind, value)
     except (TypeError, ValueError, KeyError, OverflowError):
         names = {int: "a whole number", float: "a finite number", bool: "true or false"}
-        raise refuse((names | {tuple: "a list, or text with commas"}).get(kind, "text")) from None
-    items = converted if kind is tuple else [converted]
+        names |= {tuple: "a list, or text with commas"}
+        raise _refusal(field, names.get(kind, "text"), value) from None
+    items = result if kind is tuple else [result]
     if limits["choices"] and not set(items) <= set(limits["choices"]):
-        raise refuse("one of " + ", ".join(limits["choices"]))
-    if limits["at_least"] is not None and converted < limits["at_least"]:
-        raise refuse(f"at least {limits['at_least']}")
-    if limits["above"] is not None and converted <= limits["above"]:
-        raise refuse(f"above {limits['above']}")
-    if limits["below"] is not None and converted >= limits["below"]:
-        raise refuse(f"below {limits['below']}")
-    if kind is int and converted > _LARGEST_INTEGER:
-        raise refuse(f"at most {_LARGEST_INTEGER}")
-    return converted
+        raise _refusal(field, "one of " + ", ".join(limits["choices"]), value)
+    return result
+
+
+def _refusal(field: dataclasses.Field, expected: str, value: object) -> UserError:
+    return UserError(f"--{field.name} must be {expected}, not {value!r}.")
 
 
 def count(name: str, value: Any) -> int:

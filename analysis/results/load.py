@@ -13,7 +13,7 @@ import pandas as pd
 
 from analysis.results.outputs import Outputs
 from analysis.settings import NAMES, Settings
-from tff_wide import metrics
+from tff_wide import fields, metrics
 from tff_wide.algorithms import ALGORITHMS, Algorithm
 from tff_wide.errors import DamagedError, NewerFormatError, UserError
 from tff_wide.fields import Stored
@@ -34,6 +34,7 @@ from tff_wide.storage.status import State
 
 _LOG = logging.getLogger(__name__)
 _DEFAULTS = Settings().resolved()
+_FIELDS = dataclasses.fields(Settings)
 OUTPUTS = {"test": TEST_OUTPUTS, "validation": VALIDATION_OUTPUTS}
 REFERENCE = "reference.json"  # in place of config.json, for a model that is no run
 
@@ -204,6 +205,10 @@ def load_run(path: Path, name: str, planned: Mapping[str, Stored] | None) -> Run
             raise
         return Run(name, path, State.DAMAGED, str(error), _planned(planned), _no_metrics())
     config = config or _planned(planned or _DEFAULTS)
+    if unknown := _unknown(config):
+        known = {name: value for name, value in config.settings.items() if name not in unknown}
+        reason = f"This version of tff-wide cannot read its settings. {' '.join(unknown.values())}"
+        return Run(name, path, State.DAMAGED, reason, _planned(known), _no_metrics())
     rounds = int(str(planned["rounds"])) if planned else config.rounds
     state, reached, reason = folder.outcome(rounds)
     if state is State.DIVERGED and reached > config.rounds:  # in its extension
@@ -219,6 +224,18 @@ def load_reference(path: Path) -> Run | None:
         return None
     run = Run(path.name, path, State.FINISHED, "", config, _no_metrics())
     return run if all(map(run.outputs, OUTPUTS)) else None
+
+
+def _unknown(config: RunConfig) -> dict[str, str]:
+    """What is wrong with each setting that is of another type, or none of today's choices."""
+    faults = {}
+    for field in _FIELDS:
+        if (value := config.settings.get(field.name, field.default)) != field.default:
+            try:
+                fields.converted(field, value)
+            except UserError as error:
+                faults[field.name] = str(error)
+    return faults
 
 
 def _planned(settings: Mapping[str, Stored]) -> RunConfig:

@@ -1,5 +1,6 @@
 """Reports on run folders that are written without training, so that every answer is known."""
 
+import shutil
 import subprocess
 import sys
 
@@ -11,6 +12,7 @@ import analysis
 from analysis.inference import sweep_frames
 from analysis.results import group
 from tests.analysis.stored import add_run
+from tff_wide.storage import files
 
 NASTY = "=<script>alert(1)</script>$\\frac{$"
 
@@ -137,3 +139,17 @@ def test_each_sweep_of_a_folder_names_its_gap_table(tmp_path, undrawn):
     cnn, resnet = analysis.report(tmp_path).gaps.split("\n\n")
     assert cnn.startswith("cnn:\n") and "75.00" in cnn
     assert resnet.startswith("resnet:\n") and "50.00" in resnet
+
+
+@pytest.mark.parametrize(
+    "change", [{"algorithm": "ditto"}, {"loss": "huber"}, {"message": "x"}, {"rounds": "many"}]
+)
+def test_a_run_with_an_unknown_setting_is_listed_and_the_rest_reported(change, tmp_path, undrawn):
+    write_sweep(tmp_path, lambda k: 0.1 / k)
+    before = analysis.report(tmp_path).gaps
+    strange = shutil.copytree(next(tmp_path.glob("*/config.json")).parent, tmp_path / "strange")
+    files.write_json(strange / "config.json", files.read_json(strange / "config.json") | change)
+    report = analysis.report(tmp_path, max_gap=0.1)
+    assert f"not &#39;{next(iter(change.values()))}&#39;" in report.path.read_text("utf-8")
+    assert analysis.report(tmp_path).gaps == before
+    assert set(analysis.load_sweep(tmp_path).query("run == 'strange'").state) == {"damaged"}
