@@ -46,7 +46,7 @@ class Settings(TaskSettings):
     def resolved(self) -> dict[str, Stored]:
         """The settings as config.json holds them, with the defaults that depend on others."""
         values = {name: stored(value) for name, value in vars(self).items()}
-        values |= self.options
+        values |= self.options | ({"personalize": None} if self.personalize == "none" else {})
         rate = None if self.eta0 else self.rate(width=1)
         return values | {"learning_rate": rate, "init": self.initialization}
 
@@ -97,6 +97,12 @@ class Settings(TaskSettings):
             for name, value in ours.items()
             if name not in skipped and value != theirs[name]
         }
+
+    def keeping_personal(self, config: RunConfig | None) -> "Settings":
+        """With a stored run's personal models, unless these settings say otherwise."""
+        if self.personalize or not (config and config.settings.get("personalize")):
+            return self
+        return self.replace(**{name: config.settings[name] for name in PERSONAL})
 
     def as_in(self, config: RunConfig) -> "Settings":
         """The stored run's settings, with the data and the model that these settings point to."""

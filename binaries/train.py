@@ -29,9 +29,9 @@ def main(values: flags.FlagValues) -> None:
     for name, value in row.items():
         if value is not None and name.startswith(_PRINTED):
             print(f"  {name:30}{value:.4g}")
-    if settings.personalizes:
+    config = files.read_json(folder / CONFIG)
+    if config.get("personalize") and not settings.method.isolates:
         test = files.read_arrays(folder / TEST_OUTPUTS)
-        config = files.read_json(folder / CONFIG)
         for metric in metrics.for_task(config["task"]):
             score = metric.score(test["personal_outputs"], test["targets"], LOSSES[config["loss"]])
             print(f"  {metric.column('personal'):30}{score:.4g}")

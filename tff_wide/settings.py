@@ -184,7 +184,8 @@ class TrainingSettings(ModelSettings):
     personalize: str | None = setting(
         None,
         "After the last round, each client trains this part of the model on its own rows: all "
-        "of it, its last layer, or that layer's bias. A finished run is not trained again.",
+        "of it, its last layer, or that layer's bias. A finished run is not trained again, "
+        "and keeps its personal models unless this is none.",
         choices=("none", "all", "head", "bias"),
     )
     personalize_steps: int = setting(
@@ -220,8 +221,6 @@ class TrainingSettings(ModelSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.personalize == "none":  # as a grid spells it
-            object.__setattr__(self, "personalize", None)
         if self.learning_rate is not None and self.eta0 is not None:
             raise UserError("--learning_rate and --eta0 both set the rate. Give one of them.")
         if self.local_epochs and self.local_steps != TrainingSettings.local_steps:
@@ -292,7 +291,7 @@ class TrainingSettings(ModelSettings):
     @property
     def personalizes(self) -> bool:
         """Whether the run ends with a personal model for each client."""
-        return bool(self.personalize) and not self.method.isolates
+        return self.personalize not in (None, "none") and not self.method.isolates
 
     def personal_rate(self, width: int) -> float:
         """The rate η of the personal steps, for a network of width n."""
@@ -325,7 +324,7 @@ class TrainingSettings(ModelSettings):
             causes["message_size"] = "under --message=weights"
         if self.method.isolates:
             causes |= dict.fromkeys(PERSONAL, f"under --algorithm={self.algorithm}")
-        elif not self.personalize:
+        elif not self.personalizes:
             causes |= dict.fromkeys(PERSONAL[1:], "without --personalize")
         if self.infinite:
             vanishing = "at --width_factor=inf, where it vanishes with the rate η₀/n"

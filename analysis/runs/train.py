@@ -56,6 +56,7 @@ def train_from(
     stored = check_resumable(settings, folder)
     for sentence in settings.idle_flags():
         _LOG.warning(sentence)
+    settings = settings.keeping_personal(stored)
     if source is None and settings.may_start_tensorflow:
         from tff_wide import backend
 

@@ -198,7 +198,7 @@ class Given:
             settings=cell,
             question=question,
             fixed=self._fixed,
-            allowed={k: sorted(set(values)) for k in searched if (values := self._values(k))},
+            allowed={k: sorted(own) for k in searched if (own := set(self._values(k)) - {"none"})},
             widths=[k for k in widths if not (no_limit and math.isinf(k))],
             seeds=seeds,
             lengths=[cell.rounds] if "rounds" in self._fixed else self._lengths,
@@ -261,7 +261,8 @@ class Given:
         self, cell: Settings, task: Task[Settings]
     ) -> tuple[dict[Way, Mapping[str, object]], dict[str, str]]:
         unseen = "group_column" if (task.data.test_owners < 0).all() else None
-        causes = {ways.ALONE: unseen, ways.PERSONAL: unseen}
+        declined = "personalize" if self._values("personalize") == ["none"] else None
+        causes = {ways.ALONE: unseen, ways.PERSONAL: unseen or declined}
         tried, skipped = {}, {}
         for way in ways.WAYS.values():
             changes = way.changes(cell, task.data.clients)

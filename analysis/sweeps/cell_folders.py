@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from analysis.results.variants import PERSONAL
-from analysis.runs import identity
 from analysis.settings import Settings
 from analysis.sweeps import grid, preflight
 from analysis.workers.pool import Pool
@@ -56,7 +55,10 @@ def _place(
 
 
 def _personal(cell: Settings, config: RunConfig) -> bool:
-    return not identity.spelled_otherwise(cell, config, PERSONAL)
+    asked = cell.resolved()
+    return all(
+        asked[name] == config.settings.get(name, getattr(Settings, name)) for name in PERSONAL
+    )
 
 
 def _free_name(name: str, cell: Settings, root: Path, runs: preflight.Runs) -> str:

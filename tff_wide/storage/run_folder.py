@@ -146,12 +146,14 @@ class RunFolder:
             return False
 
     def is_done(self, settings: TrainingSettings) -> bool:
-        """Whether the run is finished and whole, at these rounds and `--personalize` flags."""
+        """Whether the run is finished and whole, at these rounds and any `--personalize` flags."""
         if not (self.is_whole() and (config := self.config())):
             return False
+        asked = vars(settings) | ({} if settings.personalizes else {"personalize": None})
+        names = {"rounds", *(PERSONAL if settings.personalize else ())}
         return all(
-            config.settings.get(name, getattr(TrainingSettings, name)) == getattr(settings, name)
-            for name in {"rounds", *PERSONAL}.difference(settings.unused())
+            config.settings.get(name, getattr(TrainingSettings, name)) == asked[name]
+            for name in names.difference(settings.unused())
         )
 
     def _ends_at(self, name: str, round_: int) -> bool:

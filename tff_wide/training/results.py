@@ -59,7 +59,8 @@ def final_results(
         if np.isnan(personal["test"]).any():
             message = (
                 "The personal models diverged: a weight or an output is not finite. The shared "
-                "model is kept. Run the same command with a lower --personalize_rate."
+                "model is kept. Run the same command with a lower --personalize_rate, or with "
+                "--personalize=none."
             )
     for part, held in data.held_out.items():
         arrays = {name: by_part[part] for name, by_part in outputs.items()}

@@ -11,6 +11,7 @@ from tasks.wording import counted
 
 RARE_LABEL = "One class has nearly all the rows, so the study judges by --metric=auc, not accuracy."
 _RULED_OUT = {"algorithm": "Other algorithms", "message": "Other messages"}
+_RULED_OUT["personalize"] = "Personal models"
 
 
 def searching(width_factor: float, rounds: int, free: bool) -> str:

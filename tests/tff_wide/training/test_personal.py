@@ -173,6 +173,32 @@ def test_a_finished_run_is_personalized_as_a_new_one_and_not_trained_again(
     assert [path.stat().st_mtime_ns for path in kept] == stamps
 
 
+def test_leaving_the_flag_out_keeps_the_personal_models(settings, copy, tmp_path):
+    head = settings.replace(personalize="head", personalize_steps=3)
+    analysis.train(head, copy)
+    before = snapshot(copy)
+    analysis.train(settings, copy)
+    assert snapshot(copy) == before
+    assert not RunFolder(copy).is_done(settings.replace(personalize="none"))
+    analysis.train(settings.replace(rounds=4), copy)
+    analysis.train(head.replace(rounds=4), tmp_path / "new")
+    assert outcome(copy) == outcome(tmp_path / "new")
+
+
+def test_a_sweep_keeps_them_too_and_its_grid_may_name_none(settings, tmp_path, one_worker):
+    def personalized():
+        return [path.parent.name for path in tmp_path.rglob("personal_weights.npz")]
+
+    analysis.sweep(settings.replace(personalize="bias"), tmp_path)
+    analysis.sweep(settings, tmp_path)
+    assert personalized() == ["seed=0"]
+    for _ in range(2):
+        cells = analysis.sweep(settings, tmp_path, grid={"personalize": ["none", "bias"]})
+        assert (set(cells), personalized()) == ({"seed=0", "personalize=none,seed=0"}, ["seed=0"])
+    analysis.sweep(settings.replace(personalize="none"), tmp_path)
+    assert not personalized()
+
+
 def test_personal_models_that_diverge_leave_the_shared_one(settings, finished, copy):
     wild = settings.replace(personalize="bias", personalize_rate=1e30)
     for _ in range(2):
@@ -185,7 +211,7 @@ def test_personal_models_that_diverge_leave_the_shared_one(settings, finished, c
     with pytest.raises(DivergedError):
         analysis.load_model(copy, client=0)
     analysis.train(wild.replace(personalize_rate=0.1), copy)
-    analysis.train(settings.replace(rounds=4), copy)
+    analysis.train(settings.replace(rounds=4, personalize="none"), copy)
     assert not (copy / "personal_weights.npz").exists()
 
 
