@@ -13,7 +13,8 @@ import pandas as pd
 import pytest
 
 import analysis
-from analysis import Settings
+from analysis import Settings, UserError
+from tests.helpers import snapshot
 
 ARCHIVE = Path(__file__).parents[1] / "fixtures" / "format_2.tar.xz"
 RUNS = ("run", "infinite", "local", "categories", "sweep")
@@ -66,7 +67,7 @@ def test_its_models_load_and_predict_the_same(cases):
         np.testing.assert_allclose(found, expected, rtol=0, atol=1e-10)
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", RUNS[1:])
 def test_it_extends_to_what_the_release_reached(name, cases):
     case = cases["runs"][name]
     settings = Settings(**case["settings"] | {"rounds": 8})
@@ -86,15 +87,11 @@ def test_it_extends_to_what_the_release_reached(name, cases):
         np.testing.assert_allclose(ours[columns], theirs[columns], rtol=1e-8, atol=1e-12)
 
 
-def test_a_study_that_was_cut_short_goes_on_with_its_own_runs(cases):
-    study = cases["study"]
-    before = {p: p.stat().st_mtime_ns for p in Path("cut_study").rglob("final_weights.npz")}
+def test_what_has_validation_rows_does_not_go_on_with_others(cases):
+    study, before = cases["study"], snapshot(Path())
     options = {name: study[name] for name in ("max_gap", "grid", "seeds")}
-    personal = {"personalize": "bias", "personalize_steps": 3, "personalize_rate": 0.1}
-    analysis.study(Settings(**study["settings"], **personal), "cut_study", **options, workers=1)
-    assert {path: path.stat().st_mtime_ns for path in before} == before
-    assert_same_widths(stored_answer("cut_study"), stored_answer("reported/study"))
-    algorithms = set(analysis.load_sweep("cut_study")["algorithm"])
-    assert algorithms >= {"fedavg", "centralized", "local", "scaffold", "fedprox", "fedavgm"}
-    answer = stored_answer("cut_study")
-    assert answer["complete"] and answer["recommendation"] and len(answer["options"]) == 11
+    with pytest.raises(UserError, match="other rows would be held out"):
+        analysis.study(Settings(**study["settings"]), "cut_study", **options, workers=1)
+    with pytest.raises(UserError, match="other rows would be held out"):
+        analysis.train(Settings(**cases["runs"]["run"]["settings"] | {"rounds": 8}), "run")
+    assert snapshot(Path()) == before

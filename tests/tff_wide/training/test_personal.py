@@ -269,13 +269,10 @@ def test_a_run_of_format_2_is_personalized_where_it_stands(tmp_path, monkeypatch
     with tarfile.open(ARCHIVE) as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path / "format_2")
-    paths = (path.parent for path in sorted(Path("study").rglob("metrics.csv")))
-    run = next(
-        p for p in paths if "validation_loss" in RunFolder(p).rows()[0] and "inf" not in p.name
-    )
+    run = Path("categories")
     settings, before = Settings(**RunFolder(run).config().settings), results_of(run)
-    assert RunFolder(run).is_done(settings) and not (run / "validation_outputs.npz").exists()
+    assert RunFolder(run).is_done(settings)
     analysis.train(settings.replace(personalize="bias", threads=None), run)
-    assert "personal_outputs" in np.load(run / "validation_outputs.npz")
-    assert files.read_json(run / "config.json")["format_version"] == 3
+    assert "personal_outputs" in np.load(run / "test_outputs.npz")
+    assert files.read_json(run / "config.json")["format_version"] == 4
     assert RunFolder(run).is_whole() and results_of(run) == before
