@@ -33,6 +33,7 @@ class Caution(enum.StrEnum):
     METRICS_DISAGREE = "metrics_disagree"
     WIDER_SCORES_BETTER = "wider_scores_better"
     CLIENT_HARMED = "client_harmed"
+    MIRRORED_LABELS = "mirrored_labels"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -191,5 +192,6 @@ class Conclusions:
             Caution.METRICS_DISAGREE: self.other_gaps,
             Caution.WIDER_SCORES_BETTER: self.better_widths,
             Caution.CLIENT_HARMED: verdict.settled and any(c.gain.high < 0 for c in self.clients),
+            Caution.MIRRORED_LABELS: any(run.config.mirrors_labels for run in self.setting.runs),
         }
         return {c: of_widths.get(c, []) for c in Caution if of_widths.get(c) or of_all.get(c)}

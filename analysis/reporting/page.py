@@ -170,6 +170,8 @@ def _part(
     }
     images = [image(*item) for item in gallery.draw(section, numbers)]
     findings = list(of_sweep.targets(section, numbers["targets"]))
+    if not answers and any(run.config.mirrors_labels for run in section.runs):
+        findings.append(of_cautions.MIRRORED)
     hidden = _IN_THE_ANSWER if section.study else _IN_THE_ANSWER[:2] if drawn else ()
     return Part(
         section,

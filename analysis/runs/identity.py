@@ -14,7 +14,7 @@ from tff_wide.errors import DamagedError, UserError
 from tff_wide.fields import Stored, stored
 from tff_wide.settings import ModelSettings
 from tff_wide.storage import files
-from tff_wide.storage.config import RunConfig
+from tff_wide.storage.config import FORMAT_VERSION, RunConfig
 from tff_wide.storage.manifest import MANIFEST
 from tff_wide.storage.run_folder import CONFIG, INITIAL_WEIGHTS, RunFolder
 
@@ -76,6 +76,23 @@ def require_unchanged(
     for key, flag in HASHED.items():
         if stored and key in hashes and getattr(stored, key) != hashes[key]:
             raise changed(flag, folder, stored, settings)
+
+
+def require_same_rows(path: Path, stored: RunConfig | None, test_hash: str | None = None) -> None:
+    """Refuses to train on in or beside a run whose rows would be held out otherwise today."""
+    if stored and (
+        stored.mirrors_labels or (test_hash and stored.test_hash not in (None, test_hash))
+    ):
+        cause = (
+            "an earlier version balanced them over client and label at once, which flatters "
+            "models that know the client"
+            if stored.format_version < FORMAT_VERSION
+            else "another version of tff-wide or scikit-learn drew them"
+        )
+        raise UserError(
+            f"{path} cannot go on, as other rows would be held out now: {cause}. It still reports "
+            "and loads. To train more, choose another --output_dir."
+        )
 
 
 def changed(flag: str, folder: RunFolder, config: RunConfig, settings: Settings) -> UserError:

@@ -6,7 +6,7 @@ import math
 import time
 from pathlib import Path
 
-from analysis.runs.identity import HASHED, check_resumable, require_unchanged
+from analysis.runs.identity import HASHED, check_resumable, require_same_rows, require_unchanged
 from analysis.settings import Settings
 from tasks.source import DEFAULT_CLIENTS, Source
 from tasks.task import load_task, read_source
@@ -75,6 +75,8 @@ def train_from(
     with files.exclusive(folder.path):
         _require_trainable(folder, settings, run.config)
         _set_aside_if_lost(folder)
+        if not folder.is_done(settings):
+            require_same_rows(folder.path, stored, task.test_hash)
         if not folder.is_whole():
             run.train_into(folder, progress, until)
         elif folder.status().round != settings.rounds:

@@ -21,7 +21,7 @@ from analysis.reporting.text import of_study
 from analysis.reporting.text.commands import as_flags
 from analysis.results import question as questions
 from analysis.results.question import Question
-from analysis.results.study_file import SEARCH, STUDY, StoredSetting, StoredStudy, read_study
+from analysis.results.study_file import RUNS, SEARCH, STUDY, StoredSetting, StoredStudy, read_study
 from analysis.runs.infinite_width import CACHE
 from analysis.settings import Settings
 from analysis.studies import differences, policy
@@ -29,6 +29,7 @@ from analysis.studies.executor import Executor
 from analysis.studies.forecast import Work, forecast
 from analysis.studies.planned_arm import Cell
 from analysis.studies.request import Given, Request
+from analysis.sweeps import preflight
 from analysis.sweeps.grid import Grid, idle_flags
 from analysis.workers.pool import Sources, open_pool
 from tasks.task import Task, load_task
@@ -147,6 +148,10 @@ def _conduct(
 
     requests = asked.requests
     plans, todo = advance()
+    stored = {**preflight.stored_runs(root / SEARCH), **preflight.stored_runs(root / RUNS)}
+    if any(config.mirrors_labels for config in stored.values()) and _is_answered(asked):
+        return  # it keeps its numbers
+    preflight.require_same_rows(root, stored)
     executor.start(len(todo))
     facts = [_facts(task) for task in asked.tasks]
     with files.exclusive(root), _Progress(progress) as shown:
@@ -166,6 +171,13 @@ def _conduct(
             plans, todo = advance()
     if executor.failures and not executor.results:
         raise UserError(next(iter(executor.failures.values())))
+
+
+def _is_answered(asked: Asked) -> bool:
+    earlier = asked.earlier
+    if earlier is None or earlier.asked != asked.stored.asked:
+        return False
+    return all(setting.complete for setting in earlier.settings)
 
 
 def _facts(task: Task[Settings]) -> dict:

@@ -66,6 +66,8 @@ def _plan(
     for name in cells:
         _require_writable(root / name)
     checked = preflight.Checks(pool).of(cells, root, others)
+    if any(found.state not in preflight.SKIPPED for found in checked.values()):
+        preflight.require_same_rows(root, others)
     rows = []
     sized: dict[tuple[Settings, bool], dict[str, Any]] = {}
     for name, cell in cells.items():
@@ -77,6 +79,7 @@ def _plan(
         if state in preflight.SKIPPED:
             row |= {"seconds": math.nan, "refusal": ""}
         else:
+            identity.require_same_rows(folder.path, stored)
             row["seconds"] *= 1 - folder.reached() / cell.rounds
             row["state"] = "to extend" if folder.is_whole() else row["state"]
         rows.append(row)

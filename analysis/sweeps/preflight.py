@@ -46,6 +46,12 @@ def stored_runs(root: Path) -> Runs:
     return runs
 
 
+def require_same_rows(root: Path, runs: Runs) -> None:
+    """Refuses to add to a sweep or a study whose runs have other held-out rows than new ones."""
+    for config in runs.values():
+        identity.require_same_rows(root, config)
+
+
 def state_of(cell: Settings, folder: RunFolder) -> State:
     """The cell's state. A finished run that has rounds or personal models to add is running."""
     state = folder.outcome(cell.rounds).state

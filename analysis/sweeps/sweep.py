@@ -74,13 +74,16 @@ def run_cells(
         Each cell's state.
     """
     pool.start(sum(preflight.looks_unfinished(cell, root / name) for name, cell in cells.items()))
-    checked = preflight.Checks(pool).of(cells, root, preflight.stored_runs(root))
+    stored = preflight.stored_runs(root)
+    checked = preflight.Checks(pool).of(cells, root, stored)
     states = {name: found.state for name, found in checked.items()}
     pending = {
         name: jobs.pack(jobs.train_cell, found.source, cells[name], root / name)
         for name, found in checked.items()
         if found.state not in preflight.SKIPPED
     }
+    if pending:
+        preflight.require_same_rows(root, stored)
     if progress:
         _LOG.info("%s: %d cells, %d to run.", root, len(cells), len(pending))
     listed = {name: cell.resolved() for name, cell in cells.items()}

@@ -9,7 +9,7 @@ from tff_wide.errors import DamagedError, NewerFormatError, UserError
 from tff_wide.fields import Stored
 from tff_wide.storage.files import Json
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -17,6 +17,7 @@ class RunConfig:
     """The content of config.json. A fact that an older format lacks has its default.
 
     Attributes:
+        format_version: That in which the run was last written.
         settings: Every setting, resolved. The file holds them beside the facts.
         width: The paper's n. None at infinite width, like `parameters` and `rate`.
         rate: The clients' rate η in round 1.
@@ -27,6 +28,7 @@ class RunConfig:
         anchors_hash: Of the file that `--anchors` names.
         model_hash: Of a user's model at this width.
         family_hash: Of a user's model at width factor 1, so that it is alike for all widths.
+        keras_model: A user's model as data, if it is made of Keras's own plain layers.
         held_out: A sentence on what the test rows are, and so on what a score means.
         constant_scores: By metric name, the test score of the best guess that ignores the inputs.
         warnings: What a reader of the results must know about the data.
@@ -35,6 +37,7 @@ class RunConfig:
         fast_convolutions: Whether wide convolutions take fewer products. It is kept likewise.
     """
 
+    format_version: int = FORMAT_VERSION
     settings: Mapping[str, Stored]
     width: int | None
     parameters: int | None
@@ -54,6 +57,7 @@ class RunConfig:
     anchors_hash: str | None = None
     model_hash: str | None = None
     family_hash: str | None = None
+    keras_model: Json | None = None
     held_out: str = ""
     constant_scores: Mapping[str, float] = dataclasses.field(default_factory=dict)
     warnings: Sequence[str] = ()
@@ -68,19 +72,30 @@ class RunConfig:
     def rounds(self) -> int:
         return int(str(self.settings["rounds"]))
 
+    @property
+    def mirrors_labels(self) -> bool:
+        """Whether its folds or validation rows were balanced over client and label at once.
+
+        That was so up to format 3. A client's held-out labels then mirror its training labels,
+        which flatters any model that knows the client.
+        """
+        given = {name for name, value in self.settings.items() if value and value != 1}
+        balanced = given & {"folds", "validation_fraction", "group_column"}
+        return self.format_version < 4 and bool(balanced) and "time_column" not in given
+
     @classmethod
     def from_json(cls, path: Path, content: Json) -> Self:
         require_known_format(path, content)
         names = {field.name for field in dataclasses.fields(cls)} - {"settings"}
         facts = {key: value for key, value in content.items() if key in names}
-        settings = {k: v for k, v in content.items() if k not in {*names, "format_version"}}
+        settings = {k: v for k, v in content.items() if k not in names}
         if missing := {"width", "parameters", "data_hash", "rounds"} - content.keys():
             raise DamagedError(f"{path} is damaged: it has no {min(missing)}.")
         return cls(settings=settings, **facts)
 
     def to_json(self) -> Json:
         facts = {key: value for key, value in vars(self).items() if key != "settings"}
-        return {"format_version": FORMAT_VERSION, **self.settings, **facts}
+        return {"format_version": self.format_version, **self.settings, **facts}
 
 
 def require_known_format(path: Path, content: Json) -> None:

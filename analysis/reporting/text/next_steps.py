@@ -31,7 +31,11 @@ class _Change(NamedTuple):
 
 
 def next_steps(found: Conclusions) -> list[Step]:
-    steps = _after_a_study(found) if found.setting.stored else _after_a_sweep(found)
+    if Caution.MIRRORED_LABELS in found.cautions:  # its folder cannot go on
+        text = "Run a study in a new folder, on held-out rows that flatter no model"
+        steps = [Step(text, commands.study(found, elsewhere=True))]
+    else:
+        steps = _after_a_study(found) if found.setting.stored else _after_a_sweep(found)
     if Caution.RARE_LABEL in found.cautions:
         better = commands.report(found, "--metric=auc", "--gap_of=aggregate")
         steps.insert(0, Step(f"Judge by {of_cautions.BETTER_METRICS}", better))

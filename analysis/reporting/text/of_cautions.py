@@ -12,6 +12,11 @@ from tasks.wording import counted
 from tff_wide import metrics
 
 BETTER_METRICS = "--metric=auc, average_precision or balanced_accuracy"
+MIRRORED = (
+    "These numbers rest on folds or validation rows that an earlier version balanced over client "
+    "and label at once. That flatters personal models and each client alone: their gains may be "
+    "too high, or not exist."
+)
 _FEW_ROWS = 30
 
 _MOST_WARNINGS = 3
@@ -121,4 +126,5 @@ _SENTENCES: dict[Caution, Callable[[Conclusions, Sequence[Gap]], str]] = {
     Caution.METRICS_DISAGREE: _metrics_disagree,
     Caution.WIDER_SCORES_BETTER: _wider_scores_better,
     Caution.CLIENT_HARMED: _client_harmed,
+    Caution.MIRRORED_LABELS: lambda *_: MIRRORED,
 }

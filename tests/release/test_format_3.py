@@ -1,0 +1,119 @@
+"""Folders that the third release wrote. Never regenerate them.
+
+Beside them, `reported` holds that release's reports, `round_8` the weights that it reached when it
+extended a run from 4 rounds to 8, and cases.json the settings and what `load_model` predicted.
+"""
+
+import json
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import analysis
+from analysis import Settings, UserError
+from analysis.reporting.text.of_cautions import MIRRORED
+from tests.helpers import flat, snapshot
+
+ARCHIVE = Path(__file__).parents[1] / "fixtures" / "format_3.tar.xz"
+REFUSED = "cannot go on.*client and label at once.*--output_dir"
+
+
+@pytest.fixture
+def cases(tmp_path, monkeypatch, undrawn, one_worker):
+    with tarfile.open(ARCHIVE) as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path / "format_3")
+    return json.loads(Path("cases.json").read_text("utf-8"))
+
+
+def answer_in(folder):
+    (answer,) = json.loads(Path(folder, "answer.json").read_text("utf-8"))["answers"]
+    return answer
+
+
+def first_probabilities(folder, client, **given):
+    model = analysis.load_model(folder, client=client, **given)
+    return model.predict_proba(pd.read_csv("stays.csv").head(6))[:, 0]
+
+
+def study(cases, folder):
+    options = dict(cases["study"])
+    return analysis.study(Settings(**options.pop("settings")), folder, **options, workers=1)
+
+
+@pytest.mark.parametrize("name", ["personal", "message", "own_model", "study", "cut_study"])
+def test_it_reports_the_same_numbers_and_says_what_they_rest_on(name, cases):
+    page = analysis.report(name).path.read_text("utf-8")
+    assert (MIRRORED in page) == (name in ("personal", "study", "cut_study"))
+    tables = list(Path("reported", name).glob("*.csv"))
+    assert len(tables) >= 3
+    for path in tables:
+        then, now = pd.read_csv(path), pd.read_csv(Path(name, path.name))
+        pd.testing.assert_frame_equal(now[then.columns], then, rtol=1e-12)
+
+
+@pytest.mark.parametrize("name", ["study", "cut_study"])
+def test_a_study_gives_the_same_answer(name, cases):
+    analysis.report(name)
+    then, now = answer_in(Path("reported", name)), answer_in(name)
+    assert now.pop("cautions") == [*then.pop("cautions"), "mirrored_labels"]
+    assert f"--output_dir={name}_2" in now.pop("text") and then.pop("text")
+    for field in ("widths", "options"):
+        assert now.pop(field) == [pytest.approx(row, abs=1e-12) for row in then.pop(field)]
+    assert now.pop("recommendation") == pytest.approx(then.pop("recommendation"), abs=1e-12)
+    assert now == then
+
+
+def test_its_models_predict_the_same(cases):
+    assert len(cases["probabilities"]) > 10
+    for folder, clients in cases["probabilities"].items():
+        given = {"model": "nets:build"} if folder == "own_model" else {}
+        for client, expected in clients:
+            found = first_probabilities(folder, client, **given)
+            np.testing.assert_allclose(found, expected, rtol=0, atol=1e-10)
+    with pytest.raises(UserError, match="model='nets:build'"):
+        analysis.load_model("own_model")
+
+
+def test_personal_models_that_were_not_stored_are_made_from_the_rows_of_then(cases):
+    Path("personal/personal_weights.npz").unlink()
+    for client, expected in cases["probabilities"]["personal"]:
+        found = first_probabilities("personal", client)
+        np.testing.assert_allclose(found, expected, rtol=0, atol=1e-10)
+
+
+def test_a_run_whose_rows_are_todays_goes_on(cases):
+    analysis.train(Settings(**cases["runs"]["message"] | {"rounds": 8}), "message")
+    paths = (Path(folder, "message/final_weights.npz") for folder in (".", "round_8"))
+    np.testing.assert_allclose(*(flat(np.load(p).values()) for p in paths), rtol=0, atol=1e-10)
+
+
+def test_a_run_under_folds_stays_as_it_is(cases):
+    settings = Settings(**cases["runs"]["personal"])
+    analysis.train(settings, "personal")
+    before = snapshot(Path("personal"))
+    for change in ({"rounds": 8}, {"personalize": "all"}):
+        with pytest.raises(UserError, match=REFUSED):
+            analysis.train(settings.replace(**change), "personal")
+    assert snapshot(Path("personal")) == before
+
+
+def test_a_finished_study_is_answered_again_and_an_unfinished_one_does_not_go_on(cases):
+    decided, before = Path("study/study.json").read_bytes(), snapshot(Path("cut_study"))
+    assert study(cases, "study").answers[0].complete
+    assert Path("study/study.json").read_bytes() == decided
+    with pytest.raises(UserError, match=REFUSED):
+        study(cases, "cut_study")
+    assert snapshot(Path("cut_study")) == before
+
+
+def test_no_cell_joins_a_sweep_under_such_folds(cases):
+    Path("sweep").mkdir()
+    Path("personal").rename("sweep/seed=0")
+    settings = Settings(**cases["runs"]["personal"])
+    assert analysis.sweep(settings, "sweep") == {"seed=0": "finished"}
+    with pytest.raises(UserError, match=REFUSED):
+        analysis.sweep(settings, "sweep", seeds=2)
