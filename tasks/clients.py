@@ -1,6 +1,8 @@
 """Gives each training, validation and test row its client."""
 
 import logging
+import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,10 +12,12 @@ from tasks.partitions import NO_CLIENT
 from tasks.settings import TaskSettings
 from tasks.source import Numbered, Source, number
 from tasks.splitters import commonest, renumbered
+from tasks.wording import listed
 from tff_wide import streams
 from tff_wide.errors import UserError
 
 _LOG = logging.getLogger(__name__)
+_NUMERAL = re.compile(r"-?[0-9]{1,15}(\.[0-9]*)?")  # a float holds that many digits
 
 
 class Split(NamedTuple):
@@ -129,6 +133,18 @@ def by_shares(strata: np.ndarray, counts: np.ndarray, seed: int, *position: int)
         places = (np.arange(len(members)) * ends[-1] + rng.integers(ends[-1])) // len(members)
         clients[members] = np.searchsorted(ends, places, "right")
     return clients
+
+
+def number_of(client: object, ids: Sequence[str], flag: str) -> int:
+    """The position of a client's id. A number stands for an id that spells it, as 7 for 007."""
+    if str(client) in ids:
+        return ids.index(str(client))
+    spelling = [
+        i for i, text in enumerate(ids) if _NUMERAL.fullmatch(text) and float(text) == client
+    ]
+    if len(spelling) != 1:
+        raise UserError(f"{flag}={client!r} is no client's id. The ids are {listed(ids)}.")
+    return spelling[0]
 
 
 def _by_ids(test: np.ndarray, source: Source) -> np.ndarray | None:

@@ -41,6 +41,10 @@ def parts(
                 "has a test set of its own. Leave --folds out, or give all rows as one set."
             )
         return np.where(kept >= len(source.x_train), 0, 1)
+    if "test" in source.held_out:
+        others = [part for part in range(max(settings.fold_count, 2)) if part != settings.fold]
+        held = np.isin(source.row_numbers(kept), source.held_out["test"])
+        return np.where(held, settings.fold, np.resize(others, len(kept)))
     clients = np.zeros_like(kept) if source.clients is None else source.clients.numbers[kept]
     rows = _rows(kept, labels, clients, source, settings)
     rng = streams.generator(settings.holdout_seed, streams.Stream.HOLDOUT)
@@ -71,6 +75,8 @@ def validation(
     """A mask of the validation rows among the rows `train`, which have these labels and clients."""
     if not (fraction := settings.validation_fraction):
         return np.zeros(len(train), bool)
+    if "validation" in source.held_out:
+        return np.isin(source.row_numbers(train), source.held_out["validation"])
     rows = _rows(train, labels, clients, source, settings)
     flag = f"--validation_fraction={fraction}"
     rng = streams.generator(settings.seed, streams.Stream.VALIDATION)

@@ -171,6 +171,20 @@ class TaskSettings(TrainingSettings):
         )
 
     @property
+    def read_by_code(self) -> list[str]:
+        """Those of `dataset` and `test_dataset` that are Python objects, or name code to run.
+
+        TFDS imports the classes that its folder names, so only its usual folder is trusted.
+        """
+        code = [forms.FUNCTION, forms.REGISTERED, *[forms.PUBLIC] * bool(self.data_dir)]
+        return [
+            name
+            for name in ("dataset", "test_dataset")
+            if (given := getattr(self, name))
+            if given.startswith("<") or forms.reader_of(given) in code
+        ]
+
+    @property
     def has_pool(self) -> bool:
         """Whether anchors are drawn from some rows."""
         return self.sends_outputs and self.anchors != "noise"

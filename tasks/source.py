@@ -54,6 +54,8 @@ class Source:
     # Masks of the rows as they were read, where those with no label were left out.
     labelled_train: np.ndarray | None = None
     labelled_test: np.ndarray | None = None
+    # The `row_numbers` that a stored run held out, under `test` and `validation`, to use again.
+    held_out: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()  # for the summary, on how the data was taken
     # What `data_warnings` found in the whole data, so that a study's runs need not look again.

@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from tasks import clients, data_warnings, held_out, labels, partitions, subsets, summary
+from tasks import clients, data_warnings, forms, held_out, labels, partitions, subsets, summary
 from tasks.encoding import Encoding
 from tasks.readers.read import read_source
 from tasks.settings import TaskSettings
@@ -132,7 +132,8 @@ def _federated(
 
 def _pool(anchors: str, data: FederatedData, encoding: Encoding) -> np.ndarray:
     """The inputs that `--anchors` names."""
-    if anchors != "validation" and not os.path.exists(os.path.expanduser(anchors)):
+    is_path = os.path.exists(os.path.expanduser(anchors))
+    if anchors != "validation" and (not is_path or forms.reader_of(anchors) is forms.FUNCTION):
         raise UserError(f"--anchors={anchors} is not noise, validation or a path that exists.")
     try:
         x = data.x_validation if anchors == "validation" else encoding.inputs(anchors)

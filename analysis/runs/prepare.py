@@ -17,7 +17,7 @@ from tasks.task import Task
 from tff_wide import backend, limit_model
 from tff_wide.errors import DamagedError, UserError
 from tff_wide.federated.messages import message_of
-from tff_wide.fields import InMemory
+from tff_wide.models import stored_layers
 from tff_wide.models.assembly import Assembled
 from tff_wide.settings import FAMILIES
 from tff_wide.storage import files, run_folder
@@ -97,8 +97,7 @@ class PreparedRun:
         files.write_json(folder.path / run_folder.ENCODING, self.task.encoding.to_json())
 
     def _results(self, trainer: Trainer, meter: Meter) -> Results:
-        sources = self.task.settings.dataset, self.task.settings.test_dataset
-        in_files = not any(isinstance(source, InMemory) for source in sources)
+        in_files = not self.task.settings.read_by_code
         return final_results(trainer, meter, self.task.client_names, can_recompute=in_files)
 
 
@@ -239,5 +238,6 @@ def _with_model(config: RunConfig, model: Assembled) -> RunConfig:
         config,
         model_hash=model.model_hash,
         family_hash=model.family_hash,
+        keras_model=stored_layers.describe(model.network.model) if model.model_hash else None,
         warnings=(*config.warnings, *model.warnings),
     )

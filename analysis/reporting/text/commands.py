@@ -101,8 +101,9 @@ def load(found: Conclusions, run: Run) -> str:
     section, chosen = found.section, found.recommended
     folder = Path(section.study.output_dir if section.study else section.path)
     arguments = [repr((folder / run.path.relative_to(section.path)).as_posix())]
-    if run.settings["model"].startswith("<"):
-        arguments.append(f"model={run.settings['model'].strip('<>')}")
+    if run.config.model_hash and not run.config.keras_model:
+        model = run.settings["model"]
+        arguments.append(f"model={model.strip('<>') if model.startswith('<') else repr(model)}")
     if chosen and chosen.arm.way.method is not Method.FEDERATED:
         arguments.append(f"client={run.config.client_names[0]!r}")
     return f"analysis.load_model({', '.join(arguments)}).predict(rows)"

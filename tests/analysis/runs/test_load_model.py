@@ -67,9 +67,11 @@ def test_one_output_under_mse_gives_two_probabilities(blobs, tmp_path):
 
 
 def test_a_function_is_asked_for_and_checked(tmp_path):
-    analysis.train(SPECIES.replace(model=user_models.softmax, rounds=2), tmp_path)
+    analysis.train(SPECIES.replace(model=user_models.Subclassed, rounds=1), tmp_path / "code")
     with pytest.raises(UserError, match="model=function"):
-        analysis.load_model(tmp_path)
+        analysis.load_model(tmp_path / "code")
+    assert len(analysis.load_model(tmp_path / "code", user_models.Subclassed).classes) == 3
+    analysis.train(SPECIES.replace(model=user_models.softmax, rounds=2), tmp_path)
     with pytest.raises(UserError, match="not the model that this run trained"):
         analysis.load_model(tmp_path, user_models.plain)
     model = analysis.load_model(tmp_path, user_models.softmax)
@@ -79,16 +81,30 @@ def test_a_function_is_asked_for_and_checked(tmp_path):
 
 def test_clients_that_trained_alone_are_loaded_by_name(tmp_path):
     analysis.train(SPECIES.replace(algorithm="local"), tmp_path)
-    with pytest.raises(UserError, match=r"client=.*'Biscoe'"):
+    with pytest.raises(UserError, match=r"client=.*Biscoe"):
         analysis.load_model(tmp_path)
     only_adelie = analysis.load_model(tmp_path, client="Torgersen")
     assert set(only_adelie.predict(TEST[TEST["species"] != "Gentoo"])) == {"Adelie"}
-    assert "Chinstrap" in analysis.load_model(tmp_path, client=1).predict(TEST)
+    assert "Chinstrap" in analysis.load_model(tmp_path, client="Dream").predict(TEST)
+    with pytest.raises(UserError, match="client=1 is no client's id"):
+        analysis.load_model(tmp_path, client=1)
+
+
+@pytest.mark.parametrize("ids", [[1, 2, 3], [1.0, 2.0, 3.0], ["01", "02", "03"]])
+def test_a_client_is_named_by_its_id_and_by_nothing_else(ids, tmp_path):
+    x = np.random.default_rng(0).normal(size=90)
+    table = pd.DataFrame({"x": x, "client": ids * 30, "label": ["one", "two", "three"] * 30})
+    settings = Settings(dataset=table, partition="natural", model="linear", rounds=1)
+    analysis.train(settings.replace(personalize="all", personalize_rate=1), tmp_path)
+    for client in (ids[1], 2, np.int64(2)):
+        assert set(analysis.load_model(tmp_path, client=client).predict(table)) == {"two"}
+    with pytest.raises(UserError, match="client=0 is no client's id"):
+        analysis.load_model(tmp_path, client=0)
 
 
 def test_a_run_of_the_first_release_gives_its_model(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(FORMAT_1, tmp_path / "format_1"))
-    model = analysis.load_model("clinic")
+    model = analysis.load_model("clinic", "clinic_model:build")
     assert set(model.predict("clinic.csv")) <= set(model.classes) == {"guéri", "décédé"}
     final = np.load("clinic/final_weights.npz").values()
     assert all(map(np.array_equal, model.keras_model.get_weights(), final))
