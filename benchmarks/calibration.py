@@ -4,6 +4,8 @@ The splitters, the intervals and the choice among options are the product's. The
 regression under FedAvg in NumPy, so that hundreds of studies take minutes. The label has 2 classes.
 """
 
+import itertools
+import logging
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +17,7 @@ from analysis.inference import intervals, options, test_noise
 from analysis.inference.gaps import Gap
 from analysis.inference.verdict import Verdict
 from analysis.results.outputs import Outputs
+from benchmarks import alike_clients
 from benchmarks.timing import table_row
 from binaries.common import cli
 from tasks import splitters
@@ -148,15 +151,31 @@ def _flags(values: flags.FlagValues) -> None:
 
 @cli.binary("calibration", _flags, cli.settings_flags)
 def main(values: flags.FlagValues) -> None:
-    """Takes train's flags for the data, with --group_column for whole groups."""
+    """Takes train's flags for a table, with --group_column for whole groups.
+
+    With no --dataset, it studies made-up clients that are all alike.
+    """
+    with threadpoolctl.threadpool_limits(1):
+        (_of_a_table if values["dataset"].present else _of_alike_clients)(values)
+
+
+def _of_alike_clients(values: flags.FlagValues) -> None:
+    logging.getLogger("tasks").setLevel(logging.ERROR)
+    table_row("classes", "rows a client", "personal gain", "claimed, %", "recommended, %")
+    for classes, rows in itertools.product((0, 2, 4), (10, 30, 100)):
+        found = [alike_clients.judge(classes, rows, i) for i in range(values.studies)]
+        gain, *rates = 100 * np.mean(found, axis=0)
+        table_row(str(classes or "regression"), str(rows), f"{gain:.2f}", *rates)
+
+
+def _of_a_table(values: flags.FlagValues) -> None:
     settings = cli.run_settings(values).replace(partition="natural", loss="mse")
     source = read_source(settings)
     data, metric = load_task(settings, source).data, METRICS[values.metric]
     x = np.column_stack([data.x_train, np.ones(len(data.x_train), np.float32)])
     groups = None if source.groups is None else np.delete(source.groups, data.rows_test)  # type: ignore[arg-type]
     rows = Rows(data.y_train[:, 0].astype(int), data.client_train, groups)
-    with threadpoolctl.threadpool_limits(1):
-        found = [judge(Subsample(x, rows, values.rows, i), metric) for i in range(values.studies)]
+    found = [judge(Subsample(x, rows, values.rows, i), metric) for i in range(values.studies)]
     table = 100 * np.array(found, float).T
     table_row(
         "true gap",
