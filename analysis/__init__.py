@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from analysis.theory.dynamics import LinearDynamics as LinearDynamics
     from tff_wide.errors import DivergedError as DivergedError
     from tff_wide.errors import UserError as UserError
+    from tff_wide.runtimes.context import context as context
 
 _HOMES = {
     "Settings": "analysis.settings",
@@ -33,6 +34,7 @@ _HOMES = {
     "kernel": "analysis.runs.predict",
     "predict": "analysis.runs.predict",
     "Experiment": "analysis.experiment",
+    "context": "tff_wide.runtimes.context",
     "LinearDynamics": "analysis.theory.dynamics",
     "UserError": "tff_wide.errors",
     "DivergedError": "tff_wide.errors",

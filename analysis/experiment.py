@@ -14,6 +14,7 @@ from analysis.theory import analytic
 from analysis.theory.dynamics import LinearDynamics, block_indices
 from analysis.theory.linearization import Linearization
 from analysis.theory.ntk import DEFAULT_BUDGET, EmpiricalNTK
+from tasks.clients import number_of
 from tasks.task import Task, load_task
 from tff_wide import backend, streams
 from tff_wide.algorithms import FEDAVG
@@ -27,6 +28,7 @@ from tff_wide.models import assembly
 from tff_wide.models.architecture import architecture
 from tff_wide.models.network import Weights
 from tff_wide.runtimes import traces
+from tff_wide.runtimes.context import without_port
 from tff_wide.runtimes.contract import own_data
 from tff_wide.settings import FAMILIES
 from tff_wide.storage import files
@@ -49,6 +51,7 @@ class Experiment:
     Attributes:
         settings: With `task`, `loss` and `clients` decided.
         data: `x_train`, `y_train`, `x_test`, `y_test` and `client_train`.
+        clients: Their ids. `client_train` holds positions among these.
         initial_weights: θ⁰.
         width: The paper's n.
     """
@@ -85,6 +88,7 @@ class Experiment:
         memory_budget: int,
     ) -> None:
         self.task, self.settings, self.data = task, task.settings, task.data
+        self.clients = task.client_names
         if self.settings.model not in FAMILIES:
             _LOG.info("Building and checking --model=%s.", self.settings.model)
         sizing.require_run_fits(task)
@@ -135,9 +139,13 @@ class Experiment:
     def process(self) -> "tff.templates.IterativeProcess":
         """The round for TFF users: `state = process.next(state, client_data(round))`.
 
-        From `process.initialize()`, `state.weights` follows `train`'s aggregate.
+        From `process.initialize()`, `state.weights` follows `train`'s aggregate. It runs in the
+        TFF context that you have set, and otherwise in `analysis.context()`.
         """
-        return build_process(self.network, self.settings, self._held)
+        process = build_process(self.network, self.settings, self._held)
+        return tff.templates.IterativeProcess(
+            *map(without_port, (process.initialize, process.next))
+        )
 
     def client_data(self, round: int) -> list[ProcessData]:
         """What `process().next` takes: an entry for each client that takes part.
@@ -155,25 +163,25 @@ class Experiment:
         return self.data.pooled() if self.settings.method.pools else self.data
 
     def local_weights(
-        self, weights: Weights, client: int, steps: int, *, round: int = 1
+        self, weights: Weights, client: int | str, steps: int, *, round: int = 1
     ) -> Weights:
         """θᵢ part of the way through a round.
 
         Args:
             weights: The global model that the client starts from.
-            client: Its number, from 0.
+            client: Its id. Those of a drawn split count from 0.
             steps: How many of its local steps it takes.
             round: Counted from 1. It decides the batches, the noise and the decayed rate.
         """
         settings, method = self.settings.replace(clients_per_round=None), self.settings.method
         if method.pools or method.controls:
             raise UserError(f"--algorithm={settings.algorithm} has no local steps to replay.")
-        plan = plan_round(self.data, settings, round)
-        if client not in plan.clients or not 0 <= steps <= step_counts(self.data, settings)[client]:
+        plan, number = plan_round(self.data, settings, round), self._number_of(client)
+        if number not in plan.clients or not 0 <= steps <= step_counts(self.data, settings)[number]:
             raise UserError(f"Client {client} has no data, or takes no step {steps}.")
         if steps == 0:
             return weights
-        data = own_data(self.data, plan, [])[list(plan.clients).index(client)]
+        data = own_data(self.data, plan, [])[list(plan.clients).index(number)]
         memory = each(lambda like: tf.zeros(like.shape, like.dtype), memory_like(weights, settings))
         data = tf.nest.map_structure(tf.constant, data._replace(steps=steps, memory=memory))
         rate = settings.rate(self.width) * settings.learning_rate_decay ** (round - 1)
@@ -219,14 +227,14 @@ class Experiment:
         sizing.require_kernels_fit(rows, columns, 1, "Take fewer examples.")
         return self._ntk(weights, x, other)
 
-    def local_ntk(self, weights: Weights, client: int) -> np.ndarray:
+    def local_ntk(self, weights: Weights, client: int | str) -> np.ndarray:
         """Eq. 20: the kernel of the training inputs, zero outside one client's columns.
 
         Args:
             weights: That client's θᵢ, as from `local_weights`.
-            client: Its number, from 0.
+            client: Its id.
         """
-        x, members = self.data.x_train, self.data.members[client]
+        x, members = self.data.x_train, self.data.members[self._number_of(client)]
         rows = len(x) * self.data.outputs
         sizing.require_kernels_fit(rows, rows, 2, "Take fewer examples.")
         block = self.ntk(weights, x, x[members])
@@ -280,12 +288,22 @@ class Experiment:
         found += ["a model with a regularizer or add_loss"] * self.network.penalized
         return "this run has " + ", ".join(found) if found else None
 
+    @property
+    def probed_client(self) -> int:
+        """The number in `data.client_train` of the client that local probes look at."""
+        client = self.settings.probe_client
+        is_default = client == Settings.probe_client and str(client) not in self.clients
+        return 0 if is_default else number_of(client, self.clients, "--probe_client")
+
+    def _number_of(self, client: int | str) -> int:
+        return number_of(client, self.clients, "client")
+
     def probe_indices(self) -> np.ndarray:
         """The training examples that kernels and probes look at: all, or --probe_examples."""
         rng = streams.generator(self.settings.seed, streams.Stream.PROBE)
         order = rng.permutation(len(self.data.x_train))
         # One of the probed client's examples goes first, so that local probes always have one.
-        first = int(np.argmax(self.data.client_train[order] == self.settings.probe_client))
+        first = int(np.argmax(self.data.client_train[order] == self.probed_client))
         order[[0, first]] = order[[first, 0]]
         return np.sort(order[: self.settings.probe_examples])
 

@@ -26,7 +26,9 @@ class Settings(TaskSettings):
     probes: tuple[str, ...] = setting(
         (), "Extra columns: ntk, linearization or both.", choices=("ntk", "linearization")
     )
-    probe_client: int = setting(0, "The client that local probes look at.", at_least=0)
+    probe_client: int | str = setting(
+        0, "The id of the client that local probes look at. If none has the id 0, the first."
+    )
     probe_examples: int | None = setting(
         None, "Probe a fixed random subset of this many training examples.", at_least=1
     )
@@ -34,7 +36,8 @@ class Settings(TaskSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "probes", tuple(sorted(set(self.probes))))
-        if self.clients and self.probe_client >= self.clients:
+        drawn = self.partition != "natural"
+        if drawn and self.clients and self.probe_client not in range(self.clients):
             raise UserError(
                 f"--probe_client={self.probe_client}, but the clients are 0 to {self.clients - 1}."
             )

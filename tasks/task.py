@@ -198,7 +198,7 @@ def _warn_of_clients(task: Task) -> None:
     if empty := np.flatnonzero(data.sizes == 0).tolist():
         _LOG.warning(
             "%d of %d clients are empty and have weight 0: %s.",
-            *(len(empty), data.clients, listed(empty)),
+            *(len(empty), data.clients, listed([task.client_names[i] for i in empty])),
         )
     if settings.partition == "natural" and not settings.shuffle_clients:
         untested = np.setdiff1d(np.flatnonzero(data.sizes), data.test_owners)

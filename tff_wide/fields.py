@@ -4,6 +4,7 @@ import dataclasses
 import math
 import numbers
 import os
+import re
 import types
 import typing
 from collections.abc import Mapping, Sequence, Set
@@ -114,6 +115,8 @@ def converted(field: dataclasses.Field, value: Any) -> Any:
         return math.inf
     if limits["objects"] and not isinstance(value, str | os.PathLike | None):
         return InMemory.of(value)
+    if field.type == int | str and text:
+        return as_id(value)
     try:
         result = _convert(kind, value)
     except (TypeError, ValueError, KeyError, OverflowError):
@@ -124,6 +127,11 @@ def converted(field: dataclasses.Field, value: Any) -> Any:
     if limits["choices"] and not set(items) <= set(limits["choices"]):
         raise _refusal(field, "one of " + ", ".join(limits["choices"]), value)
     return result
+
+
+def as_id(text: str) -> int | str:
+    """The number that the text spells plainly, or else the text, such as 007."""
+    return int(text) if re.fullmatch("0|-?[1-9][0-9]{0,17}", text) else text
 
 
 def _refusal(field: dataclasses.Field, expected: str, value: object) -> UserError:

@@ -75,6 +75,9 @@ else:
     tensorflow_computation = tff.framework.ComputationWrapper(_trace)
 
 
+DEFAULT_CONTEXT = tff.framework.get_context_stack().current
+
+
 def tensorflow_block(node: tff.framework.CompiledComputation) -> Any:
     """The `TensorFlow` message of a computation's block: its graph and its bindings."""
     return (node.proto if HAS_TFF else node.to_proto()).tensorflow

@@ -48,7 +48,7 @@ def build_probes(experiment: Experiment) -> list[Probe]:
 
 class _Probe:
     def __init__(self, experiment: Experiment) -> None:
-        self._experiment, self._client = experiment, experiment.settings.probe_client
+        self._experiment, self._client = experiment, experiment.probed_client
         indices = experiment.probe_indices()
         self._x = experiment.data.x_train[indices]
         self._own = np.flatnonzero(experiment.data.client_train[indices] == self._client)

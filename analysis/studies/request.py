@@ -198,7 +198,7 @@ class Given:
             settings=cell,
             question=question,
             fixed=self._fixed,
-            allowed={k: sorted(own) for k in searched if (own := set(self._values(k)) - {"none"})},
+            allowed={k: sorted(v) for k in searched if (v := set(self._values(k)) - {"none"})},
             widths=[k for k in widths if not (no_limit and math.isinf(k))],
             seeds=seeds,
             lengths=[cell.rounds] if "rounds" in self._fixed else self._lengths,

@@ -16,6 +16,7 @@ from tff_wide import fields
 from tff_wide.storage.config import RunConfig
 
 NUMBERS = [f.name for f in dataclasses.fields(Settings) if fields.value_type(f) in (int, float)]
+NUMBERS.remove("probe_client")  # an id
 MAY_BE_ZERO = {
     "sigma_b",
     "seed",
@@ -23,7 +24,6 @@ MAY_BE_ZERO = {
     "server_momentum",
     "batch_size",
     "weight_decay",
-    "probe_client",
     "momentum",
     "test_seed",
     "fold",

@@ -94,4 +94,4 @@ def test_what_has_validation_rows_does_not_go_on_with_others(cases):
         analysis.study(Settings(**study["settings"]), "cut_study", **options, workers=1)
     with pytest.raises(UserError, match="other rows would be held out"):
         analysis.train(Settings(**cases["runs"]["run"]["settings"] | {"rounds": 8}), "run")
-    assert snapshot(Path()) == before
+    assert snapshot(Path()) == before | {Path("run/.lock"): b""}

@@ -25,7 +25,9 @@ def architecture(model: Model, kinds: Collection[str]) -> str | None:
     calls = [call for layer in layers for call in adapter.calls(layer)]
     tensors = tf.nest.flatten([call.outputs for call in calls])
     numbers = {id(part): i for i, part in enumerate([*layers, *model.weights, *tensors])}
-    wiring = [(call.operation, call.args, call.kwargs) for call in calls if not call.is_input]
+    wiring: list[tuple] = [
+        (call.operation, call.args, call.kwargs) for call in calls if not call.is_input
+    ]
     wiring += [
         (x, list(x.layers), None if is_a(x, "Sequential") else list(x.outputs))
         for x in layers

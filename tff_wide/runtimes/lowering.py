@@ -5,7 +5,6 @@ tuples, a value at the server is just its value, and a value at the clients is a
 Clients run in a `tf.while_loop`, so the graph does not grow with their number.
 """
 
-import atexit
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -128,40 +127,6 @@ class ClientStore:
         return tf.nest.pack_sequence_as(self.spec, [read(held, leaf) for held, leaf in pairs])
 
 
-class GraphContext(tff.framework.SyncContext):
-    """A TFF execution context on `lower`. Values at the clients go in and come out as lists."""
-
-    def invoke(self, comp: tff.Computation, arg: Any) -> Any:
-        sizes = set()
-
-        def to_tensors(value: Any, type_: tff.Type) -> Any:
-            if isinstance(type_, tff.StructType):
-                return tuple(to_tensors(v, t) for v, t in zip(value, type_, strict=True))
-            if not isinstance(type_, tff.FederatedType):
-                return tf.convert_to_tensor(value, type_.dtype)
-            if type_.placement is tff.SERVER:
-                return to_tensors(value, type_.member)
-            sizes.add(len(value))
-            members = [to_tensors(member, type_.member) for member in value]
-            return AtClients(lambda i: tf.switch_case(i, [lambda m=m: m for m in members]))
-
-        def to_list(value: Any) -> Any:
-            if not isinstance(value, AtClients):
-                return value
-            return [value.read(tf.constant(client)) for client in range(clients)]
-
-        argument = to_tensors(arg, comp.type_signature.parameter)
-        (clients,) = sizes or {0}
-        lowered = lower(comp, clients=clients)
-        return tf.function(
-            lambda: tf.nest.map_structure(to_list, lowered(argument)), autograph=False
-        )()
-
-
-# TFF's unused default context prints an error if it is still there at interpreter shutdown.
-atexit.register(tff.framework.set_default_context, GraphContext())
-
-
 class _Evaluator:
     def __init__(self, clients: int, parallel: int, first_map: Collect | None) -> None:
         self._clients, self._parallel, self._first_map = clients, parallel, first_map
@@ -198,6 +163,8 @@ class _Evaluator:
         match uri:
             case "federated_zip_at_server" | "federated_value_at_server":
                 return argument
+            case "federated_eval_at_server":
+                return argument(None)
             case "federated_apply":
                 return argument[0](argument[1])
             case "federated_broadcast" | "federated_value_at_clients":

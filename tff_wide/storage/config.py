@@ -1,12 +1,13 @@
 """config.json: the settings of a run, and the facts that were fixed when it began."""
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
 from tff_wide.errors import DamagedError, NewerFormatError, UserError
-from tff_wide.fields import Stored
+from tff_wide.fields import Stored, as_id
 from tff_wide.storage.files import Json
 
 FORMAT_VERSION = 4
@@ -91,6 +92,10 @@ class RunConfig:
         settings = {k: v for k, v in content.items() if k not in names}
         if missing := {"width", "parameters", "data_hash", "rounds"} - content.keys():
             raise DamagedError(f"{path} is damaged: it has no {min(missing)}.")
+        if facts["format_version"] < 4 and (position := settings.get("probe_client")):
+            with contextlib.suppress(LookupError, TypeError):  # it is an id now
+                name = facts["client_names"][position]
+                settings["probe_client"] = as_id(name)
         return cls(settings=settings, **facts)
 
     def to_json(self) -> Json:

@@ -210,3 +210,18 @@ def test_a_recurrent_model_is_linearized(settings, kind):
     slope = (experiment.outputs(moved(1e-6), x) - experiment.outputs(moved(-1e-6), x)) / 2e-6
     expected = experiment.outputs(origin, x) + slope
     np.testing.assert_allclose(experiment.linear_outputs(moved(1.0), x), expected, atol=1e-7)
+
+
+def test_clients_are_named_by_their_ids(settings, experiment, blobs):
+    arrays, weights = dict(np.load(blobs)), experiment.initial_weights
+    for ids in (np.array([1, 2, 3, 4]), np.array(list("abcd"))):
+        data = arrays | {"client_train": ids[arrays["client_train"]]}
+        named = analysis.Experiment(settings.replace(dataset=data, probe_client=ids[2]))
+        assert (named.clients, named.probed_client) == (tuple(map(str, ids)), 2)
+        ours, theirs = (
+            e.local_weights(weights, c, 1) for e, c in ((named, ids[2]), (experiment, 2))
+        )
+        assert np.array_equal(flat(*ours), flat(*theirs))
+        with pytest.raises(analysis.UserError, match="client=0 is no client's id"):
+            named.local_ntk(weights, 0)
+    assert analysis.Experiment(settings.replace(dataset=data, probe_client=0)).probed_client == 0

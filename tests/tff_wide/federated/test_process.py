@@ -1,9 +1,10 @@
 import numpy as np
+import psutil
 import pytest
 
 import analysis
 from tests.helpers import flat
-from tff_wide.backend import tff
+from tff_wide.backend import tf, tff
 
 
 @pytest.mark.parametrize(
@@ -40,7 +41,24 @@ def test_the_process_gives_the_weights_of_train_on_tffs_executor(blobs, tmp_path
         state = process.initialize()
         for round_ in range(1, 5):
             state = process.next(state, experiment.client_data(round_))
+    with analysis.context():
+        lowered = process.initialize()
+        for round_ in range(1, 5):
+            lowered = process.next(lowered, experiment.client_data(round_))
+    assert type(lowered) is type(state)
+    for ours, theirs in zip(*map(tf.nest.flatten, (lowered, state)), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-12)
     final = experiment.load_weights(tmp_path / "final_weights.npz")
     np.testing.assert_allclose(flat(*state.weights), flat(*final), rtol=0, atol=1e-12)
     if "message" not in changes:  # programs unpack it
         assert state._fields == ("weights", "moments", "control", "rate", "memory")
+
+
+@pytest.mark.tff
+def test_with_no_context_the_process_opens_no_port_and_starts_no_worker(blobs, monkeypatch):
+    experiment = analysis.Experiment(analysis.Settings(dataset=blobs, clients=2))
+    process, before = experiment.process(), set(psutil.Process().net_connections())
+    monkeypatch.setattr("subprocess.Popen", None)
+    state = process.next(process.initialize(), experiment.client_data(1))
+    assert not np.allclose(flat(*state.weights), flat(*experiment.initial_weights))
+    assert set(psutil.Process().net_connections()) <= before

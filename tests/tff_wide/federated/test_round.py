@@ -6,7 +6,7 @@ import pytest
 import scipy.special
 
 from tests.helpers import NumpyFNN, flat, network_for, numpy_training, random_data, trained
-from tff_wide.backend import tf, tff
+from tff_wide.backend import tf
 from tff_wide.data import FederatedData, plan_round
 from tff_wide.federated import factored
 from tff_wide.federated.client import ClientUpdate
@@ -16,6 +16,7 @@ from tff_wide.federated.values import ClientData
 from tff_wide.models.network import Network
 from tff_wide.runtimes import lowering
 from tff_wide.runtimes.compiled import _group_sizes
+from tff_wide.runtimes.context import GraphContext
 from tff_wide.runtimes.contract import Problem, own_data
 from tff_wide.settings import TrainingSettings
 from tff_wide.training.measurements import Meter
@@ -254,7 +255,7 @@ def test_running_means_are_averaged_by_client_size():
         )
         for mean, size in ((0.0, 10), (4.0, 30))
     ]
-    with tff.framework.get_context_stack().install(lowering.GraphContext()):
+    with GraphContext():
         output = computation(initial_state(network.initial_weights(), 1, settings), clients)
     assert [float(client.statistics[0][0]) for client in output.clients] == [0, 4]
     assert float(output.state.weights.statistics[0][0]) == 3
