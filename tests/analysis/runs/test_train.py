@@ -47,7 +47,7 @@ def test_the_run_folder(settings, reference):
         files.read_json(reference / "config.json"),
         pd.read_csv(reference / "metrics.csv"),
     )
-    assert (config["format_version"], config["clients"], config["loss"]) == (3, 4, "cross_entropy")
+    assert (config["format_version"], config["clients"], config["loss"]) == (4, 4, "cross_entropy")
     assert (config["learning_rate"], config["server_learning_rate"]) == (0.1, 1)
     assert files.read_json(reference / "status.json") == {"state": "finished", "round": 11}
     assert list(metrics["round"]) == [0, 2, 4, 6, 8, 10, 11]
@@ -172,10 +172,10 @@ def test_a_second_process_is_refused(settings, copy):
 
 def test_a_newer_format_is_refused(settings, copy):
     files.write_json(
-        copy / "config.json", RunFolder(copy).config().to_json() | {"format_version": 4}
+        copy / "config.json", RunFolder(copy).config().to_json() | {"format_version": 5}
     )
     for use in (lambda: analysis.train(settings, copy), lambda: analysis.report(copy)):
-        with pytest.raises(UserError, match="format_version 4"):
+        with pytest.raises(UserError, match="format_version 5"):
             use()
 
 
