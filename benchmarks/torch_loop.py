@@ -72,7 +72,11 @@ def make_round(
         for own, indices in zip(local, members, strict=True):
             torch._foreach_copy_(live, server)
             if batch < len(indices):
-                batches = indices[torch.randperm(len(indices))[: steps * batch]].view(steps, batch)
+                each = min(len(indices) // batch, steps)  # batches from one shuffle
+                orders = [
+                    torch.randperm(len(indices))[: each * batch] for _ in range(0, steps, each)
+                ]
+                batches = indices[torch.cat(orders)].view(-1, batch)[:steps]
             else:
                 batches = indices.expand(steps, -1)
             for chosen in batches:
