@@ -83,6 +83,10 @@ def tensorflow_block(node: tff.framework.CompiledComputation) -> Any:
     return (node.proto if HAS_TFF else node.to_proto()).tensorflow
 
 
+def field_names(type_: tff.StructType) -> list[str]:
+    return tff.structure.name_list(type_) if HAS_TFF else list(type_.fields())
+
+
 def require_tff(what: str) -> None:
     if not HAS_TFF:
         raise UserError(

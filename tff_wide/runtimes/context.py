@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from tff_wide.backend import stack, tf, tff
@@ -74,6 +74,8 @@ def _tensors(value: Any, type_: tff.Type | None, sizes: set[int]) -> Any:
     if type_ is None:
         return ()
     if isinstance(type_, tff.StructType):
+        if isinstance(value, Mapping):
+            value = [value[name] for name in stack.field_names(type_)]
         return tuple(_tensors(v, t, sizes) for v, t in zip(value, type_, strict=True))
     if not isinstance(type_, tff.FederatedType):
         return tf.convert_to_tensor(value, type_.dtype)

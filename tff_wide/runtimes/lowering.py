@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tff_wide.backend import stack, tf, tff
+from tff_wide.errors import UserError
 
 # isort: split
 from tensorflow.python.saved_model import function_deserialization
@@ -168,6 +169,8 @@ class _Evaluator:
             case "federated_apply":
                 return argument[0](argument[1])
             case "federated_broadcast" | "federated_value_at_clients":
+                if not self._clients:
+                    raise UserError("No argument is at the clients, so their number is unknown.")
                 return AtClients(lambda _: argument)
             case "federated_zip_at_clients":
                 return AtClients(lambda i: tf.nest.map_structure(lambda v: v.read(i), argument))
@@ -235,7 +238,7 @@ def _spec(type_: tff.Type) -> Any:
 
 
 def _in_containers(value: Any, type_: tff.Type) -> Any:
-    """Gives plain tuples back the named tuples that the computation returned."""
+    """Gives plain tuples back the named tuples and dicts that the computation returned."""
     if isinstance(type_, tff.FederatedType):
         if type_.placement is tff.SERVER:
             return _in_containers(value, type_.member)
@@ -243,7 +246,9 @@ def _in_containers(value: Any, type_: tff.Type) -> Any:
     if not isinstance(type_, tff.StructType):
         return value
     elements = [_in_containers(v, t) for v, t in zip(value, type_, strict=True)]
-    return getattr(type_.python_container, "_make", tuple)(elements)
+    if issubclass(container := type_.python_container or tuple, dict):
+        return container(zip(stack.field_names(type_), elements, strict=True))
+    return getattr(container, "_make", tuple)(elements)
 
 
 def _import_graph(node: Any, argument: Any) -> Any:

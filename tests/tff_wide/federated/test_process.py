@@ -1,3 +1,5 @@
+import collections
+
 import numpy as np
 import psutil
 import pytest
@@ -62,3 +64,16 @@ def test_with_no_context_the_process_opens_no_port_and_starts_no_worker(blobs, m
     state = process.next(process.initialize(), experiment.client_data(1))
     assert not np.allclose(flat(*state.weights), flat(*experiment.initial_weights))
     assert set(psutil.Process().net_connections()) <= before
+
+
+def test_the_context_takes_dicts_and_refuses_an_unknown_number_of_clients():
+    at_clients = tff.FederatedType(collections.OrderedDict(b=np.float32, a=np.float32), tff.CLIENTS)
+    mean = tff.federated_computation(lambda x: tff.federated_mean(x), at_clients)
+    echo = tff.federated_computation(
+        lambda x: tff.federated_sum(tff.federated_broadcast(x)),
+        tff.FederatedType(np.float32, tff.SERVER),
+    )
+    with analysis.context():
+        assert mean([{"a": 1.0, "b": 10.0}, {"a": 3.0, "b": 30.0}]) == {"a": 2, "b": 20}
+        with pytest.raises(analysis.UserError, match="their number is unknown"):
+            echo(2.0)
