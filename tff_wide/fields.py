@@ -116,7 +116,7 @@ def converted(field: dataclasses.Field, value: Any) -> Any:
     if limits["objects"] and not isinstance(value, str | os.PathLike | None):
         return InMemory.of(value)
     if field.type == int | str and text:
-        return as_id(value)
+        return int(text) if re.fullmatch("0|-?[1-9][0-9]{0,17}", text) else value  # 007 stays text
     try:
         result = _convert(kind, value)
     except (TypeError, ValueError, KeyError, OverflowError):
@@ -127,11 +127,6 @@ def converted(field: dataclasses.Field, value: Any) -> Any:
     if limits["choices"] and not set(items) <= set(limits["choices"]):
         raise _refusal(field, "one of " + ", ".join(limits["choices"]), value)
     return result
-
-
-def as_id(text: str) -> int | str:
-    """The number that the text spells plainly, or else the text, such as 007."""
-    return int(text) if re.fullmatch("0|-?[1-9][0-9]{0,17}", text) else text
 
 
 def _refusal(field: dataclasses.Field, expected: str, value: object) -> UserError:

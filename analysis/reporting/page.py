@@ -221,5 +221,6 @@ def _tables_text(part: Part) -> str:
 def _settings(section: Section) -> dict[str, str]:
     """Each setting with the values that it takes."""
     table = pd.DataFrame([run.settings for run in section.started or section.runs], dtype=object)
-    values = {name: sorted({v for v in table[name] if v not in (None, "")}) for name in table}
+    found = {name: {v for v in table[name] if v not in (None, "")} for name in table}
+    values = {k: sorted(own, key=lambda v: (isinstance(v, str), v)) for k, own in found.items()}
     return {name: "; ".join(map(str, taken)) for name, taken in values.items() if taken}

@@ -150,7 +150,7 @@ def settings_of(section: Section) -> list[Setting]:
 
 def of_study(stored: StoredSetting, runs: Mapping[str, Run], name: str) -> Setting:
     """A study's setting, from its runs by folder name."""
-    if any(run.config.mirrors_labels for run in runs.values()):  # it cannot go on
+    if any(run.config.has_earlier_rows for run in runs.values()):  # it cannot go on
         stored = dataclasses.replace(stored, minutes_left=[])
     found = [of_stored(arm, runs) for arm in stored.arms]
     widths, others = ([a for a in found if (a.way is ways.OWN) is own] for own in (True, False))

@@ -81,7 +81,7 @@ def require_unchanged(
 def require_same_rows(path: Path, stored: RunConfig | None, test_hash: str | None = None) -> None:
     """Refuses to train on in or beside a run whose rows would be held out otherwise today."""
     if stored and (
-        stored.mirrors_labels or (test_hash and stored.test_hash not in (None, test_hash))
+        stored.has_earlier_rows or (test_hash and stored.test_hash not in (None, test_hash))
     ):
         cause = (
             "an earlier version balanced them over client and label at once, which flatters "
@@ -93,6 +93,17 @@ def require_same_rows(path: Path, stored: RunConfig | None, test_hash: str | Non
             f"{path} cannot go on, as other rows would be held out now: {cause}. It still reports "
             "and loads. To train more, choose another --output_dir."
         )
+
+
+def require_same_probe(path: Path, stored: RunConfig | None) -> None:
+    """Refuses to go on with another client. Up to format 3, `--probe_client` was a position."""
+    if stored and stored.format_version < 4 and stored.settings.get("probes"):
+        position = int(str(stored.settings["probe_client"]))
+        if position and list(stored.client_names[position : position + 1]) != [str(position)]:
+            raise UserError(
+                f"{path} cannot go on, as its --probe_client={position} was a position and is an "
+                "id now. It still reports and loads. To train more, choose another --output_dir."
+            )
 
 
 def changed(flag: str, folder: RunFolder, config: RunConfig, settings: Settings) -> UserError:

@@ -6,7 +6,13 @@ import math
 import time
 from pathlib import Path
 
-from analysis.runs.identity import HASHED, check_resumable, require_same_rows, require_unchanged
+from analysis.runs.identity import (
+    HASHED,
+    check_resumable,
+    require_same_probe,
+    require_same_rows,
+    require_unchanged,
+)
 from analysis.settings import Settings
 from tasks.source import DEFAULT_CLIENTS, Source
 from tasks.task import load_task, read_source
@@ -63,6 +69,7 @@ def train_from(
         backend.configure(*thread_plan(settings, stored))  # before reading starts the threads
     source = source or read_source(settings, stored.data_hash if stored else None)
     require_unchanged(folder, stored, settings, data_hash=source.digest())
+    require_same_probe(folder.path, stored)
     task = load_task(settings, source)
 
     from analysis.runs.prepare import prepare  # TensorFlow takes seconds to import

@@ -149,7 +149,7 @@ def _conduct(
     requests = asked.requests
     plans, todo = advance()
     stored = {**preflight.stored_runs(root / SEARCH), **preflight.stored_runs(root / RUNS)}
-    if any(config.mirrors_labels for config in stored.values()) and _is_answered(asked):
+    if any(config.has_earlier_rows for config in stored.values()) and _is_answered(asked):
         return  # it keeps its numbers
     preflight.require_same_rows(root, stored)
     executor.start(len(todo))

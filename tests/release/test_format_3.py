@@ -16,6 +16,7 @@ import analysis
 from analysis import Settings, UserError
 from analysis.reporting.text.of_cautions import MIRRORED
 from tests.helpers import flat, snapshot
+from tff_wide.storage.config import RunConfig
 
 ARCHIVE = Path(__file__).parents[1] / "fixtures" / "format_3.tar.xz"
 REFUSED = "cannot go on.*client and label at once.*--output_dir"
@@ -117,3 +118,27 @@ def test_no_cell_joins_a_sweep_under_such_folds(cases):
     assert analysis.sweep(settings, "sweep") == {"seed=0": "finished"}
     with pytest.raises(UserError, match=REFUSED):
         analysis.sweep(settings, "sweep", seeds=2)
+
+
+@pytest.mark.parametrize(
+    ("changes", "mirrors", "other_rows"),
+    [
+        ({"partition": "iid"}, False, False),
+        ({"partition": "iid", "personalize": "bias"}, True, False),
+        ({"shuffle_clients": True, "algorithm": "local"}, True, False),
+        ({"held_out": "Test rows are whole groups of 'group_train'"}, True, True),
+        ({"held_out": "Test rows are the data's own", "group_column": "ward"}, False, False),
+        ({"validation_fraction": 0.2, "time_column": "day"}, False, False),
+    ],
+)
+def test_which_runs_mirror_their_labels(changes, mirrors, other_rows, cases):
+    path = Path("message/config.json")
+    config = RunConfig.from_json(path, json.loads(path.read_bytes()) | changes)
+    assert (config.mirrors_labels, config.has_earlier_rows) == (mirrors, other_rows)
+
+
+def test_a_run_that_probed_a_position_does_not_go_on_with_another_client(cases):
+    probed, path = {"probes": ["ntk"], "probe_client": 1}, Path("message/config.json")
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | probed))
+    with pytest.raises(UserError, match="--probe_client=1 was a position"):
+        analysis.train(Settings(**cases["runs"]["message"] | probed | {"rounds": 8}), "message")

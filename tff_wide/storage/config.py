@@ -1,13 +1,12 @@
 """config.json: the settings of a run, and the facts that were fixed when it began."""
 
-import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
 from tff_wide.errors import DamagedError, NewerFormatError, UserError
-from tff_wide.fields import Stored, as_id
+from tff_wide.fields import Stored
 from tff_wide.storage.files import Json
 
 FORMAT_VERSION = 4
@@ -29,6 +28,7 @@ class RunConfig:
         anchors_hash: Of the file that `--anchors` names.
         model_hash: Of a user's model at this width.
         family_hash: Of a user's model at width factor 1, so that it is alike for all widths.
+        fingerprint: Some outputs of a user's model at fixed weights.
         keras_model: A user's model as data, if it is made of Keras's own plain layers.
         held_out: A sentence on what the test rows are, and so on what a score means.
         constant_scores: By metric name, the test score of the best guess that ignores the inputs.
@@ -58,6 +58,7 @@ class RunConfig:
     anchors_hash: str | None = None
     model_hash: str | None = None
     family_hash: str | None = None
+    fingerprint: Sequence[float] | None = None
     keras_model: Json | None = None
     held_out: str = ""
     constant_scores: Mapping[str, float] = dataclasses.field(default_factory=dict)
@@ -74,15 +75,24 @@ class RunConfig:
         return int(str(self.settings["rounds"]))
 
     @property
-    def mirrors_labels(self) -> bool:
-        """Whether its folds or validation rows were balanced over client and label at once.
-
-        That was so up to format 3. A client's held-out labels then mirror its training labels,
-        which flatters any model that knows the client.
-        """
+    def has_earlier_rows(self) -> bool:
+        """Whether it held rows out as up to format 3: balanced over client and label at once."""
         given = {name for name, value in self.settings.items() if value and value != 1}
-        balanced = given & {"folds", "validation_fraction", "group_column"}
-        return self.format_version < 4 and bool(balanced) and "time_column" not in given
+        groups = self.held_out.startswith("Test rows are whole")  # as that format says it
+        balanced = groups or bool(given & {"folds", "validation_fraction"})
+        return self.format_version < 4 and balanced and "time_column" not in given
+
+    @property
+    def mirrors_labels(self) -> bool:
+        """Whether a client's held-out labels mirror its training labels by mistake.
+
+        That flatters any model that knows the client. Up to format 3 it was also so where test
+        rows were dealt to clients that differ only by chance.
+        """
+        get = self.settings.get
+        alike = get("shuffle_clients") or get("partition") in ("iid", "dirichlet_per_client")
+        own_models = get("personalize") or get("algorithm") == "local"
+        return self.has_earlier_rows or bool(self.format_version < 4 and alike and own_models)
 
     @classmethod
     def from_json(cls, path: Path, content: Json) -> Self:
@@ -92,10 +102,6 @@ class RunConfig:
         settings = {k: v for k, v in content.items() if k not in names}
         if missing := {"width", "parameters", "data_hash", "rounds"} - content.keys():
             raise DamagedError(f"{path} is damaged: it has no {min(missing)}.")
-        if facts["format_version"] < 4 and (position := settings.get("probe_client")):
-            with contextlib.suppress(LookupError, TypeError):  # it is an id now
-                name = facts["client_names"][position]
-                settings["probe_client"] = as_id(name)
         return cls(settings=settings, **facts)
 
     def to_json(self) -> Json:

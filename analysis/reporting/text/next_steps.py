@@ -31,7 +31,7 @@ class _Change(NamedTuple):
 
 
 def next_steps(found: Conclusions) -> list[Step]:
-    if Caution.MIRRORED_LABELS in found.cautions:  # its folder cannot go on
+    if Caution.MIRRORED_LABELS in found.cautions:
         text = "Run a study in a new folder, on held-out rows that flatter no model"
         steps = [Step(text, commands.study(found, elsewhere=True))]
     else:

@@ -13,9 +13,9 @@ from tff_wide import metrics
 
 BETTER_METRICS = "--metric=auc, average_precision or balanced_accuracy"
 MIRRORED = (
-    "These numbers rest on folds or validation rows that an earlier version balanced over client "
-    "and label at once. That flatters personal models and each client alone: their gains may be "
-    "too high, or not exist."
+    "These numbers rest on folds or other held-out rows that an earlier version balanced over "
+    "client and label at once. That flatters personal models and each client alone: their gains "
+    "may be too high, or not exist."
 )
 _FEW_ROWS = 30
 
