@@ -33,7 +33,7 @@ CACHE = ".features"
 _LOG = logging.getLogger(__name__)
 _SETS = ("x_train", "x_test", "x_validation")
 _KERNEL_SETTINGS = ("activation", "initialization", "sigma_w", "sigma_b", "dtype", "kernel_rank")
-_ROWS_PER_BLOCK, _TELLING_ROWS = 2048, 32
+_ROWS_PER_BLOCK = 2048
 
 Arrays = dict[str, np.ndarray]
 Begun = tuple[RunConfig, list[np.ndarray]]  # a config with the stand-in's n, and its θ⁰
@@ -107,7 +107,7 @@ class Limit:
             from tff_wide.models import assembly
 
             self.stand_in = assembly.assemble(settings.at_finite_width(), data)
-            if begun and begun[0].width != self.stand_in.network.width:
+            if begun:
                 self.stand_in = assembly.assemble(settings.at_finite_width(), data, *begun)
             self._kernel = estimated_kernel(self.stand_in.network)
             self.description = f"an estimate from width factor {settings.kernel_width_factor}"
@@ -175,10 +175,8 @@ class Limit:
         arrays.append(candidates)
         if self.stand_in:
             facts += [self.stand_in.model_hash or settings.model, self.stand_in.network.width]
-            network = self.stand_in.network
-            # The outputs tell apart what the hash cannot see, such as what a function closes over.
-            outputs = network.predict(network.initial_weights(), data.x_train[:_TELLING_ROWS])
-            arrays += [*network.model.get_weights(), outputs.numpy()]
+            facts.append(self.stand_in.fingerprint)
+            arrays += self.stand_in.network.model.get_weights()
         digest = hashlib.sha256(repr([facts, [array.shape for array in arrays]]).encode())
         for array in arrays:
             digest.update(np.ascontiguousarray(array).data)

@@ -169,7 +169,7 @@ def _model_settings(folder: RunFolder, config: RunConfig, model: object) -> Trai
     elif values.get("model") not in FAMILIES:
         if not config.keras_model:
             raise _asking_for_model(folder, config)
-        values["model"] = stored_layers.builder(config.keras_model)
+        values["model"] = stored_layers.StoredLayers(config.keras_model)
     return TrainingSettings(**values)
 
 

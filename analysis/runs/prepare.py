@@ -17,7 +17,6 @@ from tasks.task import Task
 from tff_wide import backend, limit_model
 from tff_wide.errors import DamagedError, UserError
 from tff_wide.federated.messages import message_of
-from tff_wide.models import stored_layers
 from tff_wide.models.assembly import Assembled
 from tff_wide.settings import FAMILIES
 from tff_wide.storage import files, run_folder
@@ -238,6 +237,7 @@ def _with_model(config: RunConfig, model: Assembled) -> RunConfig:
         config,
         model_hash=model.model_hash,
         family_hash=model.family_hash,
-        keras_model=stored_layers.describe(model.network.model) if model.model_hash else None,
+        fingerprint=model.fingerprint,
+        keras_model=model.keras_model,
         warnings=(*config.warnings, *model.warnings),
     )

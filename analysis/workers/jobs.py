@@ -76,7 +76,10 @@ def hash_model(source: Source, settings: Settings, path: Path) -> set[str] | Use
     try:
         with machine.shared_by(1):
             data = load_task(settings, source).data
-        return assembly.model_hashes(settings.at_finite_width(), data.input_shape, data.outputs)
+        stored, shapes = RunFolder(path).config(), (data.input_shape, data.outputs)
+        return assembly.model_hashes(
+            settings.at_finite_width(), *shapes, stored.fingerprint if stored else None
+        )
     except UserError as error:
         return UserError(str(error))
 

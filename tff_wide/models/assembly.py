@@ -16,20 +16,23 @@ from tff_wide.models import (
     keras_models,
     layer_checks,
     model_warnings,
+    stored_layers,
 )
 from tff_wide.models.adapters import Model
+from tff_wide.models.fingerprint import differs, fingerprint
 from tff_wide.models.layer_kinds import all_layers
 from tff_wide.models.network import Network
 from tff_wide.models.output_head import Head
 from tff_wide.settings import FAMILIES, ModelSettings, TrainingSettings
 from tff_wide.storage.config import RunConfig
+from tff_wide.storage.files import Json
 
 _LOG = logging.getLogger(__name__)
 Arrays = Sequence[np.ndarray]
 
 
 class Assembled(NamedTuple):
-    """A network at θ⁰. The hashes are those of `RunConfig`, and None for a built-in model.
+    """A network at θ⁰. The model's facts are those of `RunConfig`, and None for a built-in one.
 
     `warnings` are what a reader of the results must know about the model. They have been logged.
     """
@@ -38,6 +41,8 @@ class Assembled(NamedTuple):
     model_hash: str | None = None
     family_hash: str | None = None
     warnings: tuple[str, ...] = ()
+    fingerprint: list[float] | None = None
+    keras_model: Json | None = None
 
 
 def assemble(
@@ -65,10 +70,12 @@ def assemble(
             return Assembled(_new_network(settings, data, model))
         _load(model, initial)
         return Assembled(_stored_network(settings, model, data.input_shape, stored))
-    model_hash = hashing.digest(model)
+    model_hash = todays_hash = _hash(settings, model, stored)
     if stored and stored.model_hash in {model_hash, first_release.digest(model)} - {None}:
         network = _as_begun(settings, data, model, stored, initial, model_hash)
-        model_hash = str(stored.model_hash)
+        model_hash = stored.model_hash
+        if differs(network.model, data.input_shape, stored.fingerprint):
+            raise _another_model(settings)
     else:
         network = _checked_network(settings, data, model)
     narrowest = _narrowest(settings, *shapes)
@@ -79,15 +86,26 @@ def assemble(
     for sentence in warnings:
         _LOG.warning(sentence)
     family_hash = None if narrowest is None else hashing.digest(narrowest)
-    return Assembled(network, model_hash, family_hash, warnings)
+    outputs = fingerprint(network.model, data.input_shape)
+    layers = stored_layers.describe(network.model) if model_hash == todays_hash else None
+    return Assembled(network, model_hash, family_hash, warnings, outputs, layers)
 
 
-def model_hashes(settings: ModelSettings, input_shape: tuple[int, ...], outputs: int) -> set[str]:
+def model_hashes(
+    settings: ModelSettings,
+    input_shape: tuple[int, ...],
+    outputs: int,
+    stored: Sequence[float] | None = None,
+) -> set[str]:
     """The hashes that a run of this model may hold: today's and the first release's.
 
-    It needs no memory for the weights. A built-in model has no hash, so its set is empty.
+    A built-in model has none, and neither has one whose fingerprint is not the `stored` one.
     """
     if settings.model in FAMILIES:
+        return set()
+    if stored and differs(
+        keras_models.construct(settings, input_shape, outputs), input_shape, stored
+    ):
         return set()
     sketch = keras_models.sketch_model(settings, input_shape, outputs)
     return set(filter(None, (hashing.digest(sketch), first_release.digest(sketch))))
@@ -113,20 +131,32 @@ def restore(
         UserError: If the model is not the run's, or the arrays do not fit it.
     """
     model = keras_models.construct(settings, input_shape, outputs)
-    current = None if settings.model in FAMILIES else hashing.digest(model)
+    current = None if settings.model in FAMILIES else _hash(settings, model, stored)
     from_release = stored.model_hash != current
     if from_release and not (
         stored.model_hash and stored.model_hash == first_release.digest(model)
     ):
-        raise UserError(
-            f"--model={settings.model} is not the model that this run trained: its layers, their "
-            "options or their code differ. Give the function as it was then."
-        )
+        raise _another_model(settings)
     if not _load(model, arrays):
         raise DamagedError(
             f"The stored weights do not have the shapes of --model={settings.model}."
         )
+    if differs(model, input_shape, stored.fingerprint):
+        raise _another_model(settings)
     return _stored_network(settings, model, input_shape, stored, from_release)
+
+
+def _hash(settings: ModelSettings, model: Model, stored: RunConfig | None) -> str | None:
+    """Keras words a rebuilt model's options otherwise, so only its fingerprint is compared."""
+    rebuilt = isinstance(getattr(settings.model, "value", None), stored_layers.StoredLayers)
+    return stored.model_hash if stored and rebuilt else hashing.digest(model)
+
+
+def _another_model(settings: ModelSettings) -> UserError:
+    return UserError(
+        f"--model={settings.model} is not the model that this run trained: its layers, their "
+        "options, their code or a value that it reads differ. Give the function as it was then."
+    )
 
 
 def _takes_logits(settings: TrainingSettings) -> bool:
@@ -175,7 +205,7 @@ def _as_begun(
     model: Model,
     stored: RunConfig,
     initial: Arrays | None,
-    model_hash: str,
+    model_hash: str | None,
 ) -> Network:
     """Puts the run's θ⁰ into `model`, and warns of all in which a new run would differ."""
     from_release, differences = stored.model_hash != model_hash, []

@@ -6,7 +6,6 @@ may name only the classes below, none of which takes code or a path.
 
 import importlib
 import json
-from collections.abc import Callable
 from typing import Any
 
 from tff_wide.backend import tf
@@ -23,7 +22,8 @@ _LAYERS = {"Activation", "Dense", "EinsumDense", "Embedding", "Identity", "Input
 _LAYERS |= {"CenterCrop", "Normalization", "Rescaling", "Resizing", "RandomBrightness"}
 _LAYERS |= {"RandomContrast", "RandomCrop", "RandomFlip", "RandomRotation", "RandomTranslation"}
 _LAYERS |= {"RandomZoom"}
-_STRUCTURE = {"Sequential", "Functional", "DTypePolicy", "__keras_tensor__", "__tuple__"}
+_STRUCTURE = {"Sequential", "Functional", "DTypePolicy"}
+_STRUCTURE |= {"__keras_tensor__", "__numpy__", "__tuple__"}
 _MODULES = [None, "keras", "keras.layers", "keras.initializers", "keras.regularizers"]
 _MODULES += ["keras.src.models.functional", "keras.src.engine.functional"]
 _MODULES += ["tf_keras.src.engine.functional"]
@@ -41,14 +41,15 @@ def describe(model: Model) -> Json | None:
     return {"keras": 2 if keras is tf.keras else 3, "json": text}
 
 
-def builder(description: Json) -> Callable[..., Model]:
+class StoredLayers:
     """A model function that builds what `describe` gave, whoever may have edited that."""
 
-    def stored_layers(width_factor: int, input_shape: tuple[int, ...], outputs: int) -> Model:
-        keras = tf.keras if description["keras"] == 2 else importlib.import_module("keras")
-        return keras.models.model_from_json(_checked(description["json"], keras))
+    def __init__(self, description: Json) -> None:
+        self._description = description
 
-    return stored_layers
+    def __call__(self, width_factor: int, input_shape: tuple[int, ...], outputs: int) -> Model:
+        keras = tf.keras if self._description["keras"] == 2 else importlib.import_module("keras")
+        return keras.models.model_from_json(_checked(self._description["json"], keras))
 
 
 def _checked(text: str, keras: Any) -> str:

@@ -76,6 +76,25 @@ def test_a_second_run_in_one_process_trains_its_own_model(
     assert not np.array_equal(second, first)
 
 
+def test_a_folder_does_not_take_a_model_that_reads_another_value(blobs, tmp_path, one_worker):
+    config = {"slope": 0.1}
+
+    def model(k, shape, outputs):
+        hidden = tf.keras.layers.Dense(4, lambda z: tf.maximum(z, config["slope"] * z))
+        return tf.keras.Sequential([hidden, tf.keras.layers.Dense(outputs)])
+
+    settings, run = Settings(dataset=blobs, model=model, rounds=1), tmp_path / "seed=0"
+    assert analysis.sweep(settings, tmp_path) == {run.name: "finished"}
+    analysis.load_model(run, model)
+    config["slope"] = 0.2
+    with pytest.raises(analysis.UserError, match="not the model that this run trained"):
+        analysis.train(settings, run)
+    with pytest.raises(analysis.UserError, match="not the model that this run trained"):
+        analysis.load_model(run, model)
+    with pytest.raises(analysis.UserError, match="has changed"):
+        analysis.sweep(settings.replace(model=lambda *given: model(*given)), tmp_path)
+
+
 def test_runs_at_infinite_width_share_no_other_models_features(blobs, tmp_path):
     config = {"slope": 0.1}
     model = build(tf.keras, activation=lambda z: tf.maximum(z, config["slope"] * z))

@@ -27,9 +27,12 @@ pathlib.Path("ran").touch()
 
 
 def sequential(keras, shape, outputs):
-    layers = keras.layers
+    layers, adapted = keras.layers, keras.layers.Normalization()
+    adapted.adapt(3 + 2 * DATA.x_train)
     model = keras.Sequential(
         [
+            keras.Input(shape),
+            adapted,
             layers.Rescaling(0.5),
             layers.Conv1D(3, 2, activation="gelu", kernel_regularizer="l2"),
             layers.BatchNormalization(),
@@ -47,7 +50,7 @@ def sequential(keras, shape, outputs):
 
 def functional(keras, shape, outputs):
     layers, x = keras.layers, keras.Input(shape)
-    h = layers.LayerNormalization()(layers.Add()([x, layers.MultiHeadAttention(2, 2)(x, value=x)]))
+    h = layers.LayerNormalization()(layers.Add()([x, layers.MultiHeadAttention(2, 2)(x, x)]))
     shared, inner = layers.Dense(4, "tanh"), keras.Input((4,))
     h = shared(shared(layers.Bidirectional(layers.GRU(2))(h)))
     return keras.Model(x, keras.Model(inner, layers.Dense(outputs)(inner))(h))
@@ -57,10 +60,12 @@ def functional(keras, shape, outputs):
 def test_plain_layers_are_rebuilt_to_the_same_outputs(keras, make):
     first = assembly.assemble(settings_for(lambda k, *shapes: make(keras, *shapes)), DATA)
     description = json.loads(json.dumps(stored_layers.describe(first.network.model)))
-    config = RunConfig(
-        settings={}, width=1, parameters=1, data_hash="", model_hash=first.model_hash
+    facts = {"model_hash": first.model_hash, "fingerprint": first.fingerprint}
+    config = RunConfig(settings={}, width=1, parameters=1, data_hash="", **facts)
+    settings, arrays = (
+        settings_for(stored_layers.StoredLayers(description)),
+        first.network.model.weights,
     )
-    settings, arrays = settings_for(stored_layers.builder(description)), first.network.model.weights
     again = assembly.restore(settings, (6, 2), 3, config, [array.numpy() for array in arrays])
     outputs = [n.predict(n.initial_weights(), DATA.x_test) for n in (first.network, again)]
     assert np.array_equal(*outputs) and isinstance(again.model, keras.Model)
