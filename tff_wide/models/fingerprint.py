@@ -23,7 +23,10 @@ def fingerprint(model: Model, input_shape: tuple[int, ...]) -> list[float]:
         return tf.cast(abs(values) if "variance" in weight.name else values, weight.dtype)
 
     weights = [weight for weight in model.weights if tf.as_dtype(weight.dtype).is_floating]
-    forward = StatelessModel(model, weights, (), {})(list(map(drawn, weights)), x, None, False)
+    try:
+        forward = StatelessModel(model, weights, (), {})(list(map(drawn, weights)), x, None, False)
+    except tf.errors.InvalidArgumentError:  # it asserts something of its rows or its weights
+        return []
     outputs = np.asarray(tf.cast(tf.nest.flatten(forward.outputs)[0], tf.float64))
     return np.nan_to_num(outputs.T.ravel()[:_NUMBERS], posinf=0, neginf=0).tolist()
 
