@@ -55,6 +55,7 @@ def report(result: "Report") -> None:
         texts = [verdict]
         if chosen := answer.recommendation:
             again = f"\nTo train it again: {chosen.command}" if chosen.command else ""
+            again = "" if "mirrored_labels" in answer.cautions else again  # other rows by now
             use = f"{chosen.text}\nIts first run is {chosen.run}{again}"
             texts = [use, verdict] if answer.complete else [verdict, use]
         for line in (line for text in texts for line in ("", *text.splitlines())):
