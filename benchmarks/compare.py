@@ -95,11 +95,13 @@ def stock(settings: TrainingSettings, data: FederatedData) -> Iterator[Side]:
             tf.data.Dataset.from_tensor_slices((data.x_train[batches], data.y_train[batches]))
         )
     template = network_for(settings, data).model
+    # A small client has smaller batches.
+    spec = tuple(tf.TensorSpec([None, *s.shape[1:]], s.dtype) for s in datasets[0].element_spec)
 
     def make_model() -> tff.learning.models.VariableModel:
         loss = tf.keras.losses.CategoricalCrossentropy(from_logits=True)
         model = tf.keras.models.clone_model(template)
-        return tff.learning.models.from_keras_model(model, loss, datasets[0].element_spec)
+        return tff.learning.models.from_keras_model(model, loss, spec)
 
     process = tff.learning.algorithms.build_weighted_fed_avg(
         make_model, client_optimizer_fn=tff.learning.optimizers.build_sgdm(_RATE)
