@@ -88,7 +88,7 @@ class Limit:
 
     Args:
         task: The data, with its settings.
-        begun: A stored run's stand-in, whose n is kept.
+        begun: A stored run's stand-in, whose n and θ⁰ are kept.
 
     Attributes:
         stand_in: The network whose kernel is used, or None where the kernel is analytic.
@@ -106,9 +106,7 @@ class Limit:
         else:
             from tff_wide.models import assembly
 
-            self.stand_in = assembly.assemble(settings.at_finite_width(), data)
-            if begun:
-                self.stand_in = assembly.assemble(settings.at_finite_width(), data, *begun)
+            self.stand_in = assembly.assemble(settings.at_finite_width(), data, *begun or ())
             self._kernel = estimated_kernel(self.stand_in.network)
             self.description = f"an estimate from width factor {settings.kernel_width_factor}"
         if len(data.x_train) > settings.kernel_rank:
