@@ -60,14 +60,14 @@ class Settings(TaskSettings):
     def idle_defaults(self, given: Collection[str]) -> list[str]:
         """What `idle_flags` cannot know: a sentence for each that was given at its default."""
         return [
-            f"--{name} has no effect {self._idle()[name]}."
+            f"--{name} has no effect {self.idle()[name]}."
             for name in sorted(self.ignored().intersection(given))
             if getattr(self, name) == getattr(Settings, name)
         ]
 
-    def _idle(self) -> dict[str, str]:
+    def idle(self) -> dict[str, str]:
         unprobed = () if self.probes else ("probe_client", "probe_examples")
-        return super()._idle() | dict.fromkeys(unprobed, "without --probes")
+        return super().idle() | dict.fromkeys(unprobed, "without --probes")
 
     def differences(self, config: RunConfig) -> list[str]:
         """How these settings would change the run that `config` describes.

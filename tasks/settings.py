@@ -239,8 +239,8 @@ class TaskSettings(TrainingSettings):
                 f"--encoding={self.encoding} is not a text encoding, such as utf-8 or cp1250."
             ) from None
 
-    def _idle(self) -> dict[str, str]:
-        causes = super()._idle()
+    def idle(self) -> dict[str, str]:
+        causes = super().idle()
         if not self.partition.startswith("dirichlet"):
             causes["alpha"] = f"on --partition={self.partition}, which is no Dirichlet split"
         if not self.sends_outputs:

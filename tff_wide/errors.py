@@ -1,8 +1,14 @@
 """The errors that a user can act on. The binaries print them without a traceback."""
 
+from tff_wide.notices import Notice
+
 
 class UserError(Exception):
     """A setting, a file or the machine rules out what was asked. The message names the cause."""
+
+    def __init__(self, text: str, code: str = "refused", fix: str = "") -> None:
+        super().__init__(text)
+        self.notice = Notice(code, text, fix)
 
 
 class DivergedError(UserError):

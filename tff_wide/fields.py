@@ -9,13 +9,14 @@ import types
 import typing
 from collections.abc import Mapping, Sequence, Set
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from tff_wide.errors import UserError
 
 _LARGEST_INTEGER = 2**63 - 1
 
 Stored = bool | int | float | str | list[str] | None  # a setting as JSON holds it
+Part = TypeVar("Part", bound="Checked")
 
 
 class InMemory(str):
@@ -120,9 +121,9 @@ def converted(field: dataclasses.Field, value: Any) -> Any:
     try:
         result = _convert(kind, value)
     except (TypeError, ValueError, KeyError, OverflowError):
-        names = {int: "a whole number", float: "a finite number", bool: "true or false"}
-        names |= {tuple: "a list, or text with commas"}
-        raise _refusal(field, names.get(kind, "text"), value) from None
+        kinds = {int: "a whole number", float: "a finite number", bool: "true or false"}
+        kinds |= {tuple: "a list, or text with commas"}
+        raise _refusal(field, kinds.get(kind, "text"), value) from None
     items = result if kind is tuple else [result]
     if limits["choices"] and not set(items) <= set(limits["choices"]):
         raise _refusal(field, "one of " + ", ".join(limits["choices"]), value)
@@ -180,3 +181,12 @@ class Checked:
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             object.__setattr__(self, field.name, checked(field, getattr(self, field.name)))
+
+    def part(self, kind: type[Part]) -> Part:
+        """The settings of one of this class's bases, alone. Equal parts make one cache key."""
+        return kind(**{name: getattr(self, name) for name in names(kind)})
+
+
+def names(*kinds: type[Checked]) -> tuple[str, ...]:
+    """The settings that these classes have."""
+    return tuple(field.name for kind in kinds for field in dataclasses.fields(kind))

@@ -94,17 +94,17 @@ class ModelSettings(Checked):
 
     def unused(self) -> tuple[str, ...]:
         """The settings that this run does not read."""
-        return tuple(self._idle())
+        return tuple(self.idle())
 
     def idle_flags(self) -> list[str]:
         """A sentence for each setting that was changed and that this run does not read."""
         return [
             f"--{name} has no effect {cause}."
-            for name, cause in self._idle().items()
+            for name, cause in self.idle().items()
             if getattr(self, name) != getattr(type(self), name)
         ]
 
-    def _idle(self) -> dict[str, str]:
+    def idle(self) -> dict[str, str]:
         """For each setting that this run does not read, the cause."""
         causes: dict[str, str] = {}
         if self.model != "resnet":
@@ -245,7 +245,7 @@ class TrainingSettings(ModelSettings):
                 f"whose {cause}."
             )
         if self.infinite and (reason := self.obstacle_to_limit()):
-            raise UserError(f"--width_factor=inf cannot be trained: {reason}.")
+            raise UserError(f"--width_factor=inf cannot be trained: {reason}.", "no_limit")
         if self.infinite and not self.eta0:
             raise UserError(
                 "--width_factor=inf needs --eta0 in place of --learning_rate: its rate is η₀/n."
@@ -314,8 +314,8 @@ class TrainingSettings(ModelSettings):
         found = [f"--{name}={getattr(self, name)}" for name, applies in flags.items() if applies]
         return f"there is no infinite-width limit with {' and '.join(found)}" if found else None
 
-    def _idle(self) -> dict[str, str]:
-        causes = super()._idle()
+    def idle(self) -> dict[str, str]:
+        causes = super().idle()
         if self.local_epochs:
             causes["local_steps"] = "under --local_epochs"
         if not self.method.federates:

@@ -210,7 +210,7 @@ def load_run(path: Path, name: str, planned: Mapping[str, Stored] | None) -> Run
         reason = f"This version of tff-wide cannot read its settings. {' '.join(unknown.values())}"
         return Run(name, path, State.DAMAGED, reason, _planned(known), _no_metrics())
     rounds = int(str(planned["rounds"])) if planned else config.rounds
-    state, reached, reason = folder.outcome(rounds)
+    state, reached, reason, _ = folder.outcome(rounds)
     if state is State.DIVERGED and reached > config.rounds:  # in its extension
         config = dataclasses.replace(config, settings={**config.settings, "rounds": rounds})
     return Run(name, path, state, reason, config, _metrics(folder))

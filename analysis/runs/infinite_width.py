@@ -47,7 +47,7 @@ def _refusing() -> Iterator[None]:
     except CrowdedError:
         raise
     except (UserError, np.linalg.LinAlgError) as error:
-        raise UserError(f"--width_factor=inf cannot be trained: {error}") from error
+        raise UserError(f"--width_factor=inf cannot be trained: {error}", "no_limit") from error
 
 
 def analytic_kernel(settings: ModelSettings) -> limit.Kernel:

@@ -209,7 +209,7 @@ def _task(
             "Pass the data, with a test set as a (train, test) pair: "
             "load_model(run_dir, dataset=...)."
         )
-    source = read_source(settings, config.data_hash)
+    source = read_source(settings)
     require_unchanged(folder, config, settings, data_hash=source.digest())
     paths = {part: folder.path / name for part, name in OUTPUTS.items()}
     stored = {part: files.read_arrays(path) for part, path in paths.items() if path.exists()}

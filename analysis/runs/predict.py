@@ -170,7 +170,7 @@ def _experiment(settings: Settings, output_dir: str | Path) -> Experiment:
     if stored is None or settings.infinite:
         return Experiment(settings)
     backend.configure(settings.threads)
-    source, initial = read_source(settings, stored.data_hash), None
+    source, initial = read_source(settings), None
     with contextlib.suppress(FileNotFoundError, DamagedError):
         initial = list(files.read_arrays(folder.path / INITIAL_WEIGHTS).values())
     return Experiment.of(load_task(settings, source), stored, initial)

@@ -67,7 +67,7 @@ def train_from(
         from tff_wide import backend
 
         backend.configure(*thread_plan(settings, stored))  # before reading starts the threads
-    source = source or read_source(settings, stored.data_hash if stored else None)
+    source = source or read_source(settings)
     require_unchanged(folder, stored, settings, data_hash=source.digest())
     require_same_probe(folder.path, stored)
     task = load_task(settings, source)

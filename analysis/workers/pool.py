@@ -31,7 +31,7 @@ class Sources:
         key = tuple(getattr(cell, name) for name in READER_SETTINGS)
         readings = self._read.setdefault(key, {})
         if data_hash not in readings:
-            source = read_source(cell, data_hash)
+            source = read_source(cell)
             readings[data_hash] = readings.setdefault(source.digest(), source)
         return readings[data_hash]
 

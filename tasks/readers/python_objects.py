@@ -13,7 +13,7 @@ from tasks.reading import Examples, Pair, Reading
 from tasks.source import ARRAY_NAMES
 from tff_wide.errors import UserError
 from tff_wide.fields import InMemory
-from tff_wide.models.user_code import load_function
+from tff_wide.user_code import load_function
 
 
 def unwrap(held: InMemory, reading: Reading) -> object:

@@ -151,12 +151,14 @@ class Outputs(Compressed):
         if not self._anchors:
             raise UserError(
                 f"--message=outputs needs a --message_size of at least the model's {outputs} "
-                f"outputs, not {settings.message_size}."
+                f"outputs, not {settings.message_size}.",
+                "unsuited_message",
             )
         if data.x_anchors is None and any(is_a(layer, "Embedding") for layer in network.layers):
             raise UserError(
                 "--message=outputs cannot take noise as anchors for a model of token ids. Give "
-                "--anchors=validation, or the path of unlabelled rows."
+                "--anchors=validation, or the path of unlabelled rows.",
+                "unsuited_message",
             )
         self.pool = () if data.x_anchors is None else (data.x_anchors,)
         dense = [layer for layer in network.plain_layers if is_a(layer, "Dense")]

@@ -13,8 +13,8 @@ from tff_wide.models.adapters import Model
 from tff_wide.models.adapters.keras_2 import precision
 from tff_wide.models.layer_kinds import LinearMap, all_layers, hidden_width, linear_maps
 from tff_wide.models.model_function import users_model
-from tff_wide.models.user_code import in_words
 from tff_wide.settings import FAMILIES, ModelSettings
+from tff_wide.user_code import in_words
 
 # isort: split
 from tensorflow.python.ops import resource_variable_ops

@@ -17,8 +17,8 @@ from tff_wide.fields import InMemory
 from tff_wide.models import adapters
 from tff_wide.models.adapters import Model
 from tff_wide.models.layer_kinds import all_layers
-from tff_wide.models.user_code import load_function
 from tff_wide.settings import ModelSettings
+from tff_wide.user_code import load_function
 
 Shape = tuple[int, ...]
 _ARGUMENTS = "(width_factor, input_shape, outputs)"

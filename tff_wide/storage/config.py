@@ -3,10 +3,12 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from tff_wide.errors import DamagedError, NewerFormatError, UserError
 from tff_wide.fields import Stored
+from tff_wide.notices import Notice
+from tff_wide.storage import migrate
 from tff_wide.storage.files import Json
 
 FORMAT_VERSION = 4
@@ -36,6 +38,10 @@ class RunConfig:
         limit_kernel: At infinite width, which kernel was used, in words for the reader.
         compiled: Whether rounds run under XLA. The last digits depend on it, so it is kept.
         fast_convolutions: Whether wide convolutions take fewer products. It is kept likewise.
+        has_earlier_rows: Today's code would hold out other rows, so the run cannot go on.
+        mirrors_labels: A client's held-out labels mirror its training labels, which flatters any
+            model that knows the client.
+        finds_logits: The loss was given the logits before a user's last softmax or sigmoid.
     """
 
     format_version: int = FORMAT_VERSION
@@ -62,41 +68,26 @@ class RunConfig:
     keras_model: Json | None = None
     held_out: str = ""
     constant_scores: Mapping[str, float] = dataclasses.field(default_factory=dict)
-    warnings: Sequence[str] = ()
+    warnings: Sequence[Any] = ()
     limit_kernel: str | None = None
     compiled: bool = False
     fast_convolutions: bool = False
     threads_per_operation: int = 1
     device: str = "CPU:0"
     versions: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    has_earlier_rows: bool = False
+    mirrors_labels: bool = False
+    finds_logits: bool = True
 
     @property
     def rounds(self) -> int:
         return int(str(self.settings["rounds"]))
 
-    @property
-    def has_earlier_rows(self) -> bool:
-        """Whether it held rows out as up to format 3: balanced over client and label at once."""
-        given = {name for name, value in self.settings.items() if value and value != 1}
-        groups = self.held_out.startswith("Test rows are whole")  # as that format says it
-        balanced = groups or bool(given & {"folds", "validation_fraction"})
-        return self.format_version < 4 and balanced and "time_column" not in given
-
-    @property
-    def mirrors_labels(self) -> bool:
-        """Whether a client's held-out labels mirror its training labels by mistake.
-
-        That flatters any model that knows the client. Up to format 3 it was also so where test
-        rows were dealt to clients that differ only by chance.
-        """
-        get = self.settings.get
-        alike = get("shuffle_clients") or get("partition") in ("iid", "dirichlet_per_client")
-        own_models = get("personalize") or get("algorithm") == "local"
-        return self.has_earlier_rows or bool(self.format_version < 4 and alike and own_models)
-
     @classmethod
     def from_json(cls, path: Path, content: Json) -> Self:
         require_known_format(path, content)
+        content = migrate.config(content)
+        content["warnings"] = [Notice(**warning) for warning in content["warnings"]]
         names = {field.name for field in dataclasses.fields(cls)} - {"settings"}
         facts = {key: value for key, value in content.items() if key in names}
         settings = {k: v for k, v in content.items() if k not in names}
@@ -106,6 +97,7 @@ class RunConfig:
 
     def to_json(self) -> Json:
         facts = {key: value for key, value in vars(self).items() if key != "settings"}
+        facts["warnings"] = [vars(w) if isinstance(w, Notice) else w for w in self.warnings]
         return {"format_version": self.format_version, **self.settings, **facts}
 
 

@@ -32,6 +32,7 @@ _FINAL = (FINAL_WEIGHTS, PERSONAL_WEIGHTS, CLIENT_SCORES, TEST_OUTPUTS, VALIDATI
 # A folder with one of these and no config belongs to someone else.
 _OWN: tuple[str, ...] = (METRICS, CLIENT_METRICS, STATUS, ENCODING, PARTITION, FEATURES, *_FINAL)
 _OWN += (checkpoints.CURRENT, checkpoints.PREVIOUS)
+_CODE = "Code: "  # begins the last line of error.txt
 _EXTENSION, _SET_ASIDE = ".extension", ".damaged"
 
 
@@ -92,7 +93,7 @@ class RunFolder:
             return status
         if error.exists():
             reason = error.read_text("utf-8", "replace").partition("\n\n")[0].strip()
-            return Status(State.CRASHED, status.round, reason)
+            return Status(State.CRASHED, status.round, reason, self._error_code())
         if status.state is State.FINISHED:
             reason = "Its results are incomplete. Run the same command again to restore them."
             return Status(State.DAMAGED, status.round, reason)
@@ -100,11 +101,15 @@ class RunFolder:
             return Status(State.RUNNING, self.reached(), f"It has reached round {self.reached()}.")
         return Status(State.PENDING, 0, "It has not started.")
 
-    def record_error(self, message: str) -> None:
+    def record_error(self, message: str, code: str = "") -> None:
         """Marks the run as crashed. Its first paragraph is the reason that reports show."""
         with contextlib.suppress(OSError):  # on a full disk, the run just stays unfinished
             self.path.mkdir(parents=True, exist_ok=True)
-            (self.path / ERROR).write_text(message + "\n", "utf-8")
+            (self.path / ERROR).write_text(f"{message}\n\n{_CODE}{code}\n", "utf-8")
+
+    def _error_code(self) -> str:
+        last_line = (self.path / ERROR).read_text("utf-8", "replace").rstrip().rpartition("\n")[2]
+        return last_line.removeprefix(_CODE) if last_line.startswith(_CODE) else ""
 
     def rows(self, name: str = METRICS) -> list[Row]:
         return csv_files.read_rows(self.path / name)

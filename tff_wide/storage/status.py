@@ -16,8 +16,12 @@ class State(enum.StrEnum):
 
 
 class Status(NamedTuple):
-    """A state, the round reached, and what went wrong with the run or its personal models."""
+    """A state, the round reached, and what went wrong with the run or its personal models.
+
+    `code` is that of the notice with which a crashed run was refused.
+    """
 
     state: State
     round: int = 0
     message: str = ""
+    code: str = ""

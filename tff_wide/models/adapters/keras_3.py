@@ -9,7 +9,7 @@ import keras
 from tff_wide.backend import tf
 from tff_wide.errors import UserError
 from tff_wide.models.adapters.interface import Call, Layer, Model, Regularizer, Variable
-from tff_wide.models.user_code import USE_TENSORFLOW
+from tff_wide.user_code import USE_TENSORFLOW
 
 
 class Keras3:

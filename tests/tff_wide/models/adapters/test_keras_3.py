@@ -220,7 +220,7 @@ def test_another_back_end_is_refused(monkeypatch):
 
 def test_so_is_one_that_is_not_installed(tmp_path):
     (tmp_path / "nets.py").write_text("import sys\nsys.modules['jax'] = None\nimport keras\n")
-    script = "from tff_wide.models.user_code import load_function as f; f('nets:build', 'model')"
+    script = "from tff_wide.user_code import load_function as f; f('nets:build', 'model')"
     options = {"cwd": tmp_path, "env": os.environ | {"KERAS_BACKEND": "jax"}, "text": True}
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, **options)
     assert "another back end. Set KERAS_BACKEND=tensorflow" in result.stderr

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tff_wide.errors import UserError
-from tff_wide.models.user_code import load_function
+from tff_wide.user_code import load_function
 
 
 @pytest.fixture(autouse=True)
@@ -80,5 +80,5 @@ def test_failures_name_the_flag(tmp_path, reference, message):
 
 
 def test_tensorflow_is_not_imported():
-    code = "import sys, tff_wide.models.user_code; sys.exit('tensorflow' in sys.modules)"
+    code = "import sys, tff_wide.user_code; sys.exit('tensorflow' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
