@@ -16,7 +16,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from analysis.inference.conclusions import Conclusions
-from analysis.reporting import advice, advice_tables, publish, sweep_tables
+from analysis.reporting import advice, advice_tables, sweep_tables
 from analysis.reporting.advice import Advice
 from analysis.reporting.figures import gallery, of_answer, style
 from analysis.reporting.sweep_tables import Table
@@ -30,7 +30,7 @@ from analysis.reporting.text import (
     of_sweep,
     of_width,
 )
-from analysis.results import group, load, question
+from analysis.results import group, load, publish, question
 from analysis.results.group import Section
 from analysis.results.load import Run
 from analysis.results.question import OWN_OR_AGGREGATE
@@ -136,8 +136,8 @@ def report(
     page = jinja2.Template(template, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     names = {"title": root.resolve().name, "parts": parts, "words": _words}
     names |= {module.__name__.rpartition(".")[2]: module for module in _WRITERS}
-    contents[publish.PAGE] = page.render(names).encode()
-    path = publish.publish(root, contents)[publish.PAGE]
+    contents["report.html"] = page.render(names).encode()
+    path = publish.publish(root, contents)["report.html"]
     sentences = [f"{a.setting}: {a.text}" if a.setting and answers[1:] else a.text for a in answers]
     sentences += [sentence for part in parts for sentence in _sentences(part)]
     return Report(path, sentences, "\n\n".join(filter(None, map(_tables_text, parts))), answers)

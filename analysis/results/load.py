@@ -54,6 +54,7 @@ class Run:
         name: Its path under the folder that was loaded.
         reason: Why it is not finished.
         metrics: A row for each evaluated round.
+        code: For a crashed run, that of the notice with which it was refused.
         memo: What has been read or worked out from it already.
     """
 
@@ -63,6 +64,7 @@ class Run:
     reason: str
     config: RunConfig
     metrics: pd.DataFrame
+    code: str = ""
     memo: dict = dataclasses.field(default_factory=dict, init=False)
 
     @functools.cached_property
@@ -210,10 +212,10 @@ def load_run(path: Path, name: str, planned: Mapping[str, Stored] | None) -> Run
         reason = f"This version of tff-wide cannot read its settings. {' '.join(unknown.values())}"
         return Run(name, path, State.DAMAGED, reason, _planned(known), _no_metrics())
     rounds = int(str(planned["rounds"])) if planned else config.rounds
-    state, reached, reason, _ = folder.outcome(rounds)
+    state, reached, reason, code = folder.outcome(rounds)
     if state is State.DIVERGED and reached > config.rounds:  # in its extension
         config = dataclasses.replace(config, settings={**config.settings, "rounds": rounds})
-    return Run(name, path, state, reason, config, _metrics(folder))
+    return Run(name, path, state, reason, config, _metrics(folder), code)
 
 
 def load_reference(path: Path) -> Run | None:

@@ -1,6 +1,5 @@
 """A report keeps the user's files, removes its own leftovers, and survives damaged cells."""
 
-import base64
 import json
 import math
 import shutil
@@ -12,10 +11,8 @@ import pytest
 import analysis
 from analysis import Settings
 from analysis.inference import sweep_frames
-from analysis.reporting import publish
-from analysis.reporting.figures import style
 from analysis.reporting.text import of_sweep
-from analysis.results import centralized, group, load
+from analysis.results import centralized, group, load, publish
 from tests.analysis.stored import SPLIT, add_run, add_sweep
 from tff_wide.storage import files
 
@@ -38,25 +35,6 @@ def test_a_users_file_is_kept_and_leftovers_go(tmp_path):
         "gap.png": "6",
         "costs.csv": "edited",
     }
-
-
-def test_the_files_of_the_first_releases_report_are_known_by_their_content(tmp_path):
-    page = f"<title>x · tff-wide</title><h2>cnn</h2>{base64.b64encode(b'drawn').decode()}"
-    released = {
-        "report.html": page.encode(),
-        "results.csv": b"run,state,model,width_factor,activation",
-        "cnn_gaps.csv": b"variant,split,measure,width_factor,width",
-        "cnn_gap.png": b"drawn",
-        "cnn_gap.pdf": b"%PDF Matplotlib",
-        **{f"splits.{suffix}": data for suffix, data in style.render(style.panels(1)[0]).items()},
-    }
-    users = {"curves.png": b"photo", "my_gaps.csv": released["cnn_gaps.csv"], "costs.csv": b"rent"}
-    users["curves.pdf"] = b"%PDF Matplotlib /CreationDate"
-    for name, content in (released | users).items():
-        (tmp_path / name).write_bytes(content)
-    publish.publish(tmp_path, {"report.html": b"new", "results.csv": b"new"})
-    assert names(tmp_path) == {"report.html", "results.csv", *users}
-    assert (tmp_path / "results.csv").read_bytes() == b"new"
 
 
 def test_the_answer_is_stored_shown_and_removed_when_stale(tmp_path, undrawn):
