@@ -1,59 +1,94 @@
-"""Finds a user's function by name, as its files stand now. Needs no TensorFlow."""
+"""Loads a user's own parts as their files stand now, and tells an edit. Needs no TensorFlow."""
 
+import bisect
+import contextlib
+import dis
+import hashlib
 import importlib
-import importlib.util
+import inspect
+import itertools
 import os
+import pkgutil
 import re
-import site
+import runpy
 import sys
 import sysconfig
 import traceback
-from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from collections.abc import Callable, Iterator, Mapping
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+import numpy as np
 import psutil
 
 from tff_wide import machine
 from tff_wide.errors import UserError
+from tff_wide.fields import InMemory
 
 USE_TENSORFLOW = "Set KERAS_BACKEND=tensorflow before keras is imported."
-_NEVER_RELOADED = ("__main__", "tff_wide", "tasks", "analysis", "binaries")
-_LIBRARIES = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
+_OUR_PACKAGES = ("tff_wide", "tasks", "analysis", "binaries")
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_PADDING = ("NOP", "PUSH_NULL", "EXTENDED_ARG")  # these vary with a function's layout
+
+_folders: list[str] = []  # that the last load appended to sys.path
+_sources: dict[Path, bytes] = {}  # of the user's modules, as they were imported
 
 
-def load_function(reference: str, flag: str) -> Callable[..., Any]:
-    """The function that `package.module:function` or `path.py:function` names.
+def load(reference: str, flag: str) -> Any:
+    """Returns what `package.module:name` or `path.py:name` names, or what an `InMemory` holds.
 
-    A file under the current folder comes first, and shadows no installed package. If any of the
-    user's modules was edited since this process imported it, all of them are imported afresh.
+    A file under the current folder comes first, and shadows no installed package. It runs anew at
+    each load. The user's other modules are imported afresh once any of them was edited.
 
     Args:
-        reference: The module or the file, a colon, and the function's name.
+        reference: The module or the file, a colon, and the name.
         flag: The setting that gave `reference`, without dashes, for messages.
 
     Raises:
-        UserError: If the module is missing or fails, or has no such function.
+        UserError: If the module is missing or fails, or has no such name.
     """
-    name, _, attribute = reference.rpartition(":")
-    if not (name and attribute):
+    if isinstance(reference, InMemory):
+        return reference.value
+    module, _, name = reference.rpartition(":")
+    if not (module and name):
         raise UserError(f"--{flag} must be package.module:function, not {reference!r}.")
     machine.set_tensorflow_defaults()
-    try:
-        function = getattr(_load_module(name), attribute)
-    except UserError:
-        raise
-    except (Exception, SystemExit) as error:
-        raise UserError(f"--{flag}={reference} could not be loaded: {in_words(error)}") from error
+    with calling(reference, flag, "could not be loaded"):
+        path = Path(module if module.endswith(".py") else module.replace(".", "/") + ".py")
+        in_package = "." in module and path.with_name("__init__.py").is_file()
+        is_file = module.endswith(".py") or (path.is_file() and not in_package)
+        folders = [os.getcwd(), os.path.abspath(path.parent)] if is_file else [os.getcwd()]
+        _search(folders)
+        _forget_if_edited(_users_modules(folders, module))
+        while True:
+            part = _from_file(path, name) if is_file else _from_package(module, name, path)
+            if not _forget_if_edited(_users_modules(folders, module), just_imported=True):
+                return part
+
+
+def load_function(reference: str, flag: str) -> Callable[..., Any]:
+    """Does as `load`, and refuses what cannot be called."""
+    function = load(reference, flag)
     if not callable(function):
         raise UserError(f"--{flag}={reference} is a {type(function).__name__}, not a function.")
     return function
 
 
+@contextlib.contextmanager
+def calling(reference: str, flag: str, outcome: str = "failed") -> Iterator[None]:
+    """Turns what the user's code raises into a `UserError` that names the flag and the part."""
+    try:
+        yield
+    except (UserError, MemoryError):
+        raise
+    except (Exception, SystemExit) as error:
+        raise UserError(f"--{flag}={reference} {outcome}: {in_words(error)}", "own_part") from error
+
+
 def in_words(error: BaseException) -> str:
-    """What the user's code raised, without the terminal's codes that Keras puts in."""
+    """Returns an error's kind and message, without the terminal's codes that Keras puts in."""
     modules = [f.f_globals.get("__name__", "") for f, _ in traceback.walk_tb(error.__traceback__)]
     words = re.sub(r"\x1b\[\d+m", "", f"{type(error).__name__}: {error}")
     if isinstance(error, ImportError) and "keras.src.backend" in modules:
@@ -61,114 +96,184 @@ def in_words(error: BaseException) -> str:
     return words
 
 
-def _load_module(name: str) -> ModuleType:
-    is_path = name.endswith(".py")
-    path = Path(os.path.abspath(name if is_path else name.replace(".", "/") + ".py"))
-    in_package = "." in name and path.with_name("__init__.py").is_file()
-    if not is_path and (in_package or not path.is_file()):
-        _USER_MODULES.refresh([os.getcwd()], package=name.partition(".")[0])
-        try:
-            return importlib.import_module(name)
-        except ModuleNotFoundError as error:
-            if path.is_file() and f"{name}.".startswith(f"{error.name}."):
-                raise ImportError(
-                    f"an installed package hides your {name.partition('.')[0]!r}. Rename yours, "
-                    f"or give the file as {os.path.relpath(path)}:function."
-                ) from error
-            raise
-    _USER_MODULES.refresh([os.getcwd(), str(path.parent)])
-    loader = _Loader(f"tff_wide_user_{path.stem}", str(path))
-    spec = importlib.util.spec_from_file_location(loader.name, path, loader=loader)
-    assert spec is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    loader.exec_module(module)
-    return module
+def source_hash(reference: str, flag: str) -> str:
+    """Returns a SHA-256 of a part's code as it was loaded, and of the values that it holds.
+
+    It follows the user's functions, classes and constants that the part uses, and takes a library's
+    by name. Comments, layout and file names do not count. Python's minor version does.
+    """
+    part = load(reference, flag)
+    with calling(reference, flag, "could not be loaded"):
+        installed_code = getattr(part, "__code__", None)  # counts even if it is in a library
+        return _digest([part, installed_code], {})
 
 
-class _Loader(SourceFileLoader):
-    """Compiles from the source. A .pyc misses an edit of the same size in the same second."""
-
-    source: bytes | None = None
-
-    def get_code(self, fullname: str) -> CodeType:
-        self.source = self.get_data(self.path)
-        return compile(self.source, self.path, "exec", dont_inherit=True)
+def _from_file(path: Path, name: str) -> Any:
+    names = runpy.run_path(os.path.abspath(path), run_name=f"tff_wide_user_{path.stem}")
+    if name not in names:
+        raise AttributeError(f"{path} has no {name!r}")
+    return names[name]
 
 
-class _UserModules:
-    """An import finder that gives the user's files a `_Loader`, and forgets those edited since."""
+def _from_package(module: str, name: str, path: Path) -> Any:
+    try:
+        return pkgutil.resolve_name(f"{module}:{name}")
+    except ModuleNotFoundError as error:
+        if path.is_file() and f"{module}.".startswith(f"{error.name}."):
+            raise ImportError(
+                f"an installed package hides your {module.partition('.')[0]!r}. Rename yours, "
+                f"or give the file as {path}:function."
+            ) from error
+        raise
 
-    def __init__(self) -> None:
-        self._appended: list[str] = []
-        self._folders: tuple[str, ...] = ()
 
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path, target)
-        if spec and self._holds(name, spec.origin):
-            spec.loader = _Loader(name, str(spec.origin))
-        return spec
-
-    def refresh(self, folders: list[str], package: str | None = None) -> None:
-        """Makes `folders` importable, and drops the modules that no longer match their files."""
-        if self not in sys.meta_path:
-            sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
-        self._search(folders)
-        if package and package not in _NEVER_RELOADED:
-            folders = [*folders, *_folders_of(importlib.util.find_spec(package))]
-        self._folders = tuple(os.path.join(folder, "") for folder in folders)
-        modules = {name: m for name, m in _imported().items() if self._holds(name, m.__file__)}
-        if any(map(_edited, modules.values())):
-            for name in modules:
+def _search(folders: list[str]) -> None:
+    """Puts `folders` last on the path, and forgets those of the load before with their modules."""
+    for left in set(_folders) - set(folders):
+        for name, path in _users_modules([left]).items():
+            top = Path(left, name.partition(".")[0])
+            if top in (path.with_suffix(""), *path.parents):
                 del sys.modules[name]
-
-    def _search(self, folders: list[str]) -> None:
-        """Puts `folders` last on the path, in place of those of the call before."""
-        left = {folder for folder in self._appended if folder not in folders}
-        sys.path[:] = [entry for entry in sys.path if entry not in left]
-        for name, module in _imported().items() if left else ():
-            top = name.partition(".")[0]
-            places = tuple(os.path.join(f, top) + end for f in left for end in (os.sep, ".py"))
-            if top not in _NEVER_RELOADED and str(module.__file__).startswith(places):
-                del sys.modules[name]
-        new = [folder for folder in dict.fromkeys(folders) if folder not in sys.path]
-        sys.path.extend(new)
-        self._appended = [folder for folder in self._appended if folder not in left] + new
-        importlib.invalidate_caches()
-
-    def _holds(self, name: str, file: str | None) -> bool:
-        return (
-            isinstance(file, str)
-            and file.endswith(".py")
-            and file.startswith(self._folders)
-            and not file.startswith(_LIBRARIES)
-            and name.partition(".")[0] not in _NEVER_RELOADED
-            and not name.startswith("tff_wide_user_")  # these run again at every load
-        )
+    sys.path[:] = [entry for entry in sys.path if entry not in _folders]
+    _folders[:] = [folder for folder in dict.fromkeys(folders) if folder not in sys.path]
+    sys.path.extend(_folders)
+    importlib.invalidate_caches()
 
 
-_USER_MODULES = _UserModules()
+def _forget_if_edited(modules: dict[str, Path], just_imported: bool = False) -> bool:
+    """Drops all of these modules if any differs from its file. Returns whether it did."""
+    edited = False
+    for name, path in modules.items():
+        source = path.read_bytes() if path.is_file() else b""
+        if path in _sources:
+            stale = source != _sources[path] and not just_imported
+        elif just_imported:  # a .pyc misses an edit of the same size in the same second
+            loader = SourceFileLoader(name, str(path))
+            stale = loader.get_code(name) != compile(source, path, "exec", dont_inherit=True)
+        else:  # it was imported at some time since the process began
+            stale = path.is_file() and path.stat().st_ctime > psutil.Process().create_time()
+        _sources[path] = source
+        if stale:
+            edited = True
+            with contextlib.suppress(OSError):
+                os.remove(importlib.util.cache_from_source(str(path)))
+    for name in modules if edited else ():
+        del sys.modules[name]
+    return edited
 
 
-def _imported() -> dict[str, ModuleType]:
-    return {n: m for n, m in list(sys.modules.items()) if "__file__" in getattr(m, "__dict__", ())}
+def _users_modules(folders: list[str], named: str = "") -> dict[str, Path]:
+    """The files of the user's imported modules: under `folders`, or in the package of `named`."""
+    places, modules = tuple(os.path.join(folder, "") for folder in folders), {}
+    for name, module in list(sys.modules.items()):
+        file, package = str(getattr(module, "__dict__", {}).get("__file__")), name.partition(".")[0]
+        nearby = file.startswith(places) or package == named.partition(".")[0]
+        if nearby and file.endswith(".py") and not (name.startswith("__") or _is_library(name)):
+            modules[name] = Path(file)
+    return modules
 
 
-def _folders_of(spec: ModuleSpec | None) -> list[str]:
-    """Where a package or a module lies."""
-    if spec is None:
-        return []
-    if spec.submodule_search_locations:
-        return list(spec.submodule_search_locations)
-    return [os.path.dirname(str(spec.origin))] if spec.has_location else []
+def _is_library(module: str) -> bool:
+    package = module.partition(".")[0]
+    file = str(getattr(sys.modules.get(module), "__file__", ""))
+    installed = file.startswith(_STANDARD_LIBRARY) or re.search("(site|dist)-packages", file)
+    known = package in (*_OUR_PACKAGES, *sys.builtin_module_names)
+    return known or (package != "__main__" and bool(installed))
 
 
-def _edited(module: ModuleType) -> bool:
-    path, loader = Path(str(module.__file__)), module.__loader__
-    if not path.is_file():
-        return True
-    if isinstance(loader, _Loader):
-        return path.read_bytes() != loader.source
-    # The user imported it, at some time since the process began.
-    return path.stat().st_mtime > psutil.Process().create_time()
+def _digest(value: Any, seen: dict[int, tuple[object, str]]) -> str:
+    """Hashes any value. `seen` keeps each visited object alive, so that its id stays its own."""
+    if value is None or value is ... or type(value) in (bool, int, float, complex, str):
+        return repr(value)
+    if id(value) not in seen:
+        seen[id(value)] = value, "itself"
+        if isinstance(value, bytes):
+            content = value
+        elif isinstance(value, set | frozenset):
+            content = repr(sorted(_digest(item, seen) for item in value)).encode()
+        else:
+            content = repr([_digest(item, seen) for item in _contents(value)]).encode()
+        seen[id(value)] = value, hashlib.sha256(content).hexdigest()
+    return seen[id(value)][1]
+
+
+def _contents(value: Any) -> list[object]:
+    """The values that make up a value."""
+    if isinstance(value, list | tuple):
+        return list(value)
+    if isinstance(value, Mapping):
+        return list(value.items())
+    if isinstance(value, ModuleType):
+        return [value.__name__]
+    if isinstance(value, CodeType):
+        return [value.co_varnames[: value.co_argcount], *_instructions(value)]
+    if isinstance(value, FunctionType):
+        return _function_contents(value)
+    if isinstance(value, type):
+        if _is_library(value.__module__) and "<locals>" not in value.__qualname__:
+            return [value.__name__]
+        members = {n: v for n, v in vars(value).items() if not n.startswith(("__", "_abc_"))}
+        members |= {n: v for n, v in vars(value).items() if n in ("__init__", "__call__")}
+        return [value.__bases__, sorted(members.items())]
+    for wrapped in ("python_function", "fget", "__wrapped__"):  # tf.function, property, cache
+        if inspect.getattr_static(value, wrapped, None) is not None:
+            return [getattr(value, wrapped)]
+    if inspect.ismethod(value):
+        return [value.__func__, value.__self__]
+    if hasattr(value, "__array__") and hasattr(value, "shape"):  # also a tensor or a DataFrame
+        array = np.asarray(value)
+        return [array.shape, array.tolist() if array.dtype.hasobject else array.tobytes()]
+    if hasattr(value, "get_config"):  # Keras numbers its objects' names, and caches in private
+        public = {n: v for n, v in vars(value).items() if n != "name" and not n.startswith("_")}
+        return [type(value), public, vars(value).get("_fn_kwargs"), getattr(value, "weights", None)]
+    try:
+        state = value.__reduce_ex__(4)
+    except Exception:  # such as a lock or an open file
+        return [type(value)]
+    return [type(value), *(list(part) if isinstance(part, Iterator) else part for part in state)]
+
+
+def _function_contents(function: FunctionType) -> list[object]:
+    """A function's code, its defaults, and what it reads from outside itself."""
+    outside = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # not assigned yet
+            outside[name] = cell.cell_contents
+    defaults = [function.__defaults__, function.__kwdefaults__ or None]
+    if _is_library(function.__globals__.get("__name__", "")):
+        return [function.__name__, *([defaults, outside] if outside else [])]
+    codes = [function.__code__]
+    for code in codes:
+        codes.extend(inner for inner in code.co_consts if isinstance(inner, CodeType))
+    steps = [step for code in codes for step in _instructions(code)]
+    for index, (operation, name) in enumerate(steps):
+        if operation == "LOAD_GLOBAL" and name in function.__globals__:
+            outside[name] = function.__globals__[name]
+        elif operation == "IMPORT_NAME":
+            with contextlib.suppress(ImportError):
+                (_, level), (_, members) = steps[index - 2 : index]
+                outside[name] = __import__(name, function.__globals__, None, members, level)
+    for (operation, name), following in itertools.pairwise(steps):  # a log or a counter is state
+        if operation == "STORE_GLOBAL" or following == ("LOAD_ATTR", "append"):
+            outside.pop(name, None)
+    names = sorted({name for code in codes for name in code.co_names})
+    modules = [value for value in outside.values() if isinstance(value, ModuleType)]
+    for module in modules:
+        used = {} if _is_library(module.__name__) else vars(module)
+        for name in filter(used.__contains__, names):
+            outside[f"{module.__name__}.{name}"] = used[name]
+            if isinstance(used[name], ModuleType) and used[name] not in modules:
+                modules.append(used[name])
+    return [function.__code__, defaults, outside]
+
+
+def _instructions(code: CodeType) -> list[tuple[str, Any]]:
+    """Each operation of some code with its argument, free of line numbers and offsets."""
+    kept = [step for step in dis.get_instructions(code) if step.opname not in _PADDING]
+    offsets, steps = [step.offset for step in kept], []
+    for step in kept:
+        argument = code.co_consts[step.arg or 0] if step.opcode in dis.hasconst else step.argval
+        if step.opcode in dis.hasjrel:
+            argument = bisect.bisect_left(offsets, step.argval)
+        steps.append((step.opname.replace("LOAD_METHOD", "LOAD_ATTR"), argument))
+    return steps

@@ -3,10 +3,12 @@ import os
 import subprocess
 import sys
 
+import cloudpickle
 import pytest
 
 from tff_wide.errors import UserError
-from tff_wide.user_code import load_function
+from tff_wide.fields import InMemory
+from tff_wide.user_code import calling, load, load_function, source_hash
 
 
 @pytest.fixture(autouse=True)
@@ -82,3 +84,93 @@ def test_failures_name_the_flag(tmp_path, reference, message):
 def test_tensorflow_is_not_imported():
     code = "import sys, tff_wide.user_code; sys.exit('tensorflow' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_pyc_of_an_earlier_process_hides_no_edit(tmp_path):
+    write(tmp_path / "cached_kit/__init__.py", "N = 1")
+    subprocess.run(
+        [
+            sys.executable,
+            "-c",
+            "import cached_kit, py_compile as p; p.compile(cached_kit.__file__)",
+        ],
+        check=True,
+    )
+    write(tmp_path / "cached_kit/__init__.py", "N = 2")
+    assert load("cached_kit:N", "loss") == 2
+
+
+def test_what_a_part_raises_names_it():
+    message = "--loss=a:b failed: ZeroDivisionError"
+    with pytest.raises(UserError, match=message) as refusal, calling("a:b", "loss"):
+        divmod(1, 0)
+    assert refusal.value.notice.code == "own_part"
+
+
+PARTS = """
+import dataclasses, functools
+import numpy as np
+SCALE, OPTIONS, LOG = 2, {"power": 3, "kinds": {"a", "b", "c"}}, []
+def unrelated(): return 10
+def helper(x): return x ** OPTIONS["power"]
+def function(x, shift=4):
+    LOG.append(x)  # a comment
+    return np.abs(sum(helper(v) for v in [x])) * SCALE + shift
+def make(k): return lambda x: function(x) * k
+closure = make(np.array([5.0]))
+partial = functools.partial(function, shift=6)
+class Scaled:
+    def __init__(self, by): self.by = by
+    def __call__(self, x): return function(x) / self.by
+instance = Scaled(7)
+@dataclasses.dataclass(frozen=True)
+class Record:
+    apply: object
+    rate: float = 0.5
+record = Record(function, 8)
+"""
+OWN_VALUES = {"function": "=4", "closure": "5.0", "partial": "=6", "instance": "(7", "record": " 8"}
+
+
+@pytest.mark.parametrize("name", OWN_VALUES)
+def test_the_hash_sees_what_a_part_uses_and_nothing_else(tmp_path, name):
+    def hash_of(text):
+        write(tmp_path / "parts.py", text)
+        return source_hash(f"parts:{name}", "loss")
+
+    value = OWN_VALUES[name]
+    edits = [("= 2,", "= 9,"), (": 3", ": 9"), ("x ** ", "x // "), (value, value + "1")]
+    hashes = [hash_of(PARTS), *(hash_of(PARTS.replace(*edit)) for edit in edits)]
+    assert len(set(hashes)) == len(hashes)
+    assert hash_of("\n\n" + PARTS.replace("10", "11").replace("a comment", "\n")) == hashes[0]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "import sizes\ndef f(): return sizes.N",
+        "def f():\n from sizes import N\n return N",
+        "def f():\n import sizes\n return sizes.N",
+    ],
+)
+def test_the_hash_follows_the_modules_beside_a_part(tmp_path, text):
+    write(tmp_path / "parts.py", text)
+    hashes = []
+    for sizes in ("N, M = 1, 1", "N, M = 1, 2", "N, M = 2, 2"):
+        write(tmp_path / "sizes.py", sizes)
+        hashes.append(source_hash("parts:f", "loss"))
+    assert hashes[0] == hashes[1] != hashes[2]
+
+
+def test_a_notebooks_part_has_the_same_hash_after_use_and_in_a_worker():
+    notebook = {"__name__": "__main__"}
+    exec(PARTS, notebook)
+    parts = [InMemory.of(notebook[name]) for name in OWN_VALUES]
+    hashes = [source_hash(part, "loss") for part in parts]
+    notebook["function"](1)
+    script = "import pickle, sys; from tff_wide.user_code import source_hash as h\n"
+    script += "for part in pickle.load(sys.stdin.buffer): print(h(part, 'loss'))"
+    worker = subprocess.run(
+        [sys.executable, "-c", script], input=cloudpickle.dumps(parts), capture_output=True
+    )
+    assert worker.stdout.decode().split() == hashes, worker.stderr
