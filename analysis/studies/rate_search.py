@@ -1,6 +1,5 @@
 """Searches an arm's rate, and its way's other values, on the validation rows of the split."""
 
-import functools
 import math
 from collections.abc import Iterable, Sequence
 
@@ -8,7 +7,6 @@ from analysis import ways
 from analysis.inference import constant_guess
 from analysis.results import rate_choice
 from analysis.results.rate_choice import Merit
-from analysis.results.variants import SPACINGS
 from analysis.settings import Settings
 from analysis.studies.planned_arm import PlannedArm
 from analysis.studies.waiting import Results, each, need
@@ -77,11 +75,8 @@ def _climb(
     tried: dict[float, PlannedArm] = {}
     near, held = allowed or neighbours(start, 1), None if allowed else neighbours(start, 0)[0]
     while wanted := {rate for rate in near if rate <= ceiling} - tried.keys():
-        new = [arm.but(rate=rate) for rate in sorted(wanted)]
-        new = each(functools.partial(_cut_if_hopeless, held=held, results=results), new)
-        tried = dict(sorted([*tried.items(), *zip(sorted(wanted), new, strict=True)]))
-        whole = [own for own in tried.values() if own.length == arm.length]
-        best = _best(whole, results, None if arm.base else tried.get(held or 0))
+        tried = {rate: tried.get(rate) or arm.but(rate=rate) for rate in sorted({*tried, *wanted})}
+        best = _best(list(tried.values()), results, None if arm.base else tried.get(held or 0))
         held = best.rate if best else None
         if allowed or len(tried) >= _MOST_RATES:
             break
@@ -94,26 +89,6 @@ def _climb(
     merits = zip(tried, _merits(tried.values(), results, 1), strict=True)
     scores = [(rate, m.score if m and math.isfinite(m.score) else None) for rate, m in merits]
     return (best or tried[min(tried)]).but(tried=scores)
-
-
-def _cut_if_hopeless(arm: PlannedArm, held: float | None, results: Results) -> PlannedArm:
-    """A rate above `held` stops after a third of the rounds if it is behind in score and loss.
-
-    A lower one starts slowly, and may still win by drifting less. Only the user's own way has the
-    curves to tell, and only the first pass asks, as a longer run has more time to catch up.
-    """
-    request, metric = arm.request, arm.request.question.metric
-    early = arm.length // 3 // request.spacing * request.spacing
-    has_curve = arm.way is ways.OWN and not request.fixed & {"rounds", *SPACINGS}
-    is_higher = (arm.rate or 0) > (held or math.inf)
-    if early and has_curve and is_higher and arm.length == request.lengths[0]:
-        short = arm.but(length=early)
-        runs = need([own.search_cells()[0] for own in (short, arm.but(rate=held))], results)
-        own, other = (rate_choice.merit([run], metric, early) for run in runs)
-        if other and rate_choice.shortfalls(own, other, metric) == 2:
-            return short
-    need(arm.search_cells()[:1], results)
-    return arm
 
 
 def merit(arm: PlannedArm, results: Results, replicates: int | None = None) -> Merit | None:

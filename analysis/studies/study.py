@@ -228,8 +228,7 @@ def _stage(cell: Cell) -> str:
         return of_study.trying(arm.way, cell.settings.method.title)
     if cell.sweep == SEARCH:
         free = len(arm.request.allowed.get(arm.rate_flag, ())) != 1
-        length = max(cell.rounds, arm.request.lengths[0])  # some stop early
-        return of_study.searching(arm.width_factor, length, free)
+        return of_study.searching(arm.width_factor, cell.rounds, free)
     seeds = len({seed for seed, _ in arm.request.replicates(arm.count)})
     return of_study.measuring(arm.width_factor, cell.rounds, seeds)
 

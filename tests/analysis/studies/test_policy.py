@@ -183,7 +183,7 @@ def test_one_seed_cannot_veto_a_narrower_width(world, blobs):
     assert (advice.kind, advice.width_factor, advice.widths[2].seeds) == ("measured", 1, 3)
 
 
-def test_only_a_higher_rate_that_is_behind_stops_early(world, blobs):
+def test_a_search_climbs_to_the_best_rate_and_lengthens_only_its_neighbours(world, blobs):
     world.lag = lambda round_: 0.3 * max(1 - round_ / 95, 0)
     table = Table(world, blobs, {"width_factor": [16], "algorithm": ["fedavg"]})
     advice = table.finish()
@@ -192,13 +192,7 @@ def test_only_a_higher_rate_that_is_behind_stops_early(world, blobs):
     for cell in table.results:
         if cell.sweep == "rate_search" and cell.arm.way is ways.OWN and cell.settings.seed == 1000:
             lengths[cell.settings.learning_rate].append(cell.rounds)
-    assert lengths == {
-        0.03: [100],
-        0.1: [100],
-        0.3: [30, 100, 200],
-        1: [30, 100, 200],
-        3: [30, 200],
-    }
+    assert lengths == {0.03: [100], 0.1: [100], 0.3: [100, 200], 1: [100, 200], 3: [100, 200]}
 
 
 def test_a_rate_that_is_behind_gets_no_more_replicates(world, unsplit):
