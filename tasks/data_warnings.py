@@ -10,11 +10,11 @@ import pandas as pd
 
 from tasks import repeating_ids
 from tasks.columns import dates
-from tasks.schema import Column
 from tasks.settings import TaskSettings
-from tasks.source import Source
-from tasks.subsets import Chosen
+from tasks.source import Column, Source
+from tasks.split.held_out import Chosen
 from tasks.wording import counted, flag, listed, percent
+from tff_wide.notices import Notice
 
 _SAMPLE_ROWS = 20_000
 _FEW = 20  # different values: a column with no more of them is no measurement and no id
@@ -23,15 +23,17 @@ MAJORITY_SHARE = 0.85
 _REPEATED_SHARE = 0.02
 
 
-def of_data(source: Source, task: str, class_names: Sequence[str]) -> tuple[str, ...]:
+def of_data(source: Source, task: str, class_names: Sequence[str]) -> tuple[Notice, ...]:
     """What no seed or split changes. `class_names` are all of the source's, or none."""
     if task not in source.findings:
-        found = list(_respelled(class_names, "The labels", "choose among them with --classes"))
+        notices = list(_respelled(class_names, "The labels", "choose among them with --classes"))
         if source.clients is not None:
-            found += _respelled(source.clients.names, "The clients", "make their names more unlike")
+            notices += _respelled(
+                source.clients.names, "The clients", "make their names more unlike"
+            )
         if source.x_train.ndim == 2:
-            found += _of_columns(source, bool(class_names))
-        source.findings[task] = tuple(found)
+            notices += _of_columns(source, bool(class_names))
+        source.findings[task] = tuple(notices)
     return source.findings[task]
 
 
@@ -40,31 +42,34 @@ def has_rare_label(labels: np.ndarray) -> bool:
     return bool(np.bincount(labels).max() > MAJORITY_SHARE * len(labels))
 
 
-def of_labels(y: np.ndarray, classes: Sequence[str], settings: TaskSettings) -> Iterator[str]:
+def of_labels(y: np.ndarray, classes: Sequence[str], settings: TaskSettings) -> Iterator[Notice]:
     """One class with nearly all rows, or targets far from a network's first outputs."""
     if classes and has_rare_label(y):
         counts = np.bincount(y)
         name = classes[int(counts.argmax())]
         weigh = "" if settings.class_weight else ", and consider --class_weight=balanced"
-        yield (
+        yield Notice(
+            "rare_label",
             f"The class {name!r} has {percent(counts.max() / len(y))} of the "
             "rows, so always guessing it has that accuracy. Judge by --metric=auc, "
-            f"average_precision or balanced_accuracy{weigh}."
+            f"average_precision or balanced_accuracy{weigh}.",
         )
     if not classes and not settings.standardize_targets:
         for mean, spread in zip(y.mean(axis=0), y.std(axis=0), strict=True):
             if np.hypot(mean, spread) > 100 or 0 < spread < max(0.01, abs(mean) / 50):
-                yield (
+                yield Notice(
+                    "target_scale",
                     f"The targets have the mean {mean:.3g} and the deviation {spread:.3g}, while a "
                     "network's outputs start near 0 and 1, so training may diverge or stall. Give "
-                    "--standardize_targets."
+                    "--standardize_targets.",
+                    "--standardize_targets",
                 )
                 return
 
 
 def of_test_rows(
     source: Source, chosen: Chosen, y: np.ndarray, classes: Sequence[str]
-) -> Iterator[str]:
+) -> Iterator[Notice]:
     """What the held-out rows cannot show. All folds are judged together, so each says the same."""
     yield from _repeated_rows(source, chosen)
     if source.groups is not None and source.x_test is not None:
@@ -72,19 +77,21 @@ def of_test_rows(
     if not classes:
         return
     if untested := [repr(classes[i]) for i in np.setdiff1d(range(len(classes)), y[chosen.tested])]:
-        yield (
+        yield Notice(
+            "untested_class",
             f"No test row has the class {listed(untested)}, so no score says how it is predicted. "
-            "Leave it out with --classes, or give a --test_dataset that has it."
+            "Leave it out with --classes, or give a --test_dataset that has it.",
         )
     unseen = np.unique(np.concatenate([np.setdiff1d(y[b], y[a]) for a, b in chosen.folds]))
     if untrained := [repr(classes[i]) for i in unseen]:
-        yield (
+        yield Notice(
+            "untrained_class",
             f"All rows of the class {listed(untrained)} are held out together, so the model that "
-            "is tested on it has never seen it. Leave it out with --classes."
+            "is tested on it has never seen it. Leave it out with --classes.",
         )
 
 
-def _repeated_rows(source: Source, chosen: Chosen) -> Iterator[str]:
+def _repeated_rows(source: Source, chosen: Chosen) -> Iterator[Notice]:
     """Test rows that equal a training row, more often than a few coarse inputs make likely."""
     prints, tested, train = source.fingerprints, len(chosen.tested), chosen.folds[0][0]
     repeats = sum(np.isin(prints[test], prints[others]).sum() for others, test in chosen.folds)
@@ -92,24 +99,27 @@ def _repeated_rows(source: Source, chosen: Chosen) -> Iterator[str]:
         return
     chance = _chance_of_repeats(source.x_train[train[:_SAMPLE_ROWS]], len(train))
     if repeats / tested > 2 * chance:
-        yield (
+        yield Notice(
+            "repeated_rows",
             f"{repeats:,} of the {tested:,} test rows repeat a training row, so test scores "
             "reward remembering. Remove the repeats, or give separate rows as --test_dataset "
-            "(x_test, for arrays)."
+            "(x_test, for arrays).",
         )
 
 
-def _given_groups(groups: np.ndarray, train_rows: int) -> Iterator[str]:
+def _given_groups(groups: np.ndarray, train_rows: int) -> Iterator[Notice]:
     train, test = groups[:train_rows], groups[train_rows:]
     if not len(test):
-        yield (
+        yield Notice(
+            "test_set_without_groups",
             "The test set names no groups, so intervals take its rows as independent and may be "
-            "too narrow. Give it the column of --group_column (group_test, for arrays)."
+            "too narrow. Give it the column of --group_column (group_test, for arrays).",
         )
     elif shared := np.isin(test, train).sum():
-        yield (
+        yield Notice(
+            "groups_in_both_sets",
             f"{shared:,} of the {len(test):,} test rows are of groups that training rows have too, "
-            "so a score is not for new groups. Give all rows as one set to hold whole groups out."
+            "so a score is not for new groups. Give all rows as one set to hold whole groups out.",
         )
 
 
@@ -124,7 +134,7 @@ def _chance_of_repeats(x: np.ndarray, rows: int) -> float:
     return float(np.mean(-np.expm1(-rows * np.exp(log_shares)))) if x.shape[1] > 1 else 1.0
 
 
-def _of_columns(source: Source, classification: bool) -> Iterator[str]:
+def _of_columns(source: Source, classification: bool) -> Iterator[Notice]:
     step = len(source.x_train) // _SAMPLE_ROWS + 1
     rows = np.sort(np.random.default_rng(0).permutation(len(source.x_train))[::step])
     x, y = source.x_train[rows], source.y_train[rows]
@@ -136,21 +146,26 @@ def _of_columns(source: Source, classification: bool) -> Iterator[str]:
         if _copies(values, y, classes):
             name = repr(column.name) if column else f"{position} (counted from 0)"
             remedy = f"with {flag('ignore_columns', column.name)}" if column else "of the array"
-            yield (
+            yield Notice(
+                "giveaway",
                 f"The column {name} alone gives the label away. Unless it is known before the "
-                f"label is, leave it out {remedy}."
+                f"label is, leave it out {remedy}.",
+                f"--ignore_columns={column.name}" if column else "",
             )
         elif column is None or column.date_order:
             continue
         elif column.levels and dates.look_like_dates(column.levels):
-            yield (
+            yield Notice(
+                "dates_as_categories",
                 f"The column {column.name!r} holds dates, such as {column.levels[0]!r}, and is "
-                f"read as {counted(len(column.levels), 'unordered level')}. {dates.ADVICE}."
+                f"read as {counted(len(column.levels), 'unordered level')}. {dates.ADVICE}.",
             )
         elif source.groups is None and _is_repeating_id(column, source.x_train[:, position]):
-            yield (
+            yield Notice(
+                "repeating_id",
                 f"The column {column.name!r} looks like an id that repeats, and is an input. "
-                + repeating_ids.advice(column.name)
+                + repeating_ids.advice(column.name),
+                f"--group_column={column.name}",
             )
         elif column.levels is not None:
             yield from _of_categories(column.name, column.levels)
@@ -182,24 +197,30 @@ def _copies(values: np.ndarray, y: np.ndarray, classes: np.ndarray | None) -> bo
     return len(classes) - pairs.reshape(-1, count).max(axis=1).sum() <= guessed_wrong / 100
 
 
-def _of_numbers(column: Column, values: np.ndarray, first_rows: np.ndarray) -> Iterator[str]:
+def _of_numbers(column: Column, values: np.ndarray, first_rows: np.ndarray) -> Iterator[Notice]:
     name, values = column.name, values[~np.isnan(values)]
     levels, counts = np.unique(values, return_counts=True)
+    ignore = f"--ignore_columns={name}"
+    leave_out = f"Leave it out with {flag('ignore_columns', name)}."
     if not len(levels):
-        yield f"The column {name!r} is empty. Leave it out with {flag('ignore_columns', name)}."
+        yield Notice("empty_column", f"The column {name!r} is empty. {leave_out}", ignore)
     elif _identifies(name, levels, first_rows):
-        yield (
+        yield Notice(
+            "row_number",
             f"The column {name!r} only numbers or identifies the rows, and a model can learn their "
-            f"order from it. Leave it out with {flag('ignore_columns', name)}."
+            f"order from it. {leave_out}",
+            ignore,
         )
     elif len(levels) > 1:
         for end in (0, -1):
             if _is_sentinel(levels[end], counts[end], values[values != levels[end]]):
-                yield (
+                marker = f"{name}:{levels[end]:g}"
+                yield Notice(
+                    "stand_in",
                     f"The column {name!r} is {levels[end]:g} in {counts[end] / len(values):.1%} of "
                     "its cells, far from its other values. If that marks a missing cell, give "
-                    + flag("missing_values", f"{name}:{levels[end]:g}")
-                    + "."
+                    f"{flag('missing_values', marker)}.",
+                    f"--missing_values={marker}",
                 )
 
 
@@ -237,19 +258,22 @@ def _is_sentinel(value: float, count: int, rest: np.ndarray) -> bool:
     return gap > (1 if count > 2 else 3) * (high - low) > 0
 
 
-def _of_categories(name: str, levels: Sequence[str]) -> Iterator[str]:
+def _of_categories(name: str, levels: Sequence[str]) -> Iterator[Notice]:
     remedy = f"leave the column out with {flag('ignore_columns', name)}"
-    yield from _respelled(levels, f"In the column {name!r}, the categories", remedy)
+    ignore = f"--ignore_columns={name}"
+    yield from _respelled(levels, f"In the column {name!r}, the categories", remedy, ignore)
     measures = [level for level in levels if re.match(r"[<>~]?\s*-?\d", level)]
     if len(measures) > max(_FEW, len(levels) / 2) and not all(map(str.isdecimal, levels)):
-        yield (
+        yield Notice(
+            "quantities_as_categories",
             f"The column {name!r} is read as {counted(len(levels), 'unordered level')}, but they "
             f"look like quantities, such as {measures[0]!r}. Write them as plain numbers, "
-            f"or {remedy}."
+            f"or {remedy}.",
+            ignore,
         )
 
 
-def _respelled(names: Sequence[str], subject: str, remedy: str) -> Iterator[str]:
+def _respelled(names: Sequence[str], subject: str, remedy: str, fix: str = "") -> Iterator[Notice]:
     """Names that differ only in case, accents, quotes, a last full stop, or joins of words."""
     groups = collections.defaultdict(list)
     for name in names:
@@ -258,7 +282,9 @@ def _respelled(names: Sequence[str], subject: str, remedy: str) -> Iterator[str]
             name
         )
     if alike := [" and ".join(map(repr, group)) for group in groups.values() if len(group) > 1]:
-        yield (
+        yield Notice(
+            "spelling",
             f"{subject} {listed(alike)} differ only in spelling, and count as different. Spell "
-            f"them one way, or {remedy}."
+            f"them one way, or {remedy}.",
+            fix,
         )

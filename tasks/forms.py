@@ -103,7 +103,7 @@ def _is_pattern(name: str) -> bool:
     return bool(re.search(r"[*?[]", unversioned)) and not os.path.exists(os.path.expanduser(name))
 
 
-def _is_function(name: str) -> bool:
+def is_function(name: str) -> bool:
     module, _, function = name.rpartition(":")
     return bool(module) and function.isidentifier()
 
@@ -154,7 +154,7 @@ REGISTERED = Reader(
 )
 PUBLIC = dataclasses.replace(REGISTERED, matches=_named(_is_public), refuses=EMBEDDED.refuses)
 TEXT = Reader(_ends(*_TEXT), "text_files:read", "tables", _IDLE_ON_CELLS)
-FUNCTION = Reader(_named(_is_function), "python_objects:load", place=_place_of_function)
+FUNCTION = Reader(_named(is_function), "python_objects:load", place=_place_of_function)
 OTHER_FILE = Reader(_named(_is_path), "folders:refuse_path")
 ARCHIVE = Reader(
     _ends(".npz"),

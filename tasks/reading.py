@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from tasks.schema import LABEL_NAMES
+LABEL_NAMES = ("label", "target", "class", "y")
 
 if TYPE_CHECKING:
-    from tasks.settings import TaskSettings
+    from tasks.settings import ReadSettings
 
 
 @dataclasses.dataclass(frozen=True)
 class Reading:
     """The purpose for which data is read."""
 
-    settings: "TaskSettings"
+    settings: "ReadSettings"
     flag: str = "dataset"  # that gave the data, for messages
     predicting: bool = False  # then labels are not needed, and every row counts
     inputs: tuple[str, ...] = ()  # the columns of the model that predicts

@@ -1,4 +1,4 @@
-"""The settings of the data and of its split among clients."""
+"""The settings of the data: how it is read, and how it is encoded and split among clients."""
 
 import dataclasses
 import math
@@ -6,75 +6,27 @@ import re
 from collections.abc import Mapping
 
 from tasks import forms
+from tff_wide import fields
 from tff_wide.errors import UserError
 from tff_wide.fields import InMemory, setting
 from tff_wide.settings import TrainingSettings
 
+# The built-in splits. Any other value of `--partition` is a user's function.
 PARTITIONS = ("iid", "dirichlet", "dirichlet_per_client", "shards", "class_exclusive", "natural")
-
-# These only decide how the source is read, so `Source.digest()` reflects all that they change.
-READER_SETTINGS = (
-    "dataset",
-    "test_dataset",
-    "data_dir",
-    "sequences",
-    "input_shape",
-    "image_size",
-    "drop_unlabelled",
-    *forms.TABLE_FLAGS,
-)
-
 ADDRESS = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:/")  # such as gs://, but not the drive C:/
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class TaskSettings(TrainingSettings):
-    """Training settings, with the data that they apply to."""
+class ReadSettings(fields.Checked):
+    """How the data is read. Equal ones give the same `Source`, under any seed and split."""
 
-    dataset: str = setting(
-        "mnist5k",
-        f"The data: {forms.FORMS}.",
-        objects=True,
-    )
+    dataset: str = setting("mnist5k", f"The data: {forms.FORMS}.", objects=True)
     test_dataset: str | None = setting(
         None,
         "The test set, in a form like that of --dataset. Default: see --test_fraction.",
         objects=True,
     )
     data_dir: str | None = setting(None, "TFDS's folder. Default: ~/tensorflow_datasets.")
-    classes: tuple[str, ...] = setting((), "Keep only these classes, in this order, e.g. 0,1.")
-    train_per_class: int | None = setting(None, "Training examples per class.", at_least=1)
-    test_per_class: int | None = setting(None, "Test examples per class.", at_least=1)
-    test_fraction: float = setting(
-        0.2, "Share of the rows held out for testing, if there is no test set.", above=0, below=1
-    )
-    folds: int | None = setting(
-        None, "Cuts the rows into this many parts, and tests on the part --fold.", at_least=1
-    )
-    fold: int = setting(0, "The part of --folds to test on, from 0.", at_least=0)
-    test_seed: int | None = setting(
-        None,
-        "Chooses the held-out test rows and --test_per_class. Default: --seed, or 0 with --folds.",
-        at_least=0,
-    )
-    validation_fraction: float = setting(
-        0.0, "Share of each client's training rows held out for validation.", at_least=0, below=1
-    )
-    anchors: str = setting(
-        "noise",
-        "Inputs that all sides know, for --message=outputs: noise, validation (those rows "
-        "without their labels), or the path of unlabelled data in the training data's form.",
-    )
-    input_scaling: str = setting(
-        "standardize",
-        "Scaling of the inputs, from training statistics only.",
-        choices=("standardize", "unit_interval", "unit_norm", "none"),
-    )
-    standardize_targets: bool = setting(False, "Gives regression targets mean 0 and variance 1.")
-    class_weight: str | None = setting(
-        None, "Factors on the classes' losses: balanced, or a list such as ill:5,well:1."
-    )
-    drop_unlabelled: bool = setting(False, "Leaves out the rows whose label is missing.")
     label_column: str | None = setting(
         None, "The table's column to predict. Default: the one named label, target, class or y."
     )
@@ -109,6 +61,7 @@ class TaskSettings(TrainingSettings):
     encoding: str | None = setting(
         None, "The file's text encoding. Default: UTF-8, UTF-16 or Windows-1252, as found."
     )
+    drop_unlabelled: bool = setting(False, "Leaves out the rows whose label is missing.")
     input_shape: tuple[str, ...] = setting(
         (), "The shape of one example, e.g. 28,28,1 for a table of pixels."
     )
@@ -119,47 +72,27 @@ class TaskSettings(TrainingSettings):
     task: str = setting(
         "auto", "auto decides from the labels.", choices=("auto", "classification", "regression")
     )
-    partition: str = setting("iid", "How examples are split among clients.", choices=PARTITIONS)
-    alpha: float = setting(0.1, "Dirichlet concentration; lower is less IID.", above=0)
-    classes_per_client: int = setting(
-        2, "Shards that each client gets under --partition=shards.", at_least=1
-    )
-    shuffle_clients: bool = setting(
-        False, "Keeps the split's client sizes and deals the examples at random: its IID control."
-    )
-    clients: int | None = setting(
-        None, "Number of clients. Default: as many as the data has ids, or else 10.", at_least=1
-    )
 
     def __post_init__(self) -> None:
-        if isinstance(weights := self.class_weight, Mapping):  # as scikit-learn and Keras take it
-            text = ",".join(f"{name}:{weight}" for name, weight in weights.items())
-            object.__setattr__(self, "class_weight", text)
         super().__post_init__()
-        object.__setattr__(self, "class_weight", _in_one_spelling(self.class_weight))
-        self._check_reading()
-        self._check_folds()
-        if len(self.classes) == 1 or len(set(self.classes)) < len(self.classes):
-            raise UserError(f"--classes needs two or more different classes, not {self.classes}.")
-        if self.clients and (self.clients_per_round or 0) > self.clients:
+        for name in ("dataset", "test_dataset", "data_dir"):
+            _require_local(name, getattr(self, name))
+        for name in forms.reader_of(self.dataset).refuses:
+            if getattr(self, name):
+                raise UserError(
+                    f"--{name} needs a table such as a .csv, not --dataset={self.dataset}."
+                )
+        if not all(re.fullmatch("[1-9][0-9]*", size) for size in self.input_shape):
             raise UserError(
-                f"--clients_per_round={self.clients_per_round} is more than the {self.clients} "
-                "of --clients."
+                "--input_shape must be positive whole numbers such as 28,28,1, not "
+                f"{','.join(self.input_shape)}."
             )
-        usual = self.partition in ("iid", "dirichlet") and self.input_scaling == "standardize"
-        if self.protocol and not usual:
+        try:
+            "".encode(self.encoding or "utf-8")
+        except (LookupError, ValueError):
             raise UserError(
-                "--protocol=authors has its own --input_scaling, and only the iid and the "
-                "dirichlet --partition."
-            )
-        if self.task == "regression":
-            for name in ("classes", "train_per_class", "test_per_class", "class_weight"):
-                if getattr(self, name):
-                    raise UserError(f"--{name} needs classes, but the task is regression.")
-            if self.loss and self.task not in self.criterion.tasks:
-                raise UserError(f"--loss={self.loss} needs classes, but the task is regression.")
-        if self.task == "classification" and self.standardize_targets:
-            raise UserError("--standardize_targets needs regression, but the labels are classes.")
+                f"--encoding={self.encoding} is not a text encoding, such as utf-8 or cp1250."
+            ) from None
 
     @property
     def may_start_tensorflow(self) -> bool:
@@ -184,28 +117,108 @@ class TaskSettings(TrainingSettings):
             if given.startswith("<") or forms.reader_of(given) in code
         ]
 
-    @property
-    def has_pool(self) -> bool:
-        """Whether anchors are drawn from some rows."""
-        return self.sends_outputs and self.anchors != "noise"
+    def unread(self) -> dict[str, str]:
+        """For each of these settings that the data's form has no use for, the cause."""
+        causes = {}
+        if not (self.date_columns or self.time_column):
+            causes["date_order"] = "without --date_columns or --time_column"
+        readers = [forms.reader_of(name) for name in (self.dataset, self.test_dataset) if name]
+        for name in readers[0].ignores:
+            shaped = name == "sequences" and len(self.input_shape) == 2
+            if name in readers[-1].ignores and not shaped:
+                causes[name] = f"on --dataset={self.dataset}"
+        return causes
+
+
+# `Source.digest()` reflects all that these change. `task` also decides how labels are encoded.
+READER_SETTINGS = tuple(name for name in fields.names(ReadSettings) if name != "task")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SplitSettings(fields.Checked):
+    """Which rows are held out, how all are encoded, and how they are split among clients."""
+
+    classes: tuple[str, ...] = setting((), "Keep only these classes, in this order, e.g. 0,1.")
+    train_per_class: int | None = setting(None, "Training examples per class.", at_least=1)
+    test_per_class: int | None = setting(None, "Test examples per class.", at_least=1)
+    test_fraction: float = setting(
+        0.2, "Share of the rows held out for testing, if there is no test set.", above=0, below=1
+    )
+    folds: int | None = setting(
+        None, "Cuts the rows into this many parts, and tests on the part --fold.", at_least=1
+    )
+    fold: int = setting(0, "The part of --folds to test on, from 0.", at_least=0)
+    test_seed: int | None = setting(
+        None,
+        "Chooses the held-out test rows and --test_per_class. Default: --seed, or 0 with --folds.",
+        at_least=0,
+    )
+    validation_fraction: float = setting(
+        0.0, "Share of each client's training rows held out for validation.", at_least=0, below=1
+    )
+    anchors: str = setting(
+        "noise",
+        "Inputs that all sides know, for --message=outputs: noise, validation (those rows "
+        "without their labels), or the path of unlabelled data in the training data's form.",
+    )
+    input_scaling: str = setting(
+        "standardize",
+        "Scaling of the inputs, from training statistics only.",
+        choices=("standardize", "unit_interval", "unit_norm", "none"),
+    )
+    standardize_targets: bool = setting(False, "Gives regression targets mean 0 and variance 1.")
+    class_weight: str | None = setting(
+        None, "Factors on the classes' losses: balanced, or a list such as ill:5,well:1."
+    )
+    partition: str = setting(
+        "iid",
+        f"How examples are split among clients: {', '.join(PARTITIONS)}, or your own function "
+        "(x, y, clients, rng) as package.module:function.",
+        objects=True,
+    )
+    alpha: float = setting(0.1, "Dirichlet concentration; lower is less IID.", above=0)
+    classes_per_client: int = setting(
+        2, "Shards that each client gets under --partition=shards.", at_least=1
+    )
+    shuffle_clients: bool = setting(
+        False, "Keeps the split's client sizes and deals the examples at random: its IID control."
+    )
+    clients: int | None = setting(
+        None, "Number of clients. Default: as many as the data has ids, or else 10.", at_least=1
+    )
+
+    def __post_init__(self) -> None:
+        if isinstance(weights := self.class_weight, Mapping):  # as scikit-learn and Keras take it
+            text = ",".join(f"{name}:{weight}" for name, weight in weights.items())
+            object.__setattr__(self, "class_weight", text)
+        super().__post_init__()
+        object.__setattr__(self, "class_weight", _in_one_spelling(self.class_weight))
+        _require_local("anchors", self.anchors)
+        is_object = isinstance(self.partition, InMemory)
+        if not (self.partition in PARTITIONS or is_object or forms.is_function(self.partition)):
+            raise UserError(
+                f"--partition must be one of {', '.join(PARTITIONS)}, or package.module:function, "
+                f"not {self.partition!r}."
+            )
+        if len(self.classes) == 1 or len(set(self.classes)) < len(self.classes):
+            raise UserError(f"--classes needs two or more different classes, not {self.classes}.")
+        if self.fold >= self.fold_count:
+            raise UserError(
+                f"--fold={self.fold} needs --folds={self.fold + 1} or more, as folds count from 0."
+            )
 
     @property
     def fold_count(self) -> int:
         """`folds`, or 1 where there is one held-out set."""
         return self.folds or 1
 
-    @property
-    def holdout_seed(self) -> int:
-        """The seed of the test rows. Folds never follow `seed`, or they would not be disjoint."""
-        if self.test_seed is not None:
-            return self.test_seed
-        return 0 if self.fold_count > 1 else self.seed
 
-    def _check_folds(self) -> None:
-        if self.fold >= self.fold_count:
-            raise UserError(
-                f"--fold={self.fold} needs --folds={self.fold + 1} or more, as folds count from 0."
-            )
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TaskSettings(SplitSettings, ReadSettings, TrainingSettings):
+    """Training settings, with the data that they apply to."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         conflicts = {
             "time_column": "which tests on the latest rows alone",
             "test_dataset": "which is the test set",
@@ -214,34 +227,41 @@ class TaskSettings(TrainingSettings):
         for name, reason in conflicts.items():
             if self.fold_count > 1 and getattr(self, name):
                 raise UserError(f"--folds={self.folds} does not go with --{name}, {reason}.")
-
-    def _check_reading(self) -> None:
-        for name in ("dataset", "test_dataset", "data_dir", "anchors"):
-            if ADDRESS.match(value := getattr(self, name) or ""):
-                raise UserError(
-                    f"--{name}={value} is an address, and only local paths are read. Copy or "
-                    "mount it on this machine."
-                )
-        for name in forms.reader_of(self.dataset).refuses:
-            if getattr(self, name):
-                raise UserError(
-                    f"--{name} needs a table such as a .csv, not --dataset={self.dataset}."
-                )
-        if not all(re.fullmatch("[1-9][0-9]*", size) for size in self.input_shape):
+        if self.clients and (self.clients_per_round or 0) > self.clients:
             raise UserError(
-                "--input_shape must be positive whole numbers such as 28,28,1, not "
-                f"{','.join(self.input_shape)}."
+                f"--clients_per_round={self.clients_per_round} is more than the {self.clients} "
+                "of --clients."
             )
-        try:
-            "".encode(self.encoding or "utf-8")
-        except (LookupError, ValueError):
+        usual = self.partition in ("iid", "dirichlet") and self.input_scaling == "standardize"
+        if self.protocol and not usual:
             raise UserError(
-                f"--encoding={self.encoding} is not a text encoding, such as utf-8 or cp1250."
-            ) from None
+                "--protocol=authors has its own --input_scaling, and only the iid and the "
+                "dirichlet --partition."
+            )
+        if self.task == "regression":
+            for name in ("classes", "train_per_class", "test_per_class", "class_weight"):
+                if getattr(self, name):
+                    raise UserError(f"--{name} needs classes, but the task is regression.")
+            if self.loss and self.task not in self.criterion.tasks:
+                raise UserError(f"--loss={self.loss} needs classes, but the task is regression.")
+        if self.task == "classification" and self.standardize_targets:
+            raise UserError("--standardize_targets needs regression, but the labels are classes.")
+
+    @property
+    def has_pool(self) -> bool:
+        """Whether anchors are drawn from some rows."""
+        return self.sends_outputs and self.anchors != "noise"
+
+    @property
+    def holdout_seed(self) -> int:
+        """The seed of the test rows. Folds never follow `seed`, or they would not be disjoint."""
+        if self.test_seed is not None:
+            return self.test_seed
+        return 0 if self.fold_count > 1 else self.seed
 
     def idle(self) -> dict[str, str]:
-        causes = super().idle()
-        if not self.partition.startswith("dirichlet"):
+        causes = super().idle() | self.unread()
+        if self.partition not in ("dirichlet", "dirichlet_per_client"):
             causes["alpha"] = f"on --partition={self.partition}, which is no Dirichlet split"
         if not self.sends_outputs:
             causes["anchors"] = "without --message=outputs"
@@ -249,13 +269,6 @@ class TaskSettings(TrainingSettings):
             causes["classes_per_client"] = "without --partition=shards"
         if self.fold_count > 1:
             causes["test_fraction"] = f"with --folds={self.folds}"
-        if not (self.date_columns or self.time_column):
-            causes["date_order"] = "without --date_columns or --time_column"
-        readers = [forms.reader_of(name) for name in (self.dataset, self.test_dataset) if name]
-        for name in readers[0].ignores:
-            shaped = name == "sequences" and len(self.input_shape) == 2
-            if name in readers[-1].ignores and not shaped:
-                causes[name] = f"on --dataset={self.dataset}"
         return causes
 
 
@@ -281,3 +294,11 @@ def _in_one_spelling(class_weight: str | None) -> str | None:
         return "balanced" if word == "balanced" else None
     weights = sorted(named_weights(class_weight).items())
     return ",".join(f"{name}:{str(weight).removesuffix('.0')}" for name, weight in weights)
+
+
+def _require_local(name: str, value: str | None) -> None:
+    if ADDRESS.match(value or ""):
+        raise UserError(
+            f"--{name}={value} is an address, and only local paths are read. Copy or mount it on "
+            "this machine."
+        )

@@ -4,16 +4,20 @@ import dataclasses
 import functools
 import hashlib
 import json
+import math
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tasks.layout import Layout
-from tasks.schema import Schema
+from tasks.settings import ReadSettings
+from tff_wide.errors import UserError
+from tff_wide.notices import Notice
 
 DEFAULT_CLIENTS = 10
+LABEL_NAMES = ("label", "target", "class", "y")
+CLIENT_NAMES = ("client", "client_id")
 MOST_OBVIOUS_CLASSES = 20  # more different whole numbers than this may be quantities
 EXAMPLE_ARRAYS = ("x_train", "y_train", "x_test", "y_test", "client_train", "client_test")
 ARRAY_NAMES = (*EXAMPLE_ARRAYS, "group_train", "group_test")
@@ -26,6 +30,82 @@ class Numbered(NamedTuple):
 
     numbers: np.ndarray
     names: tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Column:
+    """An input column, of numbers, of categories or of dates."""
+
+    name: str
+    levels: tuple[str, ...] | None = None  # the categories; None for numbers
+    markers: tuple[str, ...] = ()  # what `--missing_values` adds for this column
+    date_order: str | None = None  # for dates: day_first, month_first or open
+
+    @property
+    def is_numeric(self) -> bool:
+        return self.levels is None and not self.date_order
+
+
+@dataclasses.dataclass(frozen=True)
+class Schema:
+    """All that is needed to read more rows as a table's own were read."""
+
+    columns: tuple[Column, ...]
+    decimal: str | None = None  # the mark, if a flag or the table's numbers showed one
+    separator: str = ","  # a table with the same one is taken to have the same mark
+    encoding: str | None = None
+    column_names: tuple[str, ...] = ()
+
+    @property
+    def dates(self) -> list[int]:
+        """The positions of the columns of dates."""
+        return [i for i, column in enumerate(self.columns) if column.date_order]
+
+    @property
+    def levels(self) -> dict[int, tuple[str, ...]]:
+        """The levels of each column of categories, by its position."""
+        return {i: c.levels for i, c in enumerate(self.columns) if c.levels is not None}
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """The shape of one example as the user gave it, and as the model gets it."""
+
+    given: tuple[int, ...]
+    shape: tuple[int, ...]
+    channels_first: bool = False
+    decoded: bool = False  # from image files
+    resized: bool = False  # by `--image_size`
+
+    @classmethod
+    def of(cls, given: tuple[int, ...], settings: ReadSettings, decoded: bool = False) -> "Layout":
+        """The layout that `--input_shape` and `--sequences` give examples of shape `given`."""
+        wanted = tuple(map(int, settings.input_shape))
+        origin = (decoded, decoded and settings.image_size is not None)
+        usual = cls(given, *_for_keras(given, settings.sequences), *origin)
+        if wanted in ((), usual.shape):
+            return usual
+        if math.prod(wanted) != math.prod(given):
+            raise UserError(
+                f"--input_shape={','.join(settings.input_shape)} holds {math.prod(wanted):,} "
+                f"values, but an example of {settings.dataset} has {math.prod(given):,}."
+            )
+        return cls(given, *_for_keras(wanted, settings.sequences), *origin)
+
+    def arrange(self, x: np.ndarray) -> np.ndarray:
+        """[examples, *given] as [examples, *shape]."""
+        if self.channels_first:
+            height, width, channels = self.shape
+            return np.moveaxis(x.reshape(len(x), channels, height, width), 1, 3)
+        return x.reshape(len(x), *self.shape)
+
+
+def _for_keras(shape: tuple[int, ...], sequences: bool) -> tuple[tuple[int, ...], bool]:
+    if len(shape) == 3 and shape[0] in (1, 3) and shape[2] > 4:  # channels first, as in PyTorch
+        return (*shape[1:], shape[0]), True
+    if not shape or (len(shape) == 2 and not sequences):
+        return (*shape, 1), False
+    return shape, False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -46,7 +126,7 @@ class Source:
     classification: bool = False  # known to hold classes, however many
     schema: Schema | None = None  # the columns, if the source is a table
     layout: Layout | None = None  # how the user's examples were rearranged, if they were
-    own_labels: Mapping[str, Label] = dataclasses.field(default_factory=dict)  # by class name
+    given_labels: Mapping[str, Label] = dataclasses.field(default_factory=dict)  # by class name
     group_train: np.ndarray | None = None  # ids, as those of clients
     group_test: np.ndarray | None = None
     time_train: np.ndarray | None = None  # numbers, of which only the order matters
@@ -56,10 +136,10 @@ class Source:
     labelled_test: np.ndarray | None = None
     # The `row_numbers` that a stored run held out, under `test` and `validation`, to use again.
     held_out: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[Notice, ...] = ()
     notes: tuple[str, ...] = ()  # for the summary, on how the data was taken
     # What `data_warnings` found in the whole data, so that a study's runs need not look again.
-    findings: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict, init=False)
+    findings: dict[str, tuple[Notice, ...]] = dataclasses.field(default_factory=dict, init=False)
 
     @classmethod
     def of_arrays(cls, arrays: Mapping[str, np.ndarray], classification: bool = False) -> "Source":
@@ -73,7 +153,7 @@ class Source:
         x_train = layout.arrange(self.x_train)
         return dataclasses.replace(self, x_train=x_train, x_test=x_test, layout=layout)
 
-    def warned(self, *warnings: str) -> "Source":
+    def warned(self, *warnings: Notice) -> "Source":
         return dataclasses.replace(self, warnings=(*self.warnings, *warnings))
 
     @functools.cached_property
@@ -124,8 +204,8 @@ class Source:
         """Where some training rows, or some rows of the test set, stood in it as it was read."""
         tested = rows.min() >= len(self.x_train)
         mask = self.labelled_test if tested else self.labelled_train
-        own = rows - len(self.x_train) if tested else rows
-        return own if mask is None else np.flatnonzero(mask)[own]
+        positions = rows - len(self.x_train) if tested else rows
+        return positions if mask is None else np.flatnonzero(mask)[positions]
 
     @property
     def default_clients(self) -> int:

@@ -7,15 +7,18 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from tasks import clients, data_warnings, forms, held_out, labels, partitions, subsets, summary
-from tasks.encoding import Encoding
+from tasks import data_warnings, forms, summary
+from tasks.encode import labels
+from tasks.encode.encoding import Encoding
 from tasks.readers.read import read_source
 from tasks.settings import TaskSettings
 from tasks.source import Source
+from tasks.split import clients, held_out, partitions
 from tasks.wording import listed
 from tff_wide import losses, machine
 from tff_wide.data import FederatedData
 from tff_wide.errors import UserError
+from tff_wide.notices import Notice
 
 __all__ = ["Task", "load_task", "read_source"]
 
@@ -38,7 +41,7 @@ class Task(Generic[_S]):
     class_counts: np.ndarray  # [clients, classes]
     encoding: Encoding
     summary: str
-    warnings: tuple[str, ...]  # what may make this data's scores mislead
+    warnings: tuple[Notice, ...]  # what may make this data's scores mislead
     held_out: str = ""  # a sentence on what the test rows are, and so on what a score means
     rare_label: bool = False  # one class has over 85% of the rows, in every fold alike
 
@@ -53,17 +56,17 @@ def load_task(settings: _S, source: Source | None = None) -> Task[_S]:
     source = source or read_source(settings)
     y, all_classes = labels.encode_labels(source, settings)
     settings = _with_task(settings, source, classification=bool(all_classes))
-    y, classes = subsets.keep_classes(y, all_classes, settings)
+    y, classes = labels.keep_classes(y, all_classes, settings)
     labels.require_trained(y, classes, source, settings)
     everything = y if classes else _bins(y[:, 0], np.arange(len(y)))[0]
-    chosen = subsets.choose_examples(everything, classes, source, settings)
-    strata, stratum_names = (y, classes) if classes else _bins(y[:, 0], chosen.train)
-    split = clients.split(chosen.train, chosen.test, strata, len(stratum_names), source, settings)
+    chosen = held_out.choose_examples(everything, classes, source, settings)
+    strata, bins = (y, classes) if classes else _bins(y[:, 0], chosen.train)
+    split = clients.split(chosen.train, chosen.test, y, strata, len(bins), source, settings)
     settings = dataclasses.replace(settings, clients=len(split.names))
 
-    own_classes = labels.in_own_terms(classes, source)
+    given_classes = labels.as_given(classes, source)
     rows = np.concatenate(chosen.folds[0])
-    encoding = Encoding.fit(source, split.train, y[split.train], own_classes, settings, rows)
+    encoding = Encoding.fit(source, split.train, y[split.train], given_classes, settings, rows)
     weights = labels.class_weights(split.counts.sum(axis=0), classes, settings)
     data = _federated(source, encoding, _targets(y, encoding, settings), split, weights)
     if settings.has_pool:
@@ -75,7 +78,7 @@ def load_task(settings: _S, source: Source | None = None) -> Task[_S]:
         data_hash=source.digest(),
         test_hash=source.hash_of(_test_rows(source, chosen.test)),
         default_clients=source.default_clients,
-        class_names=stratum_names,
+        class_names=bins,
         client_names=split.names,
         class_counts=split.counts,
         encoding=encoding,
@@ -180,7 +183,7 @@ def _bins(target: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, tuple[str, 
 def _announce(task: Task, source: Source) -> None:
     _LOG.info("%s: %s", task.settings.dataset, task.summary)
     for warning in task.warnings:
-        _LOG.warning("%s", warning)
+        _LOG.warning("%s", warning.text)
     settings = task.settings
     if source.groups is not None or source.times is not None:
         _LOG.info("%s", task.held_out)

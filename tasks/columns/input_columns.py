@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from tasks import repeating_ids
 from tasks.columns import dates, numerals
 from tasks.columns.cells import Cells, Table, distinct, is_text, key
-from tasks.schema import Column, Schema
+from tasks.source import Column, Schema
 from tasks.wording import listed
 from tff_wide import machine
 

@@ -7,9 +7,9 @@ import pandas as pd
 
 from tasks.columns import dates, input_columns, numerals
 from tasks.columns.cells import Table, distinct
-from tasks.schema import Column
-from tasks.source import Label, number
+from tasks.source import Column, Label, number
 from tff_wide.errors import UserError
+from tff_wide.notices import Notice
 
 _MOST_CLASSES = 100_000
 
@@ -85,8 +85,11 @@ def read_clients(table: Table, name: str) -> np.ndarray:
     respelled = ids.str.casefold().duplicated().to_numpy()[codes]
     table.flag(name, respelled, "is also written in other letter case", "Spell each client one way")
     table.warnings += [
-        f"{text!r} in the column {name!r} (--client_column) is read as a client's name. If it "
-        "marks rows whose client is unknown, delete them."
+        Notice(
+            "missing_client",
+            f"{text!r} in the column {name!r} (--client_column) is read as a client's name. If it "
+            "marks rows whose client is unknown, delete them.",
+        )
         for text in texts
         if numerals.is_missing(text)
     ]

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tasks.columns.cells import Table
-from tasks.schema import CLIENT_NAMES, LABEL_NAMES, Column
-from tasks.settings import TaskSettings
+from tasks.settings import ReadSettings
+from tasks.source import CLIENT_NAMES, LABEL_NAMES, Column
 from tasks.wording import listed
 from tff_wide.errors import UserError
 
@@ -33,7 +33,7 @@ class Roles(NamedTuple):
         return Roles(*map(own, self))
 
 
-def find(table: Table, settings: TaskSettings) -> Roles:
+def find(table: Table, settings: ReadSettings) -> Roles:
     """The roles in a table, which is given a problem for each that is lacking or unclear."""
     label = table.label or _role(table, "label_column", settings.label_column, LABEL_NAMES, [])
     client = _role(table, "client_column", settings.client_column, CLIENT_NAMES, [label])

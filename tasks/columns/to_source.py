@@ -11,17 +11,16 @@ from tasks import images, repeating_ids
 from tasks.columns import dates, input_columns, labels_and_ids, nested, numerals, roles
 from tasks.columns.cells import Table, distinct, require_sound
 from tasks.columns.roles import Roles
-from tasks.layout import Layout
-from tasks.schema import Column, Schema
-from tasks.settings import TaskSettings
-from tasks.source import Source
+from tasks.settings import ReadSettings
+from tasks.source import Column, Layout, Schema, Source
 from tasks.wording import listed
 from tff_wide.errors import UserError
+from tff_wide.notices import Notice
 
 _LOG = logging.getLogger(__name__)
 
 
-def of_tables(table: Table, test: Table | None, settings: TaskSettings) -> Source:
+def of_tables(table: Table, test: Table | None, settings: ReadSettings) -> Source:
     """Every column but the label, the ids, the time and the ignored ones is an input."""
     ignored = roles.named(table, "ignore_columns", settings.ignore_columns)
     found = roles.find(table, settings)
@@ -45,7 +44,7 @@ def of_tables(table: Table, test: Table | None, settings: TaskSettings) -> Sourc
     if test is None and not found.group:
         table.warnings += _ignored_ids(table, [n for n in ignored if n not in found.names], y)
     parts["warnings"] = tuple(dict.fromkeys([*table.warnings, *(test.warnings if test else ())]))
-    parts["own_labels"] = labels_and_ids.own_labels(table, found.label.name, y)
+    parts["given_labels"] = labels_and_ids.own_labels(table, found.label.name, y)
     if whole:
         return _of_whole_examples(table, test, whole, parts, settings)
     for marker in input_columns.unmatched_markers(table, schema):
@@ -55,13 +54,13 @@ def of_tables(table: Table, test: Table | None, settings: TaskSettings) -> Sourc
     return _shaped(source, settings) if settings.input_shape else source
 
 
-def _drop_unlabelled(table: Table, found: Roles, settings: TaskSettings) -> np.ndarray | None:
+def _drop_unlabelled(table: Table, found: Roles, settings: ReadSettings) -> np.ndarray | None:
     if found.label and settings.drop_unlabelled:
         return labels_and_ids.drop_unlabelled(table, found.label, settings.decimal)
     return None
 
 
-def _schema(table: Table, found: Roles, ignored: list[str], settings: TaskSettings) -> Schema:
+def _schema(table: Table, found: Roles, ignored: list[str], settings: ReadSettings) -> Schema:
     """The inputs' columns, with no levels yet."""
     table.declared += roles.named(table, "categorical_columns", settings.categorical_columns)
     dated = roles.named(table, "date_columns", settings.date_columns)
@@ -105,7 +104,7 @@ def _whole_examples(table: Table, schema: Schema) -> str | None:
 
 
 def _of_whole_examples(
-    table: Table, test: Table | None, name: str, parts: dict[str, Any], settings: TaskSettings
+    table: Table, test: Table | None, name: str, parts: dict[str, Any], settings: ReadSettings
 ) -> Source:
     x, decoded = nested.examples(table, name, settings.image_size), nested.holds_images(table, name)
     if test:
@@ -119,7 +118,7 @@ def _of_whole_examples(
 
 
 def _read_ids(
-    table: Table, found: Roles, part: str, parts: dict[str, Any], settings: TaskSettings
+    table: Table, found: Roles, part: str, parts: dict[str, Any], settings: ReadSettings
 ) -> Roles:
     """Adds the clients, groups and times to `parts`. The result knows how the times are written."""
     _, client, group, time = found
@@ -135,7 +134,7 @@ def _read_ids(
 
 
 def _read_test(
-    table: Table, schema: Schema, trained: Roles, parts: dict[str, Any], settings: TaskSettings
+    table: Table, schema: Schema, trained: Roles, parts: dict[str, Any], settings: ReadSettings
 ) -> Schema:
     """Adds a test table to `parts`, and its categories to `schema`. It need have no ids."""
     assert trained.label is not None
@@ -162,18 +161,20 @@ def _read_test(
     return dataclasses.replace(schema, columns=read.columns)
 
 
-def _ignored_ids(table: Table, ignored: list[str], y: np.ndarray) -> Iterator[str]:
+def _ignored_ids(table: Table, ignored: list[str], y: np.ndarray) -> Iterator[Notice]:
     """Leaving an id out does not keep its rows together."""
     for name in ignored:
         ids = distinct(table.columns[name])[0]
         if repeating_ids.is_repeating_id(name, ids) and repeating_ids.share_labels(ids, y):
-            yield (
+            yield Notice(
+                "repeating_id",
                 f"The ignored column {name!r} looks like an id that repeats, and rows with one "
-                f"id have like labels. {repeating_ids.advice(name)}"
+                f"id have like labels. {repeating_ids.advice(name)}",
+                f"--group_column={name}",
             )
 
 
-def _shaped(source: Source, settings: TaskSettings) -> Source:
+def _shaped(source: Source, settings: ReadSettings) -> Source:
     assert source.schema is not None
     if source.needs_encoding:
         parts = [x for x in (source.x_train, source.x_test) if x is not None]

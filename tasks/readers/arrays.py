@@ -12,11 +12,9 @@ import numpy as np
 
 from tasks import images
 from tasks.columns.cells import key
-from tasks.layout import Layout
 from tasks.reading import Examples, Reading
-from tasks.schema import CLIENT_NAMES
-from tasks.settings import TaskSettings
-from tasks.source import ARRAY_NAMES, MOST_OBVIOUS_CLASSES, Source
+from tasks.settings import ReadSettings
+from tasks.source import ARRAY_NAMES, CLIENT_NAMES, MOST_OBVIOUS_CLASSES, Layout, Source
 from tasks.wording import listed
 from tff_wide import machine
 from tff_wide.errors import UserError
@@ -29,7 +27,7 @@ def read_archive(name: str, reading: Reading) -> Examples:
     return Examples(str(path), read_npz(path))
 
 
-def to_source(train: Examples, test: Examples | None, settings: TaskSettings) -> Source:
+def to_source(train: Examples, test: Examples | None, settings: ReadSettings) -> Source:
     """Checks and arranges examples, and any others as their test set."""
     given, where = dict(train.arrays), train.where
     if test:
@@ -67,7 +65,7 @@ def _as_test_set(test: Examples, train: Examples) -> dict[str, np.ndarray]:
 def from_arrays(
     given: Mapping[str, np.ndarray | None],
     where: str,
-    settings: TaskSettings,
+    settings: ReadSettings,
     decoded: bool = False,
 ) -> Source:
     """Checks and arranges arrays.
@@ -131,7 +129,7 @@ def _missing(array: np.ndarray) -> np.ndarray:
     return array != array
 
 
-def _require_one_label(source: Source, where: str, settings: TaskSettings) -> None:
+def _require_one_label(source: Source, where: str, settings: ReadSettings) -> None:
     """Refuses to take several classes for each example, such as next tokens, for regression."""
     x, y = source.x_train, source.y_train
     if settings.task != "auto" or y.ndim != 2 or np.isin(y, (0, 1)).all() or (y % 1).any():

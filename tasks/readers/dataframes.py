@@ -14,9 +14,10 @@ from tasks import images
 from tasks.columns import numerals
 from tasks.columns.cells import Cells, Table, key, tidy
 from tasks.reading import Reading
-from tasks.schema import CLIENT_NAMES
+from tasks.source import CLIENT_NAMES
 from tff_wide import machine
 from tff_wide.errors import UserError
+from tff_wide.notices import Notice
 
 _BYTES_PER_CELL = 32  # in Arrow, in pandas and as inputs
 # NumPy's integers have no missing value, and as floats long ids would merge.
@@ -91,7 +92,8 @@ def _of_index(index: pd.Index, where: str) -> list[str]:
     name = named[0] if named else index.names[0]
     remedy = f"give --client_column={name}" if name else "name it, and give it as --client_column"
     level = repr(name) if name else "0"
-    return [f"{where}: its index level {level} is left out. If that holds the clients, {remedy}."]
+    text = f"{where}: its index level {level} is left out. If that holds the clients, {remedy}."
+    return [Notice("clients_in_index", text)]
 
 
 def _is_nested(column: pd.Series) -> bool:

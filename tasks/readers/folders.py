@@ -16,6 +16,7 @@ from tasks.reading import Files, Pair, Reading
 from tasks.source import natural
 from tasks.wording import counted, listed
 from tff_wide.errors import UserError
+from tff_wide.notices import Notice
 
 _LOG = logging.getLogger(__name__)
 _CLUTTER = re.compile(
@@ -82,7 +83,7 @@ def _sorted_out(where: str, root: Path, entries: list[Path], reading: Reading) -
     others = [*(path for found in by_kind.values() for path in found), *set(paths) - used]
     if skipped := sorted(str(path.relative_to(root)) for path in others):
         warning = f"{where}: skipped {counted(len(skipped), 'file')}: {listed(skipped)}."
-        train = dataclasses.replace(train, warnings=(warning,))
+        train = dataclasses.replace(train, warnings=(Notice("skipped_files", warning),))
     return Pair(train, test) if test else train
 
 

@@ -12,10 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from tasks.layout import Layout
 from tasks.reading import Reading
 from tasks.settings import ADDRESS
-from tasks.source import Source
+from tasks.source import Layout, Source
 from tff_wide import machine
 from tff_wide.errors import DamagedError, UserError
 from tff_wide.storage import files

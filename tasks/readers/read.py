@@ -6,32 +6,13 @@ import logging
 from tasks import forms
 from tasks.columns import to_source
 from tasks.columns.cells import Table
-from tasks.readers import arrays, first_release
+from tasks.readers import arrays
 from tasks.reading import Examples, Pair, Reading
-from tasks.settings import TaskSettings
+from tasks.settings import ReadSettings
 from tasks.source import Source
 from tff_wide.errors import UserError
 
 _LOG = logging.getLogger(__name__)
-
-
-def read_source(settings: TaskSettings, data_hash: str | None = None) -> Source:
-    """The examples that `settings.dataset` stands for.
-
-    Args:
-        settings: Those of reading. No seed or split changes the result.
-        data_hash: That of a stored run. If the first release's reading of the file gives it and
-            today's does not, the result is that reading, with a warning.
-    """
-    try:
-        source = _read(settings)
-    except UserError as refusal:
-        if earlier := _as_first_read(settings, data_hash, f"refuse it: {refusal}"):
-            return earlier
-        raise
-    if data_hash is None or source.digest() == data_hash:
-        return source
-    return _as_first_read(settings, data_hash, "read other values from it.") or source
 
 
 def read_part(given: object, reading: Reading) -> Table | Examples | Source | Pair:
@@ -41,17 +22,8 @@ def read_part(given: object, reading: Reading) -> Table | Examples | Source | Pa
     return given
 
 
-def _as_first_read(settings: TaskSettings, data_hash: str | None, today: str) -> Source | None:
-    if data_hash is None or forms.reader_of(settings.dataset) not in (forms.TEXT, forms.ARCHIVE):
-        return None
-    source = first_release.read(settings, data_hash)
-    return source and source.warned(
-        f"This run keeps the reading of {settings.dataset} that it began with, from an earlier "
-        f"version. A new run would differ: it would {today}"
-    )
-
-
-def _read(settings: TaskSettings) -> Source:
+def read_source(settings: ReadSettings) -> Source:
+    """The examples that `settings.dataset` stands for."""
     reading, test = Reading(settings), None
     train = given = read_part(settings.dataset, reading)
     if isinstance(given, Pair):
@@ -86,7 +58,7 @@ def _read(settings: TaskSettings) -> Source:
     )
 
 
-def _warn_of_idle(settings: TaskSettings, names: list[str], where: str) -> None:
+def _warn_of_idle(settings: ReadSettings, names: list[str], where: str) -> None:
     for name in names:
-        if getattr(settings, name) and name not in settings.unused():
+        if getattr(settings, name) and name not in settings.unread():
             _LOG.warning("--%s has no effect on %s.", name, where.replace("The ", "the ", 1))

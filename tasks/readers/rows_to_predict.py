@@ -11,12 +11,11 @@ import pandas as pd
 from tasks import forms, images
 from tasks.columns import dates, input_columns, nested
 from tasks.columns.cells import Table, require_sound
-from tasks.layout import Layout
 from tasks.readers import dataframes
 from tasks.readers.read import read_part
 from tasks.reading import Examples, Files, Pair, Reading
-from tasks.schema import Schema
-from tasks.settings import TaskSettings
+from tasks.settings import ReadSettings
+from tasks.source import Layout, Schema
 from tasks.wording import counted, listed
 from tff_wide.errors import UserError
 
@@ -35,7 +34,7 @@ def read_rows(rows: object, schema: Schema) -> tuple[np.ndarray, Schema]:
     columns = schema.columns
     names = tuple(column.name for column in columns)
     orders = {column.date_order for column in columns} - {None, dates.OPEN}
-    settings = TaskSettings(
+    settings = ReadSettings(
         dataset=rows,  # type: ignore[arg-type]
         encoding=schema.encoding,
         column_names=schema.column_names,
@@ -68,7 +67,7 @@ def read_examples(rows: object, layout: Layout) -> object:
     ) or not (_is_a_form(rows) or isinstance(rows, Mapping)):
         return rows
     size, sequences = layout.given[0] if layout.resized else None, len(layout.shape) == 2
-    settings = TaskSettings(dataset=rows, image_size=size, sequences=sequences)  # type: ignore[arg-type]
+    settings = ReadSettings(dataset=rows, image_size=size, sequences=sequences)  # type: ignore[arg-type]
     part = _read(rows, Reading(settings, predicting=True))
     if isinstance(part, Examples):
         x, decoded = _inputs(part), part.decoded

@@ -14,8 +14,8 @@ from tasks.columns import dates, input_columns, numerals, roles
 from tasks.columns.cells import Cells, Table, as_text, is_text, key, require_sound
 from tasks.readers import dataframes
 from tasks.reading import Files, Reading
-from tasks.schema import CLIENT_NAMES
-from tasks.settings import TaskSettings
+from tasks.settings import ReadSettings
+from tasks.source import CLIENT_NAMES
 from tasks.wording import listed
 from tff_wide import machine
 from tff_wide.errors import UserError
@@ -126,7 +126,7 @@ def _require_everywhere(table: Table, names: list[str], sites: list[Table]) -> N
 
 
 def _write_alike(
-    table: Table, sites: list[Table], used: list[str], settings: TaskSettings, predicting: bool
+    table: Table, sites: list[Table], used: list[str], settings: ReadSettings, predicting: bool
 ) -> None:
     """Gives each site's numbers a decimal point and its dates the year first, by its own habits."""
     ids = table.find(*filter(None, (settings.client_column, settings.group_column)), *CLIENT_NAMES)

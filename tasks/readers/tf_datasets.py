@@ -12,10 +12,11 @@ import pandas as pd
 from tasks.columns.cells import Table, key
 from tasks.readers import dataframes, python_objects
 from tasks.reading import Examples, Reading
-from tasks.schema import CLIENT_NAMES, LABEL_NAMES
+from tasks.source import CLIENT_NAMES, LABEL_NAMES
 from tasks.wording import listed
 from tff_wide import machine
 from tff_wide.errors import UserError
+from tff_wide.notices import Notice
 
 _BATCH = 1024
 _ENDLESS = -1  # tf.data.INFINITE_CARDINALITY
@@ -93,7 +94,11 @@ def _gather(
         raise UserError(f"{where} cannot be read as examples of one shape: {error}") from error
     if not ids:
         raise UserError(f"{where} holds no examples.")
-    return features, None if ids[0] is None else np.array(ids), [f"{where} {d}" for d in doubts]
+    return (
+        features,
+        None if ids[0] is None else np.array(ids),
+        [Notice("dataset", f"{where} {d}") for d in doubts],
+    )
 
 
 def _batches(

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from tasks.settings import TaskSettings
+from tasks.settings import ReadSettings, TaskSettings
 from tasks.task import load_task, read_source
 
 
@@ -34,8 +34,8 @@ def written(folder, content, name="d.csv"):
     return folder / name
 
 
-def source_of(dataset, data_hash=None, **settings):
-    return read_source(TaskSettings(dataset=dataset, **settings), data_hash)
+def source_of(dataset, **settings):
+    return read_source(ReadSettings(dataset=dataset, **settings))
 
 
 def task_of(dataset, **settings):
@@ -44,6 +44,10 @@ def task_of(dataset, **settings):
 
 def names_of(source):
     return [column.name for column in source.schema.columns]
+
+
+def codes_of(data):
+    return [warning.code for warning in data.warnings]
 
 
 def assert_same_run(first, second):

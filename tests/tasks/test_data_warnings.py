@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 from sklearn import datasets
 
-from tests.tasks.tables import noise, task_of
+from tests.tasks.tables import codes_of, noise, task_of
 
 RNG = np.random.default_rng(0)
 MEASURED = RNG.normal(240, 40, 100).round()
@@ -17,39 +17,50 @@ def marked(values, marker, count=10):
     return np.concatenate([[marker] * count, values[count:]])
 
 
+IGNORE = "--ignore_columns=c"
+
+
 @pytest.mark.parametrize(
-    ("columns", "message"),
+    ("columns", "code", "fix"),
     [
-        ({"n": np.arange(100)}, "'n' only numbers .*--ignore_columns=n"),
-        ({"n": RNG.permutation(100) + 5000}, "'n' only numbers"),
-        ({"n": np.arange(100) % 50}, "'n' only numbers"),
-        ({"PatientID": RNG.integers(10**6, size=50).repeat(2)}, "--group_column=PatientID"),
-        ({"c": marked(MEASURED, -9)}, "'c' is -9 in 10.0% .*--missing_values=c:-9"),
-        ({"c": marked(MEASURED, 999, 1)}, "--missing_values=c:999"),
-        ({"c": marked(MEASURED, 0)}, "--missing_values=c:0"),
-        ({"c": marked(MEASURED, -1)}, "--missing_values=c:-1"),
-        ({"c": marked(RNG.integers(1, 6, 100), 99)}, "--missing_values=c:99"),
-        ({"c": 3 - 2 * LABEL}, "'c' alone gives the label away.*--ignore_columns=c"),
-        ({"c": LABEL.map({0: "home", 1: "ward"})}, "'c' alone gives the label away"),
-        ({"c": LABEL * RNG.integers(1, 5, 100)}, "'c' alone gives the label away"),
-        ({"c": MEASURED, "label": MEASURED / 7}, "'c' alone gives the label away"),
+        ({"c": np.arange(100)}, "row_number", IGNORE),
+        ({"c": RNG.permutation(100) + 5000}, "row_number", IGNORE),
         (
-            {"label": [">50K", ">50K.", "<=50K", "<=50K"] * 25},
-            "'>50K' and '>50K.' differ.*--classes",
+            {"row id": np.arange(100) % 50 + np.arange(100) // 50 * 99},
+            "row_number",
+            "--ignore_columns=row id",
         ),
-        ({"label": ["Yes", "yes", "no", "no"] * 25}, "'Yes' and 'yes' differ"),
-        ({"c": ["Self-emp", "self emp"] * 50}, "column 'c', the categories .* differ"),
-        ({"c": [f"2020-01-{i % 25 + 1:02}" for i in range(100)]}, "holds dates.*--date_columns"),
-        ({"client": ["Oslo", "Oslo."] * 50}, "The clients 'Oslo' and 'Oslo.' differ"),
-        ({"c": np.nan}, "'c' is empty"),
-        ({"label": ["rare"] * 4 + ["a", "b"] * 48}, "No test row has the class 'rare'.*--classes"),
+        ({"c": np.arange(100) % 50}, "row_number", IGNORE),
+        (
+            {"PatientID": RNG.integers(10**6, size=50).repeat(2)},
+            "repeating_id",
+            "--group_column=PatientID",
+        ),
+        ({"c": marked(MEASURED, -9)}, "stand_in", "--missing_values=c:-9"),
+        ({"c": marked(MEASURED, 999, 1)}, "stand_in", "--missing_values=c:999"),
+        ({"c": marked(MEASURED, 0)}, "stand_in", "--missing_values=c:0"),
+        ({"c": marked(MEASURED, -1)}, "stand_in", "--missing_values=c:-1"),
+        ({"c": marked(RNG.integers(1, 6, 100), 99)}, "stand_in", "--missing_values=c:99"),
+        ({"c": 3 - 2 * LABEL}, "giveaway", IGNORE),
+        ({"c": LABEL.map({0: "home", 1: "ward"})}, "giveaway", IGNORE),
+        ({"c": LABEL * RNG.integers(1, 5, 100)}, "giveaway", IGNORE),
+        ({"c": MEASURED, "label": MEASURED / 7}, "giveaway", IGNORE),
+        ({"label": [">50K", ">50K.", "<=50K", "<=50K"] * 25}, "spelling", ""),
+        ({"label": ["Yes", "yes", "no", "no"] * 25}, "spelling", ""),
+        ({"c": ["Self-emp", "self emp"] * 50}, "spelling", IGNORE),
+        ({"client": ["Oslo", "Oslo."] * 50}, "spelling", ""),
+        ({"c": [f"2020-01-{i % 25 + 1:02}" for i in range(100)]}, "dates_as_categories", ""),
+        ({"c": [f"<{i % 25} mg" for i in range(100)]}, "quantities_as_categories", IGNORE),
+        ({"c": np.nan}, "empty_column", IGNORE),
+        ({"label": ["rare"] * 4 + ["a", "b"] * 48}, "untested_class", ""),
     ],
-    ids=range(20),
+    ids=range(22),
 )
-def test_each_fault_gives_one_warning(columns, message, caplog):
+def test_each_fault_gives_one_warning_with_its_fix(columns, code, fix, caplog):
     (warning,) = task_of(noise(**columns)).warnings
-    assert re.search(message, warning)
-    assert warning in caplog.text
+    assert (warning.code, warning.fix) == (code, fix)
+    assert fix in warning.text
+    assert warning.text in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -57,7 +68,9 @@ def test_each_fault_gives_one_warning(columns, message, caplog):
 )
 def test_repeated_rows_are_warned_of(form):
     (warning,) = task_of(form(pd.concat([noise(60)] * 5))).warnings
-    assert re.search(r"(\d+) of the \1 test rows repeat a training row.*--test_dataset", warning)
+    assert re.search(
+        r"(\d+) of the \1 test rows repeat a training row.*--test_dataset", warning.text
+    )
 
 
 @pytest.mark.parametrize(
@@ -83,13 +96,14 @@ def test_a_rare_label_is_counted_and_warned_of():
     task = task_of(noise(label=["ill"] * 10 + ["well"] * 90))
     assert "ill (10%), well (90%). The rarest, ill, has 2 test rows." in task.summary
     assert task.rare_label
-    assert re.search("90%.*auc, average_precision or balanced_acc.*--class_weight", *task.warnings)
+    assert codes_of(task) == ["rare_label"]
+    assert re.search("90%.*auc, average_precision or .*--class_weight", task.warnings[0].text)
 
 
 @pytest.mark.parametrize("targets", [MEASURED * 1e7, MEASURED / 1e3 + 50, MEASURED / 1e7])
 def test_targets_of_an_awkward_size_name_the_flag(targets):
     frame = noise(label=targets)
-    assert "--standardize_targets" in task_of(frame, task="regression").warnings[0]
+    assert task_of(frame, task="regression").warnings[0].fix == "--standardize_targets"
     assert not task_of(frame, task="regression", standardize_targets=True).warnings
 
 
@@ -98,6 +112,6 @@ def test_targets_of_an_awkward_size_name_the_flag(targets):
 def test_a_repeating_id_names_the_group_column_even_if_it_is_ignored(ids, ignored):
     frame = noise(who=ids, label=LABEL[:25].repeat(4).to_numpy())
     (warning,) = task_of(frame, ignore_columns=ignored).warnings
-    assert "--group_column=who" in warning
+    assert (warning.code, warning.fix) == ("repeating_id", "--group_column=who")
     assert not task_of(frame, ignore_columns=ignored, group_column="who").warnings
     assert not task_of(noise(who=ids), ignore_columns="who").warnings

@@ -4,8 +4,8 @@ import threading
 import numpy as np
 import pytest
 
+from tasks.encode.inputs import Scaling
 from tasks.readers import public_sets
-from tasks.scaling import Scaling
 from tasks.settings import TaskSettings
 from tasks.task import load_task
 from tff_wide.errors import UserError

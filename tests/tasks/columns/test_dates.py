@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tasks.encoding import Encoding
+from tasks.encode.encoding import Encoding
 from tests.tasks.tables import assert_same_run, noise, source_of, task_of, written
 from tff_wide.errors import UserError
 

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from tasks import images
-from tasks.encoding import Encoding
+from tasks.encode.encoding import Encoding
 from tests.tasks.tables import assert_same_run, source_of, task_of, written
 from tff_wide import machine
 from tff_wide.errors import UserError

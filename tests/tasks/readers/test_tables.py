@@ -11,6 +11,7 @@ from tasks.columns import input_columns
 from tasks.readers import text_encoding
 from tests.tasks.tables import (
     assert_same_run,
+    codes_of,
     names_of,
     noise,
     patients,
@@ -249,7 +250,7 @@ def test_na_is_a_clients_name(tmp_path):
     path = written(tmp_path, noise(client=["NA", "EU"] * 50).to_csv(index=False))
     task = task_of(path, partition="natural")
     assert task.client_names == ("EU", "NA")
-    assert "'NA' in the column 'client'" in task.warnings[0]
+    assert codes_of(task) == ["missing_client"]
 
 
 def test_the_limits_on_categories(monkeypatch):
@@ -315,33 +316,6 @@ def test_a_path_may_begin_at_home(tmp_path, monkeypatch):
         monkeypatch.setenv(variable, str(tmp_path))
     noise().to_csv(tmp_path / "d.csv", index=False)
     assert len(source_of("~/d.csv", test_dataset="~/d.csv").x_test) == 100
-
-
-@pytest.mark.parametrize(
-    ("content", "x", "y"),
-    [
-        ('a,b,label\n8.720,"2,5",0\n3.100,4,1\n', [[8720, 2.5], [3100, 4]], [0.0, 1.0]),
-        ("a,b\n1,n\n2,y\n3,n\n4,y\n5,n\n", [[3.0], [4.0], [5.0]], ["n", "y", "n"]),
-    ],
-    ids=["decimal mark", "header"],
-)
-def test_a_stored_run_keeps_the_reading_that_it_began_with(tmp_path, content, x, y):
-    path = written(tmp_path, content)
-    stored = source_of({"x_train": x, "y_train": y}).digest()
-    source = source_of(path, stored)
-    assert source.digest() == stored
-    assert "A new run would differ: it would refuse it" in source.warnings[0]
-    for data_hash in (None, "another"):
-        with pytest.raises(UserError):
-            source_of(path, data_hash)
-
-
-def test_a_stored_run_on_an_archive_keeps_its_reading(tmp_path):
-    tokens = np.random.default_rng(0).integers(50, size=(30, 6))
-    arrays = {"x_train": tokens[:, :-1], "y_train": tokens[:, 1:]}
-    np.savez(tmp_path / "d.npz", **arrays, client_test=[1])
-    stored = source_of(arrays, task="regression").digest()
-    assert source_of(tmp_path / "d.npz", stored).digest() == stored
 
 
 def test_what_follows_each_number_is_dropped_or_named(tmp_path):

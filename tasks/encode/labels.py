@@ -1,7 +1,6 @@
-"""Decides between classification and regression, and numbers classes and clients."""
+"""Decides between classification and regression, and numbers and weighs the classes."""
 
 import logging
-from typing import NamedTuple
 
 import numpy as np
 
@@ -13,15 +12,11 @@ from tff_wide.errors import UserError
 _LOG = logging.getLogger(__name__)
 
 
-class Labels(NamedTuple):
-    """Training and then test labels: class numbers, or a matrix where there are no classes."""
+def encode_labels(source: Source, settings: TaskSettings) -> tuple[np.ndarray, tuple[str, ...]]:
+    """Returns the training and then the test labels, and the names of the classes.
 
-    values: np.ndarray
-    class_names: tuple[str, ...]
-
-
-def encode_labels(source: Source, settings: TaskSettings) -> Labels:
-    """The source's labels as class numbers [examples], or as targets [examples, outputs]."""
+    Labels are class numbers [examples]; or, with no names, targets [examples, outputs].
+    """
     where = settings.dataset
     parts = [source.y_train] + ([] if source.y_test is None else [source.y_test])
     if len({(part.shape[1:], part.dtype.kind == "U") for part in parts}) > 1:
@@ -32,7 +27,7 @@ def encode_labels(source: Source, settings: TaskSettings) -> Labels:
             raise UserError(
                 f"--task=regression needs numbers, but {where} has the label {str(y[0])!r}."
             )
-        return Labels(y.reshape(len(y), -1).astype(np.float64), ())
+        return y.reshape(len(y), -1).astype(np.float64), ()
     if y.ndim == 2:
         not_one_hot = ~(np.isin(y, (0, 1)).all(axis=1) & (y.sum(axis=1) == 1))
         if not_one_hot.any():
@@ -45,7 +40,21 @@ def encode_labels(source: Source, settings: TaskSettings) -> Labels:
     values, names = number(y)
     if len(names) < 2:
         raise UserError(f"{where} has only the class {names[0]!r}.")
-    return Labels(values, names)
+    return values, names
+
+
+def keep_classes(
+    y: np.ndarray, names: tuple[str, ...], settings: TaskSettings
+) -> tuple[np.ndarray, tuple[str, ...]]:
+    """Renumbers labels in the order of --classes, and gives the other classes -1."""
+    if not settings.classes:
+        return y, names
+    if unknown := [name for name in settings.classes if name not in names]:
+        raise UserError(
+            f"--classes names {unknown[0]!r}, but the classes are {', '.join(names[:30])}."
+        )
+    numbers = [settings.classes.index(n) if n in settings.classes else -1 for n in names]
+    return np.array(numbers)[y], settings.classes
 
 
 def require_trained(
@@ -65,11 +74,11 @@ def require_trained(
         )
 
 
-def in_own_terms(names: tuple[str, ...], source: Source) -> tuple[Label, ...]:
+def as_given(names: tuple[str, ...], source: Source) -> tuple[Label, ...]:
     """The labels that class names stand for, with the types that the user gave them."""
     y = source.y_train
-    if source.own_labels:
-        return tuple(source.own_labels[name] for name in names)
+    if source.given_labels:
+        return tuple(source.given_labels[name] for name in names)
     if y.dtype.kind == "U":
         return names
     if y.ndim == 2 or y.dtype.kind in "iu":  # a one-hot row stands for its position
@@ -90,9 +99,9 @@ def class_weights(
     known = {name.lower(): name for name in names} | {name: name for name in names}
     weights = dict.fromkeys(names, 1.0)
     for name, weight in named_weights(settings.class_weight).items():
-        if (own := known.get(name) or known.get(name.lower())) is None:
+        if (class_name := known.get(name) or known.get(name.lower())) is None:
             raise UserError(f"--class_weight names {name!r}, but the classes are {listed(names)}.")
-        weights[own] = weight
+        weights[class_name] = weight
     return np.array(list(weights.values()), settings.dtype)
 
 

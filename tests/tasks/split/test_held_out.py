@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tasks import splitters
-from tasks.clients import NO_CLIENT
-from tasks.encoding import Encoding
+from tasks.encode.encoding import Encoding
 from tasks.settings import PARTITIONS
+from tasks.split import splitters
+from tasks.split.clients import NO_CLIENT
 from tests.tasks.tables import noise, source_of, task_of
 from tff_wide.errors import UserError
 

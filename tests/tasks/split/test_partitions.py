@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tasks.partitions import partition
+from tasks.split.partitions import partition
 
 SCHEMES = ["iid", "dirichlet", "dirichlet_per_client", "shards", "class_exclusive"]
 LABELS = np.arange(5000) % 10

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tasks import clients
 from tasks.settings import PARTITIONS, READER_SETTINGS, TaskSettings
+from tasks.split import clients
 from tests.tasks.tables import noise, task_of
 from tff_wide.errors import UserError
 

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import analysis
-from tasks.partitions import authors_partition
+from tasks.split.partitions import authors_partition
 from tasks.task import load_task
 from tff_wide.errors import UserError
 

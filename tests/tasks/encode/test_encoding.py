@@ -8,7 +8,7 @@ from sklearn.impute import MissingIndicator, SimpleImputer
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
-from tasks.encoding import Encoding
+from tasks.encode.encoding import Encoding
 from tests.tasks.tables import noise, patients, task_of
 from tff_wide.errors import DamagedError, UserError
 

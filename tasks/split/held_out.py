@@ -1,18 +1,31 @@
-"""Which splitter holds out the test and validation rows, what it refuses, and what that means."""
+"""Chooses the test and validation rows, and says what a score on them means."""
 
 import logging
 from typing import NamedTuple
 
 import numpy as np
 
-from tasks import splitters
 from tasks.settings import TaskSettings
 from tasks.source import Source
+from tasks.split import splitters
 from tasks.wording import counted
 from tff_wide import streams
 from tff_wide.errors import UserError
 
 _LOG = logging.getLogger(__name__)
+
+
+class Chosen(NamedTuple):
+    """Indices into the source's training and then test rows."""
+
+    train: np.ndarray  # with those for validation
+    test: np.ndarray
+    folds: list[tuple[np.ndarray, np.ndarray]]  # both, for each fold or for this run alone
+
+    @property
+    def tested(self) -> np.ndarray:
+        """The rows that some fold tests on."""
+        return np.concatenate([test for _, test in self.folds])
 
 
 class _Rows(NamedTuple):
@@ -23,17 +36,49 @@ class _Rows(NamedTuple):
     times: np.ndarray | None  # the same for all rows of a group
 
 
-def parts(
-    kept: np.ndarray, labels: np.ndarray, source: Source, settings: TaskSettings
-) -> np.ndarray:
-    """A part for each row. Those of part `settings.fold` are the test rows.
+def choose_examples(
+    strata: np.ndarray, names: tuple[str, ...], source: Source, settings: TaskSettings
+) -> Chosen:
+    """Holds the test rows out, and keeps as many of each class as the settings say.
 
     Args:
-        kept: [examples], indices into the source's training and then test rows.
-        labels: [examples], their classes, or their bins under regression.
-        source: The data, for its clients, groups and times.
+        strata: For each training and then test row of the source, its class or, under regression,
+            its bin. Rows below 0 are left out.
+        names: Those of the classes; none for regression.
+        source: The data.
         settings: Those of the split.
     """
+    kept = np.flatnonzero(strata >= 0)
+    parts = _parts(kept, strata[kept], source, settings)
+    train, test = kept[parts != settings.fold], kept[parts == settings.fold]
+    if not (len(test) and len(train)):
+        raise UserError(f"{settings.dataset} has too few examples to leave any for testing.")
+
+    def sample(indices: np.ndarray, flag: str, seed: int, position: int) -> np.ndarray:
+        count = getattr(settings, flag)
+        if count is None:
+            return indices
+        rng = streams.generator(seed, streams.Stream.SUBSET, position)
+        chosen = []
+        for label, name in enumerate(names):
+            members = indices[strata[indices] == label]
+            if len(members) < count:
+                raise UserError(f"--{flag}={count}, but class {name!r} has only {len(members)}.")
+            chosen.append((members if settings.protocol else rng.permutation(members))[:count])
+        return np.sort(np.concatenate(chosen))
+
+    train = sample(train, "train_per_class", settings.seed, 0)
+    test = sample(test, "test_per_class", settings.holdout_seed, 1)
+    if settings.fold_count == 1:
+        return Chosen(train, test, [(train, test)])
+    folds = [(kept[parts != fold], kept[parts == fold]) for fold in range(settings.fold_count)]
+    return Chosen(train, test, folds)
+
+
+def _parts(
+    kept: np.ndarray, labels: np.ndarray, source: Source, settings: TaskSettings
+) -> np.ndarray:
+    """A part for each of the rows `kept`. Those of part `settings.fold` are the test rows."""
     if source.x_test is not None:
         if settings.fold_count > 1:
             raise UserError(
@@ -54,7 +99,11 @@ def parts(
             return splitters.folds(rows.strata, settings.fold_count, rng)
         return splitters.folds_of_groups(rows.strata, rows.groups, settings.fold_count, rng)
     if rows.groups is None and rows.times is None:
-        held = _single_rows(labels, clients, source, settings, rng)
+        strata = labels if settings.task == "classification" else np.zeros_like(labels)
+        order = rng.permutation(len(strata))
+        held = splitters.share_of_classes(strata, settings.test_fraction, order)
+        if source.clients is not None and source.needs_encoding:
+            held[order] = splitters.reach_every_client(held[order], strata[order], clients[order])
     else:
         held = _whole(rows, settings.test_fraction, "Holding out test rows", settings, rng)
     _LOG.info(
@@ -66,25 +115,21 @@ def parts(
 
 
 def validation(
-    train: np.ndarray,
-    labels: np.ndarray,
-    clients: np.ndarray,
-    source: Source,
-    settings: TaskSettings,
+    train: np.ndarray, y: np.ndarray, clients: np.ndarray, source: Source, settings: TaskSettings
 ) -> np.ndarray:
-    """A mask of the validation rows among the rows `train`, which have these labels and clients."""
+    """A mask of the validation rows among the rows `train`, which have these strata and clients."""
     if not (fraction := settings.validation_fraction):
         return np.zeros(len(train), bool)
     if "validation" in source.held_out:
         return np.isin(source.row_numbers(train), source.held_out["validation"])
-    rows = _rows(train, labels, clients, source, settings)
+    rows = _rows(train, y, clients, source, settings)
     flag = f"--validation_fraction={fraction}"
     rng = streams.generator(settings.seed, streams.Stream.VALIDATION)
     if rows.groups is not None or rows.times is not None:
         return _whole(rows, fraction, f"Beside the test rows, {flag}", settings, rng)
     for _ in range(splitters.DRAWS):  # until a rare label is on both sides, as its score needs
         held = splitters.share_of_clients(clients, fraction, rng)
-        if all(len(np.unique(labels[side])) > 1 for side in (held, ~held)):
+        if all(len(np.unique(y[side])) > 1 for side in (held, ~held)):
             break
     if not held.any():
         raise UserError(
@@ -128,39 +173,16 @@ def meaning(source: Source, settings: TaskSettings) -> str:
 
 
 def _rows(
-    rows: np.ndarray,
-    labels: np.ndarray,
-    clients: np.ndarray,
-    source: Source,
-    settings: TaskSettings,
+    rows: np.ndarray, y: np.ndarray, clients: np.ndarray, source: Source, settings: TaskSettings
 ) -> _Rows:
     groups, times = (None if v is None else v[rows] for v in (source.groups, source.times))
-    return _Rows(labels if settings.task == "classification" else clients, groups, times)
-
-
-def _single_rows(
-    labels: np.ndarray,
-    clients: np.ndarray,
-    source: Source,
-    settings: TaskSettings,
-    rng: np.random.Generator,
-) -> np.ndarray:
-    strata = labels if settings.task == "classification" else np.zeros_like(labels)
-    order = rng.permutation(len(strata))
-    held = splitters.share_of_classes(strata, settings.test_fraction, order)
-    # Stored runs on plain numbers rest on the draw as it is, so those keep it.
-    if source.clients is not None and source.needs_encoding:
-        held[order] = splitters.reach_every_client(held[order], strata[order], clients[order])
-    return held
+    return _Rows(y if settings.task == "classification" else clients, groups, times)
 
 
 def _whole(
-    rows: _Rows,
-    fraction: float,
-    purpose: str,
-    settings: TaskSettings,
-    rng: np.random.Generator,
+    rows: _Rows, fraction: float, purpose: str, settings: TaskSettings, rng: np.random.Generator
 ) -> np.ndarray:
+    """A mask of the latest rows, or else of whole groups."""
     _require(rows, 2, purpose, settings)
     if rows.times is not None:
         return splitters.latest(rows.times, fraction)
@@ -179,8 +201,8 @@ def _require(rows: _Rows, needed: int, purpose: str, settings: TaskSettings) -> 
         values, noun = rows.groups, "group"
     else:
         values, noun, flag = np.arange(len(rows.strata)), "row", settings.dataset
-    if (found := len(np.unique(values))) < needed:
-        raise UserError(f"{purpose} needs {counted(needed, noun)} or more, but {flag} has {found}.")
+    if (count := len(np.unique(values))) < needed:
+        raise UserError(f"{purpose} needs {counted(needed, noun)} or more, but {flag} has {count}.")
 
 
 def _group_name(settings: TaskSettings) -> str:

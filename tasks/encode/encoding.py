@@ -1,0 +1,161 @@
+"""The way from a user's raw rows to a model's inputs, and back from its outputs."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tasks.encode.inputs import Features, Scaling
+from tasks.readers import rows_to_predict
+from tasks.settings import TaskSettings
+from tasks.source import Column, Label, Layout, Schema, Source
+from tff_wide import machine
+from tff_wide.errors import DamagedError, UserError
+from tff_wide.storage.files import Json
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Encoding:
+    """All that was fitted on a run's training rows, apart from the model."""
+
+    layout: Layout
+    features: Features | None  # for a table
+    scaling: Scaling
+    dtype: str
+    classes: tuple[Label, ...]  # in the order of the model's outputs; empty for regression
+    target_scaling: Scaling | None  # for regression
+
+    @classmethod
+    def fit(
+        cls,
+        source: Source,
+        train: np.ndarray,
+        y: np.ndarray,
+        classes: tuple[Label, ...],
+        settings: TaskSettings,
+        used: np.ndarray,
+    ) -> "Encoding":
+        """Fits on the rows `train` of the source, whose targets under regression are `y`.
+
+        Folds share the rows `used` out. One that lacks a rare level gets a blank input in its
+        place, so that all have one model, which is compiled once.
+        """
+        x, features = source.x_train[train], None
+        layout = source.layout or Layout(x.shape[1:], x.shape[1:])
+        width = x[0].size
+        if source.schema is not None:
+            features = Features.fit(source.schema, x.reshape(len(x), -1))
+            if settings.fold_count > 1 and source.needs_encoding:
+                features = features.as_wide_as(source.x_train[used], source.schema)
+            width = len(features.binary)
+        # Categories are encoded in float64, and then scaled in the precision of training.
+        size = np.dtype(settings.dtype).itemsize + (8 if source.needs_encoding else 0)
+        remedy = "Lower --train_per_class."
+        machine.require_memory(2.5 * len(x) * width * size, f"--dataset={settings.dataset}", remedy)
+        if settings.protocol:
+            scaling = Scaling.of_authors(x)
+        elif features and source.schema and source.needs_encoding:
+            scaling = Scaling.fit(settings.input_scaling, features.apply(x, source.schema))
+            scaling = scaling.sparing(features.binary)
+        else:
+            scaling = Scaling.fit(settings.input_scaling, x)
+        scheme = "standardize" if settings.standardize_targets else "none"
+        target_scaling = None if classes else Scaling.fit(scheme, y)
+        return cls(layout, features, scaling, settings.dtype, classes, target_scaling)
+
+    def encode(self, x: np.ndarray, schema: Schema | None) -> np.ndarray:
+        """The model's inputs for rows as a `Source` with this `schema` holds them."""
+        if self.features and schema and x.ndim == 2:
+            x = self.features.apply(x, schema)
+        return self.scaling.apply(x, self.dtype)
+
+    def inputs(self, rows: object) -> np.ndarray:
+        """The model's inputs [examples, ...] for raw rows, exactly as training saw its own.
+
+        Args:
+            rows: For a table: a DataFrame, a dict of columns, a list of dicts or a file's path,
+                with the input columns in any order and any others; or an array of the input
+                columns in their order. For any other source: an array of examples, each in the
+                shape that the source gave them, or a list of image files if it had those. Any
+                other form of `--dataset` is taken too, and needs no labels.
+        """
+        shaped = len(self.layout.shape) > 1
+        if self.features is None or (shaped and not rows_to_predict.has_names(rows)):
+            x = self._examples(rows_to_predict.read_examples(rows, self.layout))
+            return self.encode(x, None)
+        x, schema = rows_to_predict.read_rows(rows, self.features.schema)
+        return self.encode(self._examples(x) if shaped else x, schema)
+
+    def labels(self, class_numbers: ArrayLike) -> np.ndarray:
+        """The user's own labels for positions among the classes, in the same shape."""
+        if not self.classes:
+            raise UserError("This is a regression, which has targets and no classes.")
+        mixed = len(set(map(type, self.classes))) > 1
+        return np.array(self.classes, object if mixed else None)[np.asarray(class_numbers, int)]
+
+    def targets(self, outputs: ArrayLike) -> np.ndarray:
+        """Outputs [examples, targets] in the user's units; as [examples] if there is one target."""
+        if self.target_scaling is None:
+            raise UserError("This is a classification, which has classes and no targets.")
+        values = np.asarray(outputs, float) * self.target_scaling.spread + self.target_scaling.shift
+        return values[:, 0] if values.shape[1:] == (1,) else values
+
+    def to_json(self) -> Json:
+        """Plain values, from which `from_json` gives this encoding to the last digit."""
+        return _plain(dataclasses.asdict(self))
+
+    @classmethod
+    def from_json(cls, stored: Json) -> "Encoding":
+        """The encoding whose `to_json` gave `stored`."""
+        try:
+            features, targets = stored["features"], stored["target_scaling"]
+            return cls(
+                layout=Layout(**_with_tuples(stored["layout"])),
+                features=features and _features(features),
+                scaling=_scaling(stored["scaling"]),
+                dtype=stored["dtype"],
+                classes=tuple(stored["classes"]),
+                target_scaling=targets and _scaling(targets),
+            )
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise DamagedError(f"The stored encoding is damaged: {error!r}.") from error
+
+    def _examples(self, rows: object) -> np.ndarray:
+        given, shape = self.layout.given, self.layout.shape
+        needed = f"The model takes an array of examples that each have the shape {given}"
+        try:
+            x = np.asarray(rows)
+            x = x if x.dtype.kind in "biuf" else x.astype(float)
+        except (ValueError, TypeError) as error:
+            raise UserError(f"{needed}: {error}") from error
+        if not np.isfinite(x).all():
+            raise UserError(f"{needed}, and these hold a value that is missing or not finite.")
+        if x.ndim and x.shape[1:] == given:
+            return self.layout.arrange(x)
+        if x.ndim and shape in (x.shape[1:], (*x.shape[1:], 1)):
+            return x.reshape(len(x), *shape)
+        raise UserError(f"{needed}, not one of shape {x.shape}.")
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _plain(item) for name, item in value.items()}
+    if isinstance(value, tuple):
+        return list(map(_plain, value))
+    return value.tolist() if isinstance(value, np.ndarray) else value
+
+
+def _with_tuples(stored: Json) -> Json:
+    return {name: tuple(v) if isinstance(v, list) else v for name, v in stored.items()}
+
+
+def _features(stored: Json) -> Features:
+    columns = tuple(Column(**_with_tuples(column)) for column in stored["schema"]["columns"])
+    schema = Schema(**_with_tuples(stored["schema"]) | {"columns": columns})
+    return Features(**_with_tuples(stored) | {"schema": schema})
+
+
+def _scaling(stored: Json) -> Scaling:
+    shift, spread = (np.array(stored[name], float) for name in ("shift", "spread"))
+    return Scaling(shift, spread, stored["unit_norm"])

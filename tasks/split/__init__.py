@@ -1,0 +1,1 @@
+"""Which rows are held out, and which client has each of the others."""
