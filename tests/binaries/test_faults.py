@@ -30,7 +30,7 @@ for line in sys.stdin:
 """
 
 
-def test_ten_kills_at_random_moments_change_nothing(tmp_path):
+def test_twenty_kills_at_random_moments_change_nothing(tmp_path):
     settings = Settings(
         model="cnn",  # on digits, whose flat background makes ties in pooling
         width_factor=1,
@@ -55,7 +55,7 @@ def test_ten_kills_at_random_moments_change_nothing(tmp_path):
             print(json.dumps([vars(settings), str(folder)]), file=server.stdin, flush=True)
             return psutil.Process(int(server.stdout.readline()))
 
-        for attempt in range(10):
+        for attempt in range(20):
             reached, run = killed.status().round, start(killed.path)
             try:
                 if attempt % 2:  # during training; the others are during set-up and restoring
@@ -69,7 +69,7 @@ def test_ten_kills_at_random_moments_change_nothing(tmp_path):
         for name in ("killed", "whole"):
             start(tmp_path / name)
             assert int(server.stdout.readline()) == 0
-    assert len(set(rounds)) >= 5 and killed.is_whole()
+    assert len(set(rounds)) >= 10 and killed.is_whole()
     assert results_of(killed.path) == results_of(tmp_path / "whole")
 
 
