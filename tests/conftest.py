@@ -55,15 +55,15 @@ def undrawn(monkeypatch):
 @pytest.fixture(scope="session")
 def warm_pool():
     """`warm_pool()` has a worker that has imported TensorFlow, and has read no data yet."""
-    from analysis.workers.pool import Sources, open_pool
+    from analysis.workers.jobs import Sources
+    from analysis.workers.pool import open_pool
 
     def reset():
         pool.sources, pool.known = Sources(), {}
-        kept.append(pool.sources)  # a worker tells its data by the address
         return pool
 
-    kept = []
-    with open_pool(1, None) as pool:
+    with open_pool(1, None) as pool, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pool, "close", lambda: None)  # for those who borrow it
         yield reset
 
 
@@ -71,14 +71,10 @@ def warm_pool():
 def borrowing(warm_pool):
     """In `with borrowing():`, sweeps and studies use the warm pool."""
 
-    def borrowed(workers, scheduler):
-        return contextlib.nullcontext(warm_pool())
-
     @contextlib.contextmanager
     def patched():
         with pytest.MonkeyPatch.context() as patch:
-            for module in ("sweeps.sweep", "studies.study", "studies.rehearsal"):
-                patch.setattr(f"analysis.{module}.open_pool", borrowed)
+            patch.setattr("analysis.workers.pool.LocalPool", lambda workers: warm_pool())
             yield
 
     return patched

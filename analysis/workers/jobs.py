@@ -1,20 +1,20 @@
-"""What a worker can be asked to do with a cell, and how that is packed for it."""
+"""What a worker is asked to do with a cell, and what it answers."""
 
 import contextlib
-import functools
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import cloudpickle
 
 from analysis.runs import train
 from analysis.settings import Settings
-from analysis.workers.worker import Job, Request
+from tasks.settings import READER_SETTINGS
 from tasks.source import Source
-from tasks.task import load_task
+from tasks.task import read_source
 from tff_wide import machine
 from tff_wide.errors import BusyError, DivergedError, UserError
 from tff_wide.fields import InMemory
@@ -22,19 +22,59 @@ from tff_wide.storage import files
 from tff_wide.storage.run_folder import ERROR, RunFolder
 from tff_wide.storage.status import State, Status
 
-LOG = "log.txt"
-_PACKAGES = ("analysis", "tasks", "tff_wide")
+LOG, BUSY = "log.txt", "busy"
 
 Work = Callable[[Source, Settings, Path], object]
 
 
+class Job(NamedTuple):
+    """One call for a worker to make."""
+
+    folder: Path
+    work: bytes  # a function and the cell's settings, by cloudpickle
+    source: Source | None  # None on the way to a worker that holds the data already
+    kind: str  # jobs of one kind share a traced round
+    cwd: str  # what relative paths in the settings start from
+    path: list[str]  # the caller's `sys.path`, on which the modules that `work` names are found
+
+
+class Lost(NamedTuple):
+    """In place of a job's result: its process ended, or else it raised an unforeseen error."""
+
+    reason: str
+    ended: bool = True
+
+
+class Ended(NamedTuple):
+    """A job's name, its result or `Lost`, and how long the worker spent on it."""
+
+    name: str
+    result: object
+    seconds: float
+
+
+Results = Generator[Ended, None, None]
+
+
+class Sources:
+    """The data sets of a pool's cells, each read once."""
+
+    def __init__(self) -> None:
+        self._read: dict[tuple[object, ...], Source] = {}
+
+    def of(self, cell: Settings, data_hash: object = None) -> Source:  # MOVED: data_hash goes
+        key = tuple(getattr(cell, name) for name in READER_SETTINGS)
+        if key not in self._read:
+            self._read[key] = read_source(cell)
+        return self._read[key]
+
+
 def pack(work: Work, source: Source, settings: Settings, folder: Path) -> Job:
-    """A job that calls `work(source, settings, folder)` in a worker."""
-    held = {name: getattr(settings, name) for name in ("dataset", "test_dataset")}
+    """Returns a job that calls `work(source, settings, folder)` in a worker."""
     # The source stands in for data in memory, which may be large or not pickle.
-    settings = settings.replace(
-        **{name: value.emptied() for name, value in held.items() if isinstance(value, InMemory)}
-    )
+    for name in ("dataset", "test_dataset"):
+        if isinstance(data := getattr(settings, name), InMemory):
+            settings = settings.replace(**{name: data.emptied()})
     try:
         pickled = cloudpickle.dumps((work, settings))
     except Exception as error:
@@ -42,17 +82,18 @@ def pack(work: Work, source: Source, settings: Settings, folder: Path) -> Job:
             f"--model={settings.model} cannot be sent to a worker process: {error}. Let the "
             "function make what it uses, or put it in a file and name it as file.py:function."
         ) from error
-    path = tuple(map(os.path.abspath, sys.path))
-    request = Request(folder.resolve(), pickled, os.getcwd(), path)
-    kind = settings.model, settings.width_factor, settings.algorithm
-    return Job(request, id(source), functools.partial(cloudpickle.dumps, source), kind)
+    kind = f"{settings.model} {settings.width_factor} {settings.algorithm}"
+    path = list(map(os.path.abspath, sys.path))
+    return Job(folder.resolve(), pickled, source, kind, os.getcwd(), path)
 
 
 def train_cell(
     source: Source, settings: Settings, path: Path, until: float | None = None
 ) -> Status:
-    """Trains a cell, with its log in its folder. Running means that another process has it, or
-    that the `time.time()` of `until` came first."""
+    """Trains a cell, with its log in its folder, and returns its status.
+
+    It is left running at the `time.time()` of `until`, or if another process has it (code `BUSY`).
+    """
     folder = RunFolder(path)
     try:
         with files.exclusive(path):
@@ -60,17 +101,34 @@ def train_cell(
         with _logging_to(path / LOG), contextlib.suppress(DivergedError):
             train.train_from(source, settings, path, until=until)
     except BusyError as error:
-        return Status(State.RUNNING, 0, str(error))
+        return Status(State.RUNNING, 0, str(error), BUSY)
     except machine.CrowdedError:
         raise
     except UserError as error:
-        folder.record_error(str(error))
-        return Status(State.CRASHED, folder.status().round, str(error))
+        folder.record_error(error.notice.text, error.notice.code)
+        return Status(State.CRASHED, folder.status().round, error.notice.text, error.notice.code)
     return folder.outcome(settings.rounds)
 
 
+@contextlib.contextmanager
+def _logging_to(path: Path) -> Iterator[None]:
+    class Log(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            # On a full disk the message is lost, and the run names that fault.
+            with contextlib.suppress(OSError), path.open("a", encoding="utf-8") as file:
+                print(record.getMessage(), file=file)
+
+    logging.root.addHandler(log := Log())
+    try:
+        yield
+    finally:
+        logging.root.removeHandler(log)
+
+
+# MOVED
 def hash_model(source: Source, settings: Settings, path: Path) -> set[str] | UserError:
     """The hashes that a run of this model may hold, or why the model cannot be built."""
+    from tasks.task import load_task
     from tff_wide.models import assembly
 
     try:
@@ -82,26 +140,3 @@ def hash_model(source: Source, settings: Settings, path: Path) -> set[str] | Use
         )
     except UserError as error:
         return UserError(str(error))
-
-
-class _Log(logging.Handler):
-    """Adds each message to a file. On a full disk it is lost, and the run names that fault."""
-
-    def __init__(self, path: Path) -> None:
-        super().__init__()
-        self._path = path
-
-    def emit(self, record: logging.LogRecord) -> None:
-        with contextlib.suppress(OSError), self._path.open("a", encoding="utf-8") as file:
-            print(record.getMessage(), file=file)
-
-
-@contextlib.contextmanager
-def _logging_to(path: Path) -> Iterator[None]:
-    logging.basicConfig(handlers=[_Log(path)], force=True)
-    for package in _PACKAGES:
-        logging.getLogger(package).setLevel(logging.INFO)
-    try:
-        yield
-    finally:
-        logging.basicConfig(handlers=[logging.NullHandler()], force=True)

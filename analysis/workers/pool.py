@@ -1,77 +1,130 @@
-"""What every pool of workers offers, and the choice between local processes and Dask."""
+"""What a pool of workers offers, the pool of local processes, and the choice of it or Dask."""
 
-import abc
+import concurrent.futures
 import contextlib
 import importlib.util
+import logging
 import math
-from collections.abc import Generator, Hashable, Iterator, Mapping
+import threading
+import time
+from collections.abc import Mapping
+from typing import Any, Protocol
 
-from analysis.settings import Settings
-from analysis.workers.worker import Job
-from tasks.settings import READER_SETTINGS
-from tasks.source import Source
-from tasks.task import read_source
-from tff_wide import fields
+from analysis.workers.jobs import Ended, Job, Results, Sources
+from analysis.workers.worker import POLL_SECONDS, Answer, Crowded, Share, Slot
+from tff_wide import fields, machine
 from tff_wide.errors import UserError
 
-POLL_SECONDS = 0.2
+__all__ = ["Pool", "Sources", "open_pool"]  # MOVED
+_LOG = logging.getLogger(__name__)
 _SCHEMES = ("tcp", "tls", "inproc", "ucx", "ws", "wss")  # Dask's own
 
-Results = Generator[tuple[str, object], None, None]
 
+class Pool(Protocol):
+    """Workers that live across calls, and the data that was read for them."""
 
-class Sources:
-    """The data sets of a pool's cells, each read once."""
+    sources: Sources
+    known: dict  # MOVED
 
-    def __init__(self) -> None:
-        self._read: dict[tuple[object, ...], dict[str | None, Source]] = {}
-
-    def of(self, cell: Settings, data_hash: str | None = None) -> Source:
-        """The cell's data. With a stored run's hash, it is read as it was when that run began."""
-        key = tuple(getattr(cell, name) for name in READER_SETTINGS)
-        readings = self._read.setdefault(key, {})
-        if data_hash not in readings:
-            source = read_source(cell)
-            readings[data_hash] = readings.setdefault(source.digest(), source)
-        return readings[data_hash]
-
-
-class Pool(abc.ABC):
-    """Workers that live across calls.
-
-    Attributes:
-        sources: The data sets that its cells have read.
-        known: Answers that its workers have given and that need not be asked for again.
-    """
-
-    def __init__(self) -> None:
-        self.sources = Sources()
-        self.known: dict[Hashable, object] = {}
+    def __init__(self) -> None:  # MOVED
+        self.sources, self.known = Sources(), {}
 
     @property
-    @abc.abstractmethod
     def size(self) -> int:
-        """How many cells it runs at once."""
+        """How many jobs it runs at once."""
 
-    @abc.abstractmethod
     def start(self, jobs: int) -> None:
         """Gets workers ready for this many jobs, without waiting for them."""
 
-    @abc.abstractmethod
-    def run(self, jobs: Mapping[str, Job], deadline: float = math.inf) -> Results:
-        """Yields each job's name and result, or `Lost`, as it ends.
+    def as_completed(self, jobs: Mapping[str, Job], deadline: float = ...) -> Results:
+        """Yields each job as it ends.
 
         Jobs that are under way at the `time.monotonic()` of `deadline`, or when the generator is
-        closed, are stopped and not yielded. A worker stays with one kind of job while it can.
+        closed, are stopped and not yielded.
         """
 
-    @abc.abstractmethod
     def close(self) -> None:
         """Ends the workers."""
 
+    def run(self, jobs: Mapping[str, Job], deadline: float = math.inf) -> Any:  # MOVED
+        with contextlib.closing(self.as_completed(jobs, deadline)) as ended:
+            yield from (job[:2] for job in ended)
 
-def _address(scheduler: object) -> str:
-    address = getattr(scheduler, "scheduler_address", scheduler)  # of a Dask cluster object
+
+class LocalPool:
+    """Processes on this machine, among which its cores, memory and GPUs are shared."""
+
+    run = Pool.run  # MOVED
+
+    def __init__(self, size: int) -> None:
+        self.known: dict = {}  # MOVED
+        self.size, self.sources = size, Sources()
+        self._slots = [Slot(environment) for environment in machine.deal_gpus(size)]
+        self._kinds = dict.fromkeys(self._slots, "")  # of each slot's last job
+        self._share = Share(machine.thread_share(size), size, max(1, len(machine.workers_gpus())))
+
+    def start(self, jobs: int) -> None:
+        for slot in self._slots[:jobs]:
+            slot.start(self._share)
+
+    def as_completed(self, jobs: Mapping[str, Job], deadline: float = math.inf) -> Results:
+        waiting, share, stopping = dict(jobs), self._share, threading.Event()
+        running: dict[concurrent.futures.Future[Answer], tuple[Slot, str]] = {}
+        crowded: dict[str, int] = {}  # how many like it fit in memory at once
+        with (
+            concurrent.futures.ThreadPoolExecutor(self.size) as threads,
+            contextlib.ExitStack() as at_end,
+        ):
+            at_end.callback(stopping.set)
+            while (waiting or running or crowded) and time.monotonic() < deadline:
+                if not (waiting or running):
+                    share = share._replace(workers=min(share.workers - 1, max(crowded.values())))
+                    waiting, crowded = {name: jobs[name] for name in jobs if name in crowded}, {}
+                    _LOG.info(
+                        "%d cells fit in memory only %d at a time.", len(waiting), share.workers
+                    )
+                    for slot in self._slots[share.workers :]:
+                        slot.close()
+                busy = {slot for slot, _ in running.values()}
+                for slot in self._slots[: share.workers]:
+                    if waiting and slot not in busy:
+                        name = self._choose(slot, waiting)
+                        call = slot.run, waiting.pop(name), share, lambda: not stopping.is_set()
+                        running[threads.submit(*call)] = slot, name
+                for future in concurrent.futures.wait(
+                    running, POLL_SECONDS, "FIRST_COMPLETED"
+                ).done:
+                    (_, name), answer = running.pop(future), future.result()
+                    if isinstance(answer.result, Crowded):
+                        crowded[name] = answer.result.workers
+                    else:
+                        yield Ended(name, answer.result, answer.seconds)
+
+    def _choose(self, slot: Slot, waiting: Mapping[str, Job]) -> str:
+        """Picks a job of the slot's last kind, or else of a kind that no other slot has traced."""
+        cost = dict.fromkeys(self._kinds.values(), 2) | {self._kinds[slot]: 0}
+        name = min(waiting, key=lambda name: cost.get(waiting[name].kind, 1))
+        self._kinds[slot] = waiting[name].kind
+        return name
+
+    def close(self) -> None:
+        for slot in self._slots:
+            slot.close()
+
+
+def open_pool(workers: int, scheduler: str | None) -> contextlib.closing[Pool]:
+    """Returns a pool for a `with` block, whose workers start when they are first needed.
+
+    Args:
+        workers: The number of local processes.
+        scheduler: The address of a Dask scheduler, or a Dask cluster, in place of local processes.
+    """
+    workers = fields.count("workers", workers)
+    if not scheduler:
+        return contextlib.closing(LocalPool(workers))
+    if workers > 1:
+        raise UserError(f"--workers must be 1 with --scheduler, not {workers}.")
+    address = getattr(scheduler, "scheduler_address", scheduler)
     scheme, _, place = str(address).rpartition("://")
     if not (isinstance(address, str) and (scheme or "tcp") in _SCHEMES and place):
         raise UserError(
@@ -79,28 +132,7 @@ def _address(scheduler: object) -> str:
         )
     if importlib.util.find_spec("distributed") is None:
         raise UserError("--scheduler needs Dask: install tff-wide with its dask extra.")
-    return address
+    from analysis.workers.dask import DaskPool
 
-
-@contextlib.contextmanager
-def open_pool(workers: int, scheduler: str | None) -> Iterator[Pool]:
-    """A pool whose workers start when they are first needed, and end with the `with` block.
-
-    Args:
-        workers: The number of local processes.
-        scheduler: The address of a Dask scheduler, in place of local processes.
-    """
-    workers = fields.count("workers", workers)
-    if scheduler and workers > 1:
-        raise UserError(f"--workers must be 1 with --scheduler, not {workers}.")
-    if scheduler:
-        address = _address(scheduler)
-        from analysis.workers.dask import DaskPool
-
-        pool: Pool = DaskPool(address)
-    else:
-        from analysis.workers.local import LocalPool
-
-        pool = LocalPool(workers)
-    with contextlib.closing(pool):
-        yield pool
+    DaskPool.run = Pool.run  # type: ignore  # MOVED
+    return contextlib.closing(DaskPool(address))  # type: ignore  # MOVED

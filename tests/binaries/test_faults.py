@@ -119,7 +119,7 @@ def test_the_native_worker_ends_after_an_exception():
 
 def test_a_tensorflow_that_cannot_be_imported_gives_one_message(blobs, tmp_path):
     (tmp_path / "tensorflow.py").write_text("raise AttributeError('it needs another NumPy')")
-    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
     for name, *more in (["train"], ["sweep", "--seeds=3", "--workers=2"], ["study"]):
         flags = f"--dataset={blobs}", f"--output_dir={tmp_path / name}", *more
         errors = run_binary(name, *flags, status=2, env=environment).stderr

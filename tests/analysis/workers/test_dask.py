@@ -16,8 +16,8 @@ import analysis
 from analysis import Settings, UserError
 from analysis.sweeps.sweep import run_cells
 from analysis.workers import dask as dask_pool
+from analysis.workers.jobs import Job, Lost
 from analysis.workers.pool import open_pool
-from analysis.workers.worker import Job, Lost, Request
 from tests.helpers import all_gone, command, started, wait_until
 from tests.user_models import plain
 from tff_wide import machine
@@ -101,10 +101,14 @@ def test_the_data_leaves_the_scheduler_with_a_client_that_is_killed(dask, blobs,
         "sweep", f"--dataset={blobs}", f"--scheduler={address}", f"--output_dir={tmp_path}"
     )
     with dask_pool.distributed.Client(address, set_as_default=False) as other:
-        other.publish_dataset(b"kept", name="another's")
+        anothers = other.submit(bytes, key="another's")
+
+        def held():
+            return other.run_on_scheduler(lambda dask_scheduler: list(dask_scheduler.tasks))
+
         with started(sweep):
-            wait_until(lambda: len(other.list_datasets()) == 2)
-        assert wait_until(lambda: list(other.list_datasets()) == ["another's"], 30)
+            wait_until(lambda: len(held()) == 3)  # the data and the cell too
+        assert wait_until(lambda: held() == [anothers.key], 30)
 
 
 def test_a_cell_takes_its_share_of_the_cores_and_ends_with_ctrl_c(dask, blobs, tmp_path):
@@ -123,14 +127,13 @@ def test_a_cell_takes_its_share_of_the_cores_and_ends_with_ctrl_c(dask, blobs, t
 
 def test_a_cell_is_given_up_only_after_losses_without_progress(tmp_path):
     folder = RunFolder(tmp_path)
-    attempt = dask_pool._Attempt("cell", Job(Request(tmp_path, b"", "", ()), 0, None), 0)
+    attempt = dask_pool._Attempt("cell", Job(tmp_path, b"", None, "", "", []), 0)
 
     def lose(result):
         goes_on, attempt.progress = attempt.goes_on_after(result), attempt.measure()
         return goes_on
 
-    killed = dask_pool.distributed.KilledWorker("cell", None, 3)
-    assert all(lose(killed) for _ in range(9))  # it never began
+    assert all(lose(dask_pool._GIVEN_UP) for _ in range(9))  # it never began
     for round_ in range(1, 10):
         folder.write_status(Status(State.RUNNING, round_))
         assert lose(Lost("Its process ended by SIGTERM."))

@@ -15,9 +15,10 @@ import pytest
 
 from analysis import Settings, UserError
 from analysis.sweeps.sweep import run_cells
-from analysis.workers import jobs, local
+from analysis.workers import jobs
+from analysis.workers.jobs import Job
 from analysis.workers.pool import open_pool
-from analysis.workers.worker import Crowded, Job, Share, Stopped, Worker
+from analysis.workers.worker import Answer, Crowded, Share, Worker
 from tests.helpers import all_gone, snapshot, wait_until
 from tff_wide import machine
 from tff_wide.fields import InMemory
@@ -28,8 +29,8 @@ SOURCE = np.arange(3)
 
 
 def ask(pool, work, folder, settings=ONE_THREAD):
-    ((_, result),) = pool.run({"job": jobs.pack(work, SOURCE, settings, folder)})
-    return result
+    (ended,) = pool.as_completed({"job": jobs.pack(work, SOURCE, settings, folder)})
+    return ended.result
 
 
 def pid(source, settings, folder):
@@ -37,16 +38,23 @@ def pid(source, settings, folder):
 
 
 def test_a_worker_lives_across_calls_and_keeps_its_data(pool, tmp_path):
-    fetched = []
-
     def work(source, settings, folder):
         print("Printing and reading disturb nothing.", sys.stdin.read())
-        return os.getpid(), source.sum()
+        source.append("seen")
+        return os.getpid(), len(source)
 
-    job = jobs.pack(work, SOURCE, ONE_THREAD, tmp_path)
-    job = job._replace(source=-1, fetch=lambda: fetched.append(1) or pickle.dumps(SOURCE))
-    first, second = (dict(pool.run({"job": job}))["job"] for _ in range(2))
-    assert first == second and first[1] == 3 and first[0] != os.getpid() and len(fetched) == 1
+    job = jobs.pack(work, [], ONE_THREAD, tmp_path)
+    asked = job, job, job._replace(source=[])
+    pids, uses = zip(*(e.result for j in asked for e in pool.as_completed({"job": j})), strict=True)
+    assert uses == (1, 2, 1) and len(set(pids) - {os.getpid()}) == 1
+
+
+def test_a_refusal_keeps_its_code(pool, blobs, tmp_path):
+    probed = Settings(dataset=blobs, width_factor="inf", eta0=1, probes="ntk", threads=1)
+    job = jobs.pack(jobs.train_cell, pool.sources.of(probed), probed, tmp_path)
+    ((_, status, _),) = pool.as_completed({"cell": job})
+    assert (status.state, status.code) == ("crashed", "no_limit")
+    assert RunFolder(tmp_path).outcome() == status
 
 
 def test_a_function_beside_the_script_is_found_and_shadows_nothing(pool, tmp_path, monkeypatch):
@@ -73,7 +81,7 @@ def test_a_function_beside_the_script_is_found_and_shadows_nothing(pool, tmp_pat
 def test_what_cannot_be_pickled_is_left_behind_or_refused(tmp_path):
     lock = threading.Lock()
     job = jobs.pack(pid, SOURCE, Settings(dataset=InMemory.of(lock)), tmp_path)
-    assert str(pickle.loads(job.request.work)[1].dataset) == "<lock>"
+    assert str(pickle.loads(job.work)[1].dataset) == "<lock>"
     with pytest.raises(UserError, match="--model=<lambda> cannot be sent"):
         jobs.pack(pid, SOURCE, Settings(model=lambda *_: lock), tmp_path)
 
@@ -107,10 +115,13 @@ def test_at_its_deadline_a_cell_keeps_its_progress_or_else_is_stopped(pool, blob
             status = jobs.train_cell(source, settings, path, until=time.time() + 1)
         return status
 
-    ((_, status),) = pool.run({"cell": jobs.pack(for_a_moment, source, endless, tmp_path)})
+    ((_, status, seconds),) = pool.as_completed(
+        {"cell": jobs.pack(for_a_moment, source, endless, tmp_path)}
+    )
+    assert seconds >= 1
     assert status.state == "running" and folder.load().round == status.round > 0
     job = jobs.pack(jobs.train_cell, source, endless, tmp_path)
-    assert not list(pool.run({"cell": job}, deadline=time.monotonic() + 0.5))
+    assert not list(pool.as_completed({"cell": job}, deadline=time.monotonic() + 0.5))
     assert not worker.is_running() and not list(tmp_path.rglob("error.txt"))
 
 
@@ -134,12 +145,13 @@ def test_a_closed_pipe_ends_a_busy_worker_beside_a_users_tasks_py(tmp_path, monk
 
     def close_once_begun():
         if (tmp_path / "begun").exists():
-            worker._process.stdin.close()
+            worker.process.stdin.close()
         return True
 
     worker = Worker(1, {})
-    result = worker.run(jobs.pack(hang, SOURCE, ONE_THREAD, tmp_path), Share(1), close_once_begun)
-    assert (tmp_path / "begun").exists() and result.reason == "Its process ended with status 0."
+    answer = worker.run(jobs.pack(hang, SOURCE, ONE_THREAD, tmp_path), Share(1), close_once_begun)
+    assert (tmp_path / "begun").exists()
+    assert answer.result.reason == "Its process ended with status 0."
 
 
 @pytest.mark.parametrize("death_signal", [True, False])
@@ -152,7 +164,7 @@ def test_no_worker_outlives_a_killed_parent(death_signal, tmp_path):
         "from analysis.workers.pool import open_pool\n"
         "with open_pool(1, None) as pool:\n    pool.start(1)\n    input()"
     )
-    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
     with subprocess.Popen(
         [sys.executable, "-c", script], stdin=subprocess.PIPE, env=environment
     ) as parent:
@@ -170,33 +182,48 @@ class FakeSlot:
 
     def run(self, job, share, wanted):
         if share.workers > job.source:
-            return Crowded(job.source)
+            return Answer(Crowded(job.source))
         self.ran.append(job.kind)
         time.sleep(0.02)
-        return share.workers if wanted() else Stopped()
+        return Answer(share.workers)
 
     def close(self):
         pass
 
 
+def fake_job(fitting, kind="any"):
+    return Job(None, b"", fitting, kind, "", [])
+
+
 @pytest.fixture
 def faked(monkeypatch):
-    monkeypatch.setattr(local, "Slot", FakeSlot)
+    monkeypatch.setattr("analysis.workers.pool.Slot", FakeSlot)
 
 
 def test_cells_stay_with_the_worker_of_their_kind(faked):
-    todo = {f"{kind}{i}": Job(None, 9, None, kind) for i in range(3) for kind in "ab"}
+    todo = {f"{kind}{i}": fake_job(9, kind) for i in range(3) for kind in "ab"}
     with open_pool(1, None) as pool:
-        assert [name for name, _ in pool.run(todo)] == ["a0", "a1", "a2", "b0", "b1", "b2"]
+        assert [ended.name for ended in pool.as_completed(todo)] == [
+            "a0",
+            "a1",
+            "a2",
+            "b0",
+            "b1",
+            "b2",
+        ]
     with open_pool(2, None) as pool:
-        list(pool.run(dict(sorted(todo.items()))))
+        list(pool.as_completed(dict(sorted(todo.items()))))
         assert [slot.ran[0] for slot in pool._slots] == ["a", "b"]
 
 
 def test_cells_too_large_to_share_the_memory_run_with_fewer_beside_them(faked):
-    todo = {"huge": Job(None, 1, None), "large": Job(None, 2, None), "small": Job(None, 9, None)}
+    todo = {"huge": fake_job(1), "large": fake_job(2), "small": fake_job(9)}
     with open_pool(4, None) as pool:
-        assert list(pool.run(todo)) == [("small", 4), ("large", 2), ("huge", 1)]
+        assert [ended[:2] for ended in pool.as_completed(todo)] == [
+            ("small", 4),
+            ("large", 2),
+            ("huge", 1),
+        ]
 
 
 def test_each_worker_sees_one_gpu(faked, monkeypatch):
