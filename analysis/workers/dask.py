@@ -184,9 +184,9 @@ def _run(job: Job, client: str, pause: float, source: Source) -> Answer:
         if its_thread == thread and owner != client:  # of a sweep that was killed
             _SLOTS.pop((owner, thread)).close()
 
-    def wanted() -> bool:
+    def stops() -> bool:
         """Dask cannot stop a task, but marks one whose client or scheduler is gone."""
-        return task.state == "executing" and worker.status.name not in ("closing", "closed")
+        return task.state != "executing" or worker.status.name in ("closing", "closed")
 
     # The thread's share of its worker's cores, or fewer where other workers crowd the host.
     host, threads = get_address_host(worker.address), distributed.get_client().nthreads()
@@ -194,7 +194,7 @@ def _run(job: Job, client: str, pause: float, source: Source) -> Answer:
     of_host = max(1, (os.cpu_count() or 1) // max(1, on_host))
     share = Share(min(machine.thread_share(worker.state.nthreads), of_host))
     slot = _SLOTS.setdefault((client, thread), Slot({}))
-    return slot.run(job._replace(source=source), share, wanted)
+    return slot.run(job._replace(source=source), share, stops)
 
 
 def _close_slots(client: str) -> None:

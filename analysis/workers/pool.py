@@ -68,14 +68,11 @@ class LocalPool:
             slot.start(self._share)
 
     def as_completed(self, jobs: Mapping[str, Job], deadline: float = math.inf) -> Results:
-        waiting, share, stopping = dict(jobs), self._share, threading.Event()
+        waiting, share, stop = dict(jobs), self._share, threading.Event()
         running: dict[concurrent.futures.Future[Answer], tuple[Slot, str]] = {}
         crowded: dict[str, int] = {}  # how many like it fit in memory at once
-        with (
-            concurrent.futures.ThreadPoolExecutor(self.size) as threads,
-            contextlib.ExitStack() as at_end,
-        ):
-            at_end.callback(stopping.set)
+        threads = concurrent.futures.ThreadPoolExecutor(self.size)
+        try:
             while (waiting or running or crowded) and time.monotonic() < deadline:
                 if not (waiting or running):
                     share = share._replace(workers=min(share.workers - 1, max(crowded.values())))
@@ -89,8 +86,8 @@ class LocalPool:
                 for slot in self._slots[: share.workers]:
                     if waiting and slot not in busy:
                         name = self._choose(slot, waiting)
-                        call = slot.run, waiting.pop(name), share, lambda: not stopping.is_set()
-                        running[threads.submit(*call)] = slot, name
+                        future = threads.submit(slot.run, waiting.pop(name), share, stop.is_set)
+                        running[future] = slot, name
                 for future in concurrent.futures.wait(
                     running, POLL_SECONDS, "FIRST_COMPLETED"
                 ).done:
@@ -99,6 +96,9 @@ class LocalPool:
                         crowded[name] = answer.result.workers
                     else:
                         yield Ended(name, answer.result, answer.seconds)
+        finally:
+            stop.set()
+            threads.shutdown()
 
     def _choose(self, slot: Slot, waiting: Mapping[str, Job]) -> str:
         """Picks a job of the slot's last kind, or else of a kind that no other slot has traced."""

@@ -72,12 +72,12 @@ class Worker:
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         ).result()
 
-    def run(self, job: Job, share: Share, wanted: Callable[[], bool]) -> Answer:
-        """Returns the job's answer. The process is killed once `wanted()` is false."""
+    def run(self, job: Job, share: Share, stops: Callable[[], bool]) -> Answer:
+        """Returns the job's answer. The process is killed once `stops()` is true."""
         source = None if job.source is self._source else cloudpickle.dumps(job.source)
         self._source = job.source
         exchange = self._thread.submit(self._exchange, (job._replace(source=None), share, source))
-        while wanted() and not exchange.done():
+        while not (stops() or exchange.done()):
             concurrent.futures.wait([exchange], POLL_SECONDS)
         if not exchange.done() or exchange.result().spent:
             self.close()
@@ -120,16 +120,16 @@ class Slot:
         if not self._workers:
             self._workers.append(Worker(share.threads, self._environment))
 
-    def run(self, job: Job, share: Share, wanted: Callable[[], bool]) -> Answer:
+    def run(self, job: Job, share: Share, stops: Callable[[], bool]) -> Answer:
         for worker in [worker for worker in self._workers if worker.process.poll() is None]:
-            answer = worker.run(job, share, wanted)
+            answer = worker.run(job, share, stops)
             if not isinstance(answer.result, Unsuited):
                 self._workers.sort(key=lambda other: other is not worker)
                 return answer
         self._workers.sort(key=lambda worker: worker.process.poll() is not None)
         self.close(keep=_KEPT_WORKERS - 1)
         self._workers.insert(0, Worker(share.threads, self._environment))
-        return self._workers[0].run(job, share, wanted)
+        return self._workers[0].run(job, share, stops)
 
     def close(self, keep: int = 0) -> None:
         while len(self._workers) > keep:

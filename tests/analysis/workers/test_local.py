@@ -146,7 +146,7 @@ def test_a_closed_pipe_ends_a_busy_worker_beside_a_users_tasks_py(tmp_path, monk
     def close_once_begun():
         if (tmp_path / "begun").exists():
             worker.process.stdin.close()
-        return True
+        return False
 
     worker = Worker(1, {})
     answer = worker.run(jobs.pack(hang, SOURCE, ONE_THREAD, tmp_path), Share(1), close_once_begun)
@@ -180,7 +180,7 @@ class FakeSlot:
     def __init__(self, environment):
         self.environment, self.ran = environment, []
 
-    def run(self, job, share, wanted):
+    def run(self, job, share, stops):
         if share.workers > job.source:
             return Answer(Crowded(job.source))
         self.ran.append(job.kind)
