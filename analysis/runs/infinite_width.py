@@ -2,10 +2,9 @@
 
 import contextlib
 import dataclasses
-import functools
 import hashlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,12 +14,11 @@ import threadpoolctl
 import tqdm
 
 from analysis.settings import Settings
-from analysis.theory import analytic, limit
+from analysis.theory import limit
 from tasks.task import Task
 from tff_wide.data import FederatedData
 from tff_wide.errors import DamagedError, UserError
 from tff_wide.machine import CrowdedError
-from tff_wide.settings import ModelSettings
 from tff_wide.storage import files
 from tff_wide.storage.config import RunConfig
 from tff_wide.storage.manifest import MANIFEST
@@ -41,19 +39,13 @@ Begun = tuple[RunConfig, list[np.ndarray]]  # a config with the stand-in's n, an
 
 @contextlib.contextmanager
 def _refusing() -> Iterator[None]:
-    """Gives every failure that no retry can change the opening by which a study knows it."""
+    """Gives the code `no_limit` to every failure that no retry can change."""
     try:
         yield
     except CrowdedError:
         raise
     except (UserError, np.linalg.LinAlgError) as error:
         raise UserError(f"--width_factor=inf cannot be trained: {error}", "no_limit") from error
-
-
-def analytic_kernel(settings: ModelSettings) -> limit.Kernel:
-    """Eq. 19, which is alike for all outputs."""
-    between = functools.partial(analytic.analytic_ntk, settings, outputs=1, limit=True)
-    return limit.Kernel(limit.in_blocks(between), noise=1e-11)
 
 
 def estimated_kernel(network: "Network") -> limit.Kernel:
@@ -102,7 +94,8 @@ class Limit:
             raise UserError(f"{reason}.")
         self.stand_in: Assembled | None = None
         if settings.has_analytic_kernel:
-            self._kernel, self.description = analytic_kernel(settings), "the analytic limit kernel"
+            self._kernel = limit.analytic_kernel(settings)
+            self.description = "the analytic limit kernel"
         else:
             from tff_wide.models import assembly
 
@@ -126,12 +119,17 @@ class Limit:
                 choose others, under which its weights would mean something else.
             progress: Whether to show a progress bar.
         """
-        candidates = limit.candidates(len(self._data.x_train), self._settings, rows)
-        with _cached(cache, self._key(candidates)) as arrays:
-            if not arrays or (rows is not None and not np.array_equal(rows, arrays["rows"])):
-                # On one thread, so that the last digits do not depend on who computes them.
-                with threadpoolctl.threadpool_limits(1, "blas"):
-                    arrays |= self._compute(candidates, rows, progress)
+        candidates = limit.candidates(len(self._data.x_train), self._settings.kernel_rank)
+        candidates = candidates if rows is None else np.union1d(candidates, rows)
+
+        def compute() -> Arrays:
+            # On one thread, so that the last digits do not depend on who computes them.
+            with threadpoolctl.threadpool_limits(1, "blas"):
+                return self._compute(candidates, rows, progress)
+
+        arrays = _cached(cache / self._key(candidates), compute) if cache else compute()
+        if rows is not None and not np.array_equal(rows, arrays["rows"]):
+            arrays = compute()
         inputs = {name: arrays.get(name) for name in _SETS}
         return dataclasses.replace(self._data, **inputs), arrays["rows"]  # type: ignore[arg-type]
 
@@ -181,22 +179,16 @@ class Limit:
         return digest.hexdigest()[:24]
 
 
-@contextlib.contextmanager
-def _cached(folder: Path | None, key: str) -> Iterator[Arrays]:
-    """The stored arrays, or an empty dict to fill. Other runs wait meanwhile."""
-    arrays: Arrays = {}
-    if folder is None:
-        yield arrays
-        return
-    folder.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(folder / f"{key}.lock"):
+def _cached(stem: Path, compute: Callable[[], Arrays]) -> Arrays:
+    """Returns the stored arrays, or computes and stores them while other runs wait."""
+    stem.parent.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(stem.with_suffix(".lock")):
         with contextlib.suppress(FileNotFoundError, DamagedError):
-            arrays = files.read_arrays(folder / f"{key}.npz")
-        is_new = not arrays
-        yield arrays
-        if is_new:
-            with contextlib.suppress(OSError):  # a full disk only costs time
-                files.write_arrays(folder / f"{key}.npz", **arrays)
+            return files.read_arrays(stem.with_suffix(".npz"))
+        arrays = compute()
+        with contextlib.suppress(OSError):  # a full disk only costs time
+            files.write_arrays(stem.with_suffix(".npz"), **arrays)
+        return arrays
 
 
 def cache_for(run: Path) -> Path | None:

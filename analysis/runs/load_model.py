@@ -11,9 +11,9 @@ from analysis.results.load import OUTPUTS
 from analysis.runs import infinite_width, prepare
 from analysis.runs.identity import require_unchanged
 from analysis.settings import Settings
-from analysis.theory.limit import Basis
-from tasks.clients import number_of
-from tasks.encoding import Encoding
+from analysis.theory.limit import Basis, analytic_kernel
+from tasks.encode.encoding import Encoding
+from tasks.split.clients import number_of
 from tasks.task import Task, load_task, read_source
 from tasks.wording import listed
 from tff_wide import backend, limit_model, metrics
@@ -142,7 +142,7 @@ def load_model(
     if begun := infinite_width.stand_in_of(config, stored):
         kernel = infinite_width.estimated_kernel(restore(*begun))
     else:
-        kernel = infinite_width.analytic_kernel(settings)
+        kernel = analytic_kernel(settings)
     network = limit_model.linear_network(len(stored["landmarks"]), outputs, settings.dtype)
     network.model.set_weights(arrays)
     return TrainedModel(network, encoding, config, Basis(kernel, stored["landmarks"]))

@@ -1,7 +1,11 @@
 """What the kernel at initialization says before any training: `kernel` and `predict`."""
 
 import contextlib
+import dataclasses
+import io
+import json
 import logging
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -9,18 +13,22 @@ import pandas as pd
 
 from analysis import sizing
 from analysis.experiment import KERNELS, Experiment
-from analysis.runs import kernel_files
-from analysis.runs.identity import check_same_run
-from analysis.settings import Settings
+from analysis.results.publish import publish, published
+from analysis.runs.identity import check_same_run, require_unchanged
+from analysis.settings import Settings, effective
 from analysis.theory import analytic
 from analysis.theory.dynamics import apply_kernel, block_indices, rank_tolerance, rms
-from tasks.task import load_task, read_source
+from tasks.task import load_task
 from tff_wide import backend, fields
-from tff_wide.errors import DamagedError
+from tff_wide.errors import DamagedError, UserError
 from tff_wide.storage import files
 from tff_wide.storage.run_folder import INITIAL_WEIGHTS, RunFolder
 
 _LOG = logging.getLogger(__name__)
+_FILES = {  # of each command. The last is its record, which holds the settings and the hashes.
+    "kernel": ("kernel.npz", "spectrum.png", "spectrum.pdf", "kernel.json"),
+    "predict": ("prediction.csv", "prediction.png", "prediction.pdf", "prediction.json"),
+}
 
 
 def kernel(settings: Settings, output_dir: str | Path) -> files.Json:
@@ -36,9 +44,7 @@ def kernel(settings: Settings, output_dir: str | Path) -> files.Json:
     """
     from analysis.reporting.figures import style
 
-    _warn_of_idle(settings, read=("--probe_examples", "--probe_client"))
-    experiment = _experiment(settings, output_dir)
-    folder = kernel_files.check(kernel_files.KERNEL, experiment, output_dir)
+    experiment, folder = _begin("kernel", settings, output_dir)
     data, indices = experiment.data, experiment.probe_indices()
     x, rows = data.x_train[indices], len(indices) * data.outputs
     sizing.require_kernels_fit(rows, rows, 6, "Take a fixed subset with --probe_examples.")
@@ -60,10 +66,9 @@ def kernel(settings: Settings, output_dir: str | Path) -> files.Json:
         "max_input_norm": float(norms.max()),
         "kernels": summaries,
     }
-    with kernel_files.writing(kernel_files.KERNEL, experiment, folder, summary):
-        eigenvalues = {f"{kind}_eigenvalues": values for kind, values in spectra.items()}
-        files.write_arrays(folder / "kernel.npz", **kernels, **eigenvalues, examples=indices)
-        style.save(style.spectrum(spectra), folder / "spectrum")
+    eigenvalues = {f"{kind}_eigenvalues": values for kind, values in spectra.items()}
+    archive = _npz(kernels | eigenvalues | {"examples": indices})
+    _write("kernel", experiment, folder, archive, style.render(style.spectrum(spectra)), summary)
     return summary
 
 
@@ -105,9 +110,7 @@ def predict(
     """
     from analysis.reporting.figures import style
 
-    _warn_of_idle(settings)
-    experiment = _experiment(settings, output_dir)
-    folder = kernel_files.check(kernel_files.PREDICTION, experiment, output_dir)
+    experiment, folder = _begin("predict", settings, output_dir)
     table = predict_curves(experiment, kernel)
     if not analytic.obstacle(settings, limit=True):
         limit = table if kernel == "limit" else predict_curves(experiment, "limit")
@@ -119,9 +122,8 @@ def predict(
         _LOG.warning(
             "η₀ = %g is past the stable rate; `tff-wide kernel` gives it.", experiment.eta0
         )
-    with kernel_files.writing(kernel_files.PREDICTION, experiment, folder, {"kernel": kernel}):
-        files.write_bytes(folder / "prediction.csv", table.to_csv(index=False).encode())
-        style.save(style.prediction(table), folder / "prediction")
+    csv, figure = table.to_csv(index=False).encode(), style.render(style.prediction(table))
+    _write("predict", experiment, folder, csv, figure, {"kernel": kernel})
     return table
 
 
@@ -163,20 +165,79 @@ def predict_curves(experiment: Experiment, kind: str) -> pd.DataFrame:
         return pd.DataFrame(map(row, filter(settings.evaluates, range(settings.rounds + 1))))
 
 
-def _experiment(settings: Settings, output_dir: str | Path) -> Experiment:
-    """In a run's folder, the data and the network that this run began with."""
+def has_prediction(folder: Path) -> bool:
+    """Whether a run's folder holds the prediction of that run, for all its rounds."""
+    config = RunFolder(folder).config()
+    with contextlib.suppress(FileNotFoundError, DamagedError):
+        record = files.read_json(folder / "prediction.json")
+        if config and "settings" in record and (folder / "prediction.csv").exists():
+            facts = {"settings": record["settings"], "data_hash": record.get("data_hash")}
+            return effective(dataclasses.replace(config, **facts)) == effective(config)
+    return False
+
+
+def _begin(command: str, settings: Settings, output_dir: str | Path) -> tuple[Experiment, Path]:
+    """Returns the experiment and its checked folder. In a run's folder, θ⁰ is that run's."""
+    read = {"probe_examples": None, "probe_client": 0} if command == "kernel" else {}
+    for sentence in settings.replace(**read).idle_flags():
+        _LOG.warning(sentence)
     folder = RunFolder(fields.folder(output_dir))
     stored = check_same_run(settings, folder)
     if stored is None or settings.infinite:
-        return Experiment(settings)
-    backend.configure(settings.threads)
-    source, initial = read_source(settings), None
-    with contextlib.suppress(FileNotFoundError, DamagedError):
-        initial = list(files.read_arrays(folder.path / INITIAL_WEIGHTS).values())
-    return Experiment.of(load_task(settings, source), stored, initial)
+        experiment = Experiment(settings)
+    else:
+        backend.configure(settings.threads)
+        initial = None
+        with contextlib.suppress(FileNotFoundError, DamagedError):
+            initial = list(files.read_arrays(folder.path / INITIAL_WEIGHTS).values())
+        experiment = Experiment.of(load_task(settings), stored, initial)
+    _require_free(command, experiment, folder)
+    return experiment, folder.path
 
 
-def _warn_of_idle(settings: Settings, read: tuple[str, ...] = ()) -> None:
-    for sentence in settings.idle_flags():
-        if sentence.split()[0] not in read:
-            _LOG.warning(sentence)
+def _require_free(command: str, experiment: Experiment, folder: RunFolder) -> None:
+    """Refuses another run's folder, and to replace a file that is not this command's."""
+    stored, path = check_same_run(experiment.settings, folder), folder.path
+    require_unchanged(folder, stored, experiment.settings, **experiment.hashes())
+    if path.is_file():
+        raise UserError(f"--output_dir={path} is a file.")
+    ours = published(path, command)
+    taken = [name for name in _FILES[command] if (path / name).exists() and name not in ours]
+    if stored is None and (weights := path / INITIAL_WEIGHTS).exists():
+        in_use = any((path / names[-1]).exists() for c, names in _FILES.items() if c != command)
+        may_replace = published(path, "weights") and not in_use
+        if not may_replace and weights.read_bytes() != _initial_weights(experiment):
+            taken.append(INITIAL_WEIGHTS)
+    if taken:
+        raise UserError(
+            f"{path / taken[0]} would be replaced, and it is not this command's to replace. "
+            "Move it away, or choose another --output_dir."
+        )
+
+
+def _write(
+    command: str,
+    experiment: Experiment,
+    folder: Path,
+    numbers: bytes,
+    figure: Mapping[str, bytes],
+    record: files.Json,
+) -> None:
+    """Writes the command's `_FILES`, and θ⁰ unless a run has its own there."""
+    record = record | {"settings": experiment.settings.resolved(), **experiment.hashes()}
+    contents = numbers, figure["png"], figure["pdf"], json.dumps(record, indent=2).encode()
+    with files.exclusive(folder):
+        _require_free(command, experiment, RunFolder(folder))
+        publish(folder, dict(zip(_FILES[command], contents, strict=True)), command)
+        if RunFolder(folder).config() is None:
+            publish(folder, {INITIAL_WEIGHTS: _initial_weights(experiment)}, "weights")
+
+
+def _initial_weights(experiment: Experiment) -> bytes:
+    arrays = experiment.network.to_keras(experiment.initial_weights)
+    return _npz({f"arr_{i}": array for i, array in enumerate(arrays)})
+
+
+def _npz(arrays: Mapping[str, np.ndarray]) -> bytes:
+    files.zip_arrays(archive := io.BytesIO(), arrays)
+    return archive.getvalue()

@@ -13,7 +13,9 @@ import numpy as np
 import scipy.linalg
 
 from analysis.settings import Settings
+from analysis.theory.analytic import analytic_ntk
 from tff_wide import streams
+from tff_wide.settings import ModelSettings
 
 _NUMBERS_PER_BLOCK = 2**20
 
@@ -32,19 +34,9 @@ def obstacle(settings: Settings) -> str | None:
     return settings.obstacle_to_limit()
 
 
-def candidates(examples: int, settings: Settings, begun: np.ndarray | None) -> np.ndarray:
-    """The training rows that may become landmarks: all, or a random --kernel_rank of them.
-
-    All seeds have the same, and so share their features. Before format 3 each drew its own, which
-    shows in the landmarks that a stored run has `begun` with.
-    """
-
-    def drawn(seed: int) -> np.ndarray:
-        rng = streams.generator(seed, streams.Stream.LANDMARKS)
-        return np.sort(rng.permutation(examples)[: settings.kernel_rank])
-
-    shared = drawn(0)
-    return shared if begun is None or np.isin(begun, shared).all() else drawn(settings.seed)
+def candidates(examples: int, rank: int) -> np.ndarray:
+    """Draws the training rows that may become landmarks, alike for all seeds to share features."""
+    return np.sort(streams.generator(0, streams.Stream.LANDMARKS).permutation(examples)[:rank])
 
 
 def independent_rows(gram: np.ndarray, noise: float) -> np.ndarray:
@@ -77,24 +69,12 @@ class Basis:
         return self.from_kernel(self._kernel.between(x, self._landmarks))
 
 
-def in_blocks(
-    kernel: Callable[[np.ndarray, np.ndarray], np.ndarray],
-) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
-    """The same kernel, a few rows at a time, so that its temporary arrays stay small."""
+def analytic_kernel(settings: ModelSettings) -> Kernel:
+    """Returns Eq. 19's kernel. It takes a few rows at a time, so that its arrays stay small."""
 
-    def blocked(x: np.ndarray, z: np.ndarray) -> np.ndarray:
+    def between(x: np.ndarray, z: np.ndarray) -> np.ndarray:
         z, rows = np.asarray(z, float), max(_NUMBERS_PER_BLOCK // len(z), 1)
-        return np.concatenate([kernel(x[i : i + rows], z) for i in range(0, len(x), rows)])
+        blocks = np.split(x, range(rows, len(x), rows))
+        return np.concatenate([analytic_ntk(settings, b, z, 1, limit=True) for b in blocks])
 
-    return blocked
-
-
-def largest_eigenvalue(features: np.ndarray) -> float:
-    """λ_max(ΦΦᵀ) / examples, by power iteration."""
-    vector, value = features.sum(axis=0), 0.0
-    for _ in range(200):
-        vector = (features @ (vector / np.linalg.norm(vector))) @ features
-        value, before = float(np.linalg.norm(vector)), value
-        if abs(value - before) < 1e-5 * value:
-            break
-    return value / len(features)
+    return Kernel(between, noise=1e-11)

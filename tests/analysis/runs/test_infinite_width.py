@@ -140,7 +140,7 @@ def test_the_runs_of_a_study_share_their_features(settings, tmp_path, caplog):
     kernel = experiment.initial_kernel("limit", experiment.data.x_train)
     largest = np.linalg.eigvalsh(kernel)[-1] / 45
     data, _ = infinite_width.Limit(load_task(settings)).features(tmp_path / infinite_width.CACHE)
-    assert limit.largest_eigenvalue(data.x_train) == pytest.approx(largest, rel=1e-4)
+    assert np.linalg.norm(data.x_train, 2) ** 2 / 45 == pytest.approx(largest)
     analysis.train(settings, tmp_path / "a")
     analysis.train(settings.replace(seed=1, shuffle_clients=True, eta0=1), tmp_path / "rates/b")
     assert caplog.text.count("Computing the features") == 1
@@ -178,6 +178,7 @@ def test_a_run_that_drew_its_own_landmarks_resumes_with_them(settings, tmp_path,
     ],
 )
 def test_what_has_no_limit_is_refused_by_name(settings, tmp_path, changes, message):
-    with pytest.raises(UserError, match=f"^--width_factor=inf.*{message}"):
+    with pytest.raises(UserError, match=f"^--width_factor=inf.*{message}") as refusal:
         analysis.train(settings.replace(**changes), tmp_path / "run")
+    assert refusal.value.notice.code == "no_limit"
     assert not list(tmp_path.glob("run/[!.]*"))

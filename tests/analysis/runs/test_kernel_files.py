@@ -6,15 +6,13 @@ import pytest
 
 import analysis
 from analysis import Settings, UserError
-from analysis.reporting.figures import style
-from analysis.runs import kernel_files
+from analysis.runs.predict import has_prediction
 from tests.helpers import snapshot
 from tff_wide.storage.run_folder import RunFolder
 
 
 @pytest.fixture
-def settings(blobs, monkeypatch):
-    monkeypatch.setattr(style, "save", lambda figure, path: None)
+def settings(blobs, undrawn):
     return Settings(dataset=blobs, loss="mse", batch_size=0, eta0=0.1, rounds=2, width_factor=1)
 
 
@@ -44,8 +42,11 @@ def test_a_prediction_keeps_its_weights_until_it_is_made_anew(settings, tmp_path
             command(settings, tmp_path)
     assert snapshot(tmp_path) == before
 
-    record = tmp_path / "prediction.json"
-    record.write_bytes(record.read_bytes()[:50])
+    table = tmp_path / "prediction.csv"
+    table.write_bytes(before[table] + b"my note")
+    with pytest.raises(UserError, match=r"prediction\.csv"):
+        analysis.predict(settings, tmp_path, kernel="limit")
+    table.unlink()
     analysis.predict(settings, tmp_path, kernel="limit")
     analysis.kernel(settings, tmp_path)
     analysis.train(settings, tmp_path)
@@ -53,6 +54,8 @@ def test_a_prediction_keeps_its_weights_until_it_is_made_anew(settings, tmp_path
         stored = json.loads((tmp_path / name).read_text("utf-8"))
         assert stored["data_hash"] == RunFolder(tmp_path).config().data_hash
         assert stored["model_hash"] is None
-    assert kernel_files.has_prediction(tmp_path)
+    assert has_prediction(tmp_path)
     analysis.train(settings.replace(rounds=3), tmp_path)
-    assert not kernel_files.has_prediction(tmp_path)
+    assert not has_prediction(tmp_path)
+    analysis.predict(settings.replace(rounds=3), tmp_path)
+    assert has_prediction(tmp_path) and (tmp_path / "initial_weights.npz").exists()
