@@ -93,13 +93,14 @@ PERSONAL = Way(  # goes on from the best shared model
     values={"personalize": ("bias", "head", "all"), "personalize_steps": (10, 3, 30, 100)},
     own_rates="personalize",
 )
+SCAFFOLD = Way(
+    id="scaffold",
+    meaning="FedAvg with a correction for each client's drift, at twice the traffic.",
+    changes=lambda *_: {"algorithm": "scaffold"},
+    ruled_out_by=("algorithm",),
+)
 REMEDIES = (
-    Way(
-        id="scaffold",
-        meaning="FedAvg with a correction for each client's drift, at twice the traffic.",
-        changes=lambda *_: {"algorithm": "scaffold"},
-        ruled_out_by=("algorithm",),
-    ),
+    SCAFFOLD,
     Way(
         id="fedprox",
         meaning="FedAvg with a pull of strength μ that keeps each client near the shared model.",

@@ -1,8 +1,53 @@
 """From data and a model to an answer."""
 
+from pathlib import Path
+from typing import Any
+
 from absl import flags
 
-from binaries.common import answering, cli, sweeping
+import analysis
+from analysis.sweeps import from_flags
+from binaries.common import answering, cli, printing, sweeping
+from tff_wide import machine
+
+
+def study_flags(*, max_gap: float, minutes: float) -> cli.Define:
+    """Returns the flags of a study, with these defaults."""
+
+    def define(values: flags.FlagValues) -> None:
+        answering.question_flags(values, max_gap)
+        text = "The time for the study. Started again, it goes on from where it was."
+        flags.DEFINE_float("minutes", minutes, text, flag_values=values)
+        text = "The longest runs that a study may choose. Default: 400."
+        flags.DEFINE_integer("max_rounds", None, text, lower_bound=1, flag_values=values)
+        sweeping.sweep_flags(values)
+        cli.settings_flags(values)
+
+    return define
+
+
+def run_study(values: flags.FlagValues, folder: str | Path, grid: dict[str, list[str]]) -> None:
+    """Studies what the flags and the grid ask, and prints the answer or a forecast."""
+    from analysis.studies import request, study
+
+    # A flag fixes its setting even at the default value, which only a grid can say in Python.
+    changes = cli.given_settings(values)
+    grid = grid | {name: [changes.pop(name)] for name in sorted(request.DECIDED & changes.keys())}
+    others = {name: axis for name, axis in grid.items() if name != "width_factor"}
+    sweep = from_flags.make_sweep(changes, Path(folder), others, 1)
+    grid = {**sweep.grid, **grid}
+    asked: dict[str, Any] = {name: values[name].value for name in ("max_gap", "metric", "gap_of")}
+    if values.dry_run:
+        given = request.Given(sweep.settings, grid, values.seeds, values.max_rounds)
+        workers = study.worker_count(values.workers, values.scheduler)
+        rows, forecast = study.rehearse(given, cli.output_dir(values), workers, **asked)
+        sweeping.print_plan(rows, workers)
+        print(f"Those are the first gaps. {forecast}")
+        return
+    machine.leave_gpus_to_workers()
+    for name in ("minutes", "seeds", "workers", "scheduler", "max_rounds"):
+        asked[name] = values[name].value
+    printing.report(analysis.study(sweep.settings, folder, grid=grid, **asked))
 
 
 def _own_defaults(values: flags.FlagValues) -> None:
@@ -12,22 +57,15 @@ def _own_defaults(values: flags.FlagValues) -> None:
     values["dry_run"].help = "Time a few rounds, and forecast the study's runs and minutes."
 
 
-@cli.binary(
-    "study",
-    answering.study_flags(max_gap=0.01, minutes=10),
-    sweeping.sweep_flags,
-    cli.settings_flags,
-    _own_defaults,
-)
+@cli.binary("study", study_flags(max_gap=0.01, minutes=10), _own_defaults)
 def main(values: flags.FlagValues) -> None:
     """Finds which model each client should use, and how much of the non-IID gap width removes.
 
     What a flag gives is fixed. Otherwise it tries width factors 1, 4, 16 and inf, searches the
     rates and the rounds, takes 5 folds of a small table, and splits by the data's client ids or
-    else by dirichlet; the defaults
-    shown for those flags are train's.
+    else by dirichlet; the defaults shown for those flags are train's.
     """
-    answering.run_study(values, values.output_dir)
+    run_study(values, values.output_dir, sweeping.grid(values))
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ from pathlib import Path
 from absl import flags
 
 import analysis
-from binaries.common import cli, printing
+from binaries.common import cli, sweeping
 from tff_wide import metrics
 from tff_wide.losses import LOSSES
 from tff_wide.storage import files
@@ -21,7 +21,7 @@ def main(values: flags.FlagValues) -> None:
     if values.dry_run:
         from analysis.sweeps.dry_run import plan_runs
 
-        printing.plan(plan_runs({str(folder): settings}, Path()), workers=1)
+        sweeping.print_plan(plan_runs({str(folder): settings}, Path()), workers=1)
         return
     analysis.train(settings, folder, progress=True)
     row = RunFolder(folder).rows()[-1]

@@ -7,37 +7,26 @@ from pathlib import Path
 from analysis import ways
 from tff_wide.errors import DamagedError
 from tff_wide.fields import stored
-from tff_wide.storage import files
+from tff_wide.notices import Notice
+from tff_wide.storage import files, migrate
 from tff_wide.storage.config import FORMAT_VERSION, require_known_format
-from tff_wide.storage.files import Json
 
 STUDY = "study.json"
 SEARCH, RUNS = "rate_search", "trials"  # the study's two sweeps
 REFERENCES = "references"  # models that are no run
 
-_FORMAT_2_WAYS = {"width": "own", "pooled": "pooled", "alone": "alone"}
-_FORMAT_2_WAYS |= {"SCAFFOLD": "scaffold", "FedProx": "fedprox"}
-
 
 @dataclasses.dataclass(frozen=True)
 class StoredArm:
-    """A way of training at one width, with its chosen rate and its runs.
+    """A way of training at one width, with its chosen rate and its runs."""
 
-    Attributes:
-        way: Its id.
-        rounds: The length of its runs.
-        tried: Each rate that was tried, with its last validation score; None if it diverged.
-        cells: Its folders under `RUNS` or `REFERENCES`. The user's own way has controls too.
-        base: For personal models, the id of the way whose model they go on from.
-    """
-
-    way: str
+    way: str  # its id
     width_factor: float
     rounds: int
     rate: float | None
-    tried: list[tuple[float, float | None]]
-    cells: list[str]
-    base: str | None = None
+    tried: list[tuple[float, float | None]]  # each rate's validation score; None if it diverged
+    cells: list[str]  # its folders under `RUNS` or `REFERENCES`, controls included
+    base: str | None = None  # for personal models, the way whose model they go on from
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,21 +36,19 @@ class StoredSetting:
     Attributes:
         first_look: The seeds at which gaps were first judged, or 0 if the user fixed the seeds.
         data: What reading the data said of it.
-        warnings: What a reader must know about the data.
         differences: For labels, inputs and rule, how unlike the clients are, and the control's.
         skipped: By a way's id, the flag that ruled it out.
         no_limit: Why infinite width was left out, if it was.
         failures: By cell, why it crashed twice.
         notes: Sentences on what else it left out.
         settled: Whether the first widths have their rates, their length and their first seeds.
-        complete: Whether nothing is left to run.
-        minutes_left: If something is, roughly the least and the most that it takes.
+        minutes_left: Unless it is complete, roughly the least and the most that the rest takes.
     """
 
     name: str
     first_look: int
     data: list[str]
-    warnings: list[str]
+    warnings: list[Notice]
     differences: dict[str, list[float]] = dataclasses.field(default_factory=dict)
     rounds: int = 0
     arms: list[StoredArm] = dataclasses.field(default_factory=list)
@@ -76,34 +63,24 @@ class StoredSetting:
 
 @dataclasses.dataclass(frozen=True)
 class StoredStudy:
-    """The content of study.json.
-
-    Attributes:
-        task: classification or regression.
-        minutes: The time that the last call was given.
-        flags: The settings that the user gave, as flags.
-        grid: The --grid, --seeds and --max_rounds that the user gave, as flags.
-        output_dir: The folder, as the user spelt it.
-        folds: How many the study chose where the user gave none.
-        machines: The --workers or --scheduler of the last call, on which no answer depends.
-    """
+    """The content of study.json. No answer depends on `minutes`, `output_dir` or `machines`."""
 
     max_gap: float
     metric: str
     gap_of: str
-    task: str
-    minutes: float
-    flags: list[str]
-    grid: list[str]
-    output_dir: str
+    task: str  # classification or regression
+    minutes: float  # that the last call was given
+    flags: list[str]  # the settings that the user gave
+    grid: list[str]  # their --grid, --seeds and --max_rounds
+    output_dir: str  # as the user spelt it
     settings: list[StoredSetting] = dataclasses.field(default_factory=list)
-    folds: int = 1
-    machines: list[str] = dataclasses.field(default_factory=list)
+    folds: int = 1  # that the study chose, where the user gave none
+    machines: list[str] = dataclasses.field(default_factory=list)  # --workers or --scheduler
 
     @property
     def asked(self) -> tuple[object, ...]:
         """All that the user said and on which the answer depends."""
-        return self.max_gap, self.metric, self.gap_of, self.flags, self.grid
+        return self.max_gap, self.metric, self.gap_of, sorted(self.flags), sorted(self.grid)
 
     def write(self, folder: Path) -> None:
         """Writes study.json, unless it holds this already."""
@@ -115,39 +92,39 @@ class StoredStudy:
 
 
 def read_study(folder: Path) -> StoredStudy | None:
-    """A folder's study.json, or None if it has none that is whole and ours."""
+    """Returns a folder's study.json, or None if it has none that is whole and ours."""
     try:
-        content = files.read_json(folder / STUDY)
-        if "inquiries" in content:
-            content["settings"] = list(map(_from_format_2, content.pop("inquiries")))
-        settings = [
-            StoredSetting(**setting | {"arms": list(map(_arm, setting["arms"]))})
-            for setting in content["settings"]
-        ]
+        content = _migrated(files.read_json(folder / STUDY))
         require_known_format(folder / STUDY, content)
         del content["format_version"]
-        return StoredStudy(**content | {"settings": settings})
+        return StoredStudy(**content | {"settings": list(map(_setting, content["settings"]))})
     except (OSError, DamagedError, KeyError, TypeError, ValueError):
         return None
 
 
-def _arm(content: Json) -> StoredArm:
-    factor = math.inf if content["width_factor"] == "inf" else content["width_factor"]
-    read = {"way": ways.WAYS[content["way"]].id, "width_factor": factor}
-    return StoredArm(**content | read | {"tried": list(map(tuple, content["tried"]))})
+def _migrated(old: files.Json) -> files.Json:  # MOVED: to migrate.study
+    ids = {"width": "own", "pooled": "pooled", "alone": "alone"}
+    ids |= {"SCAFFOLD": "scaffold", "FedProx": "fedprox"}
 
-
-def _from_format_2(old: Json) -> Json:
-    """That format named a remedy by its title, and judged whatever runs it had."""
-
-    def arm(entry: Json) -> Json:
+    def arm(entry: files.Json) -> files.Json:
         role, title = entry.pop("role"), entry.pop("title")
-        return entry | {"way": _FORMAT_2_WAYS.get(title if role == "remedy" else role, "one_step")}
+        return entry | {"way": ids.get(title if role == "remedy" else role, "one_step")}
 
-    kept = {name: old[name] for name in ("data", "warnings", "rounds", "notes", "complete")}
-    return kept | {
-        "name": old["setting"],
-        "first_look": 3 if old["adaptive"] else 0,
-        "arms": list(map(arm, old["entries"])),
-        "settled": bool(old["entries"]),
-    }
+    for one in old.pop("inquiries", ()):
+        kept = {name: one[name] for name in ("data", "warnings", "rounds", "notes", "complete")}
+        kept |= {"name": one["setting"], "first_look": 3 if one["adaptive"] else 0}
+        kept |= {"arms": list(map(arm, one["entries"])), "settled": bool(one["entries"])}
+        old.setdefault("settings", []).append(kept)
+    for setting in old["settings"]:
+        setting["warnings"] = list(map(migrate.notice, setting["warnings"]))
+    return old
+
+
+def _setting(content: files.Json) -> StoredSetting:
+    arms = []
+    for arm in content["arms"]:
+        factor = math.inf if arm["width_factor"] == "inf" else arm["width_factor"]
+        read = {"way": ways.WAYS[arm["way"]].id, "width_factor": factor}
+        arms.append(StoredArm(**arm | read | {"tried": list(map(tuple, arm["tried"]))}))
+    warnings = [Notice(**warning) for warning in content["warnings"]]
+    return StoredSetting(**content | {"arms": arms, "warnings": warnings})

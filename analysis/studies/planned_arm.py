@@ -1,18 +1,20 @@
-"""An arm that a study means to run, and its cells."""
+"""An arm that a study means to run, its cells, and waiting for their results."""
 
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Self, TypeVar
 
 from analysis import ways
-from analysis.results.load import Replicate
+from analysis.results.load import Replicate, Run
 from analysis.results.study_file import REFERENCES, RUNS, SEARCH, StoredArm
 from analysis.settings import Settings
 from analysis.studies.request import Request
 from analysis.sweeps import grid
-from analysis.ways import Method, Way
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +52,7 @@ class PlannedArm:
     """
 
     request: Request
-    way: Way
+    way: ways.Way
     width_factor: float
     length: int
     rate: float | None = None
@@ -70,6 +72,17 @@ class PlannedArm:
         return "eta0" if scaled or math.isinf(self.width_factor) else "learning_rate"
 
     @property
+    def given_rates(self) -> Sequence[float]:
+        return self.request.allowed.get(self.rate_flag, ())
+
+    @property
+    def expected_refusal(self) -> str | None:
+        """The code of a refusal that only says that this arm does not suit the data or model."""
+        if self.way in ways.MESSAGES:
+            return "unsuited_message"
+        return "no_limit" if math.isinf(self.width_factor) else None
+
+    @property
     def rounds(self) -> int:
         if self.base:
             return self.base.rounds
@@ -77,64 +90,92 @@ class PlannedArm:
         return self.length * (1 if same else self.request.settings.local_steps)
 
     def search_cells(self) -> list[Cell]:
-        """The runs that score its rate.
-
-        Infinite width's features are dear and it decides nothing, so it searches on the rows of
-        its first gap, whose features it shares.
-        """
-        if (key := (SEARCH, self._key)) not in (known := self.request.memo):
-            request, infinite = self.request, math.isinf(self.width_factor)
-            replicates = request.replicates(1) if infinite else request.search_replicates
-            known[key] = [self._cell(SEARCH, replicate) for replicate in replicates]
-        return known[key]
+        """The runs that score its rate. Infinite width shares its first gap's costly features."""
+        request, infinite = self.request, math.isinf(self.width_factor)
+        replicates = request.replicates(1) if infinite else request.search_replicates
+        return [self._cell(SEARCH, replicate) for replicate in replicates]
 
     def cells(self) -> list[Cell]:
         """Its runs, replicate by replicate. The user's own way has a control for each."""
-        if (key := (self.count, self._key)) not in (known := self.request.memo):
-            sweep = REFERENCES if self.way is ways.TREES else RUNS
-            sides = (False, True) if self.way is ways.OWN else (False,)
-            replicates = self.request.replicates(self.count)
-            known[key] = [self._cell(sweep, one, side) for one in replicates for side in sides]
-        return known[key]
+        sweep = REFERENCES if self.way is ways.TREES else RUNS
+        sides = (False, True) if self.way is ways.OWN else (False,)
+        replicates = self.request.replicates(self.count)
+        return [self._cell(sweep, replicate, side) for replicate in replicates for side in sides]
 
     def stored(self) -> StoredArm:
         names, base = [cell.name for cell in self.cells()], self.base.way.id if self.base else None
         facts = self.way.id, self.width_factor, self.rounds, self.rate, list(self.tried)
         return StoredArm(*facts, names, base)
 
-    @property
+    @functools.cached_property
     def _key(self) -> tuple[object, ...]:
-        """All that a replicate's cells depend on. The policy asks for them at each of its calls."""
         base = self.base and self.base._key
         return self.way, self.width_factor, self.length, self.rate, *self.values.items(), base
 
     def _cell(self, sweep: str, replicate: Replicate, control: bool = False) -> Cell:
+        """Each is made once, as the policy asks for them all at each of its calls."""
+        if (key := (self._key, sweep, replicate, control)) not in self.request.memo:
+            self.request.memo[key] = self._new_cell(sweep, replicate, control)
+        return self.request.memo[key]
+
+    def _new_cell(self, sweep: str, replicate: Replicate, control: bool) -> Cell:
         request, rounds = self.request, self.rounds
-        own = {**request.ways[self.way], **self.values}
+        named = {**request.ways[self.way], **self.values}  # what its folder's name shows
         if self.base:
-            origin, own = self.base._cell(sweep, replicate), own | {self.rate_flag: self.rate}
-            name = f"{origin.name},{grid.name_of({'rounds': rounds} | own)}"
-            return Cell(sweep, grid.shortened(name), rounds, self, origin.changes | own, origin)
+            origin, named = self.base._cell(sweep, replicate), named | {self.rate_flag: self.rate}
+            name = grid.joined(origin.name, grid.name_of({"rounds": rounds} | named))
+            return Cell(sweep, name, rounds, self, origin.changes | named, origin)
         if sweep != REFERENCES:
-            own |= {"width_factor": self.width_factor, self.rate_flag: self.rate}
+            named |= {"width_factor": self.width_factor, self.rate_flag: self.rate}
             # The runs that choose the length have none in their name, and are extended.
             if sweep == RUNS or "rounds" in request.fixed or self.way is not ways.OWN:
-                own["rounds"] = rounds
-        own |= {"folds": request.folds, "fold": replicate.fold} if request.folds > 1 else {}
-        own |= {"seed": replicate.seed} | ({"shuffle_clients": True} if control else {})
-        shown = {name: value for name, value in own.items() if value is not None}
-        name = ",".join(filter(None, (request.prefix, grid.name_of(shown))))
-        spacing = self._spacing(sweep)
-        changes: dict[str, object] = {"learning_rate": None, "eta0": None, "rounds": rounds}
-        changes |= {name: value for name, value in spacing.items() if name not in request.fixed}
-        return Cell(sweep, grid.shortened(name), rounds, self, changes | own)
+                named["rounds"] = rounds
+        named |= {"folds": request.folds, "fold": replicate.fold} if request.folds > 1 else {}
+        named |= {"seed": replicate.seed} | ({"shuffle_clients": True} if control else {})
+        changes = {"learning_rate": None, "eta0": None, "rounds": rounds, **self._measures(sweep)}
+        name = grid.name_of({key: value for key, value in named.items() if value is not None})
+        return Cell(sweep, grid.joined(request.prefix, name), rounds, self, changes | named)
 
-    def _spacing(self, sweep: str) -> dict[str, int]:
-        """Only the user's own way is judged by its curves. A search reads the last fifth."""
-        rounds = self.rounds
-        if self.way is not ways.OWN:
-            twice = sweep == SEARCH and self.way.method is not Method.ALONE
-            return {"eval_every": max(9 * rounds // 10, 1) if twice else rounds}
-        if sweep == SEARCH:
-            return {"eval_every": self.request.spacing}
-        return {"eval_every": max(rounds // 10, 1), "final_eval_every": max(rounds // 60, 1)}
+    def _measures(self, sweep: str) -> dict[str, object]:
+        """Only the user's own way is probed, and judged by its curves. A search reads their end."""
+        rounds, is_own = self.rounds, self.way is ways.OWN
+        if not is_own:
+            twice = sweep == SEARCH and self.way is not ways.ALONE
+            spacing = {"eval_every": max(9 * rounds // 10, 1) if twice else rounds}
+        elif sweep == SEARCH:
+            spacing = {"eval_every": self.request.spacing}
+        else:
+            spacing = {"eval_every": max(rounds // 10, 1), "final_eval_every": max(rounds // 60, 1)}
+        free = {name: value for name, value in spacing.items() if name not in self.request.fixed}
+        probed = is_own and sweep == RUNS and math.isfinite(self.width_factor)
+        return {**free} if probed else {**free, "probes": ()}
+
+
+Results = Mapping[Cell, Run]  # of the cells that have ended
+
+
+class Waiting(Exception):
+    """The cells that must end before anything more can be decided."""
+
+    def __init__(self, cells: Iterable[Cell]) -> None:
+        self.cells = list(dict.fromkeys(cells))
+
+
+def need(cells: Sequence[Cell], results: Results) -> list[Run]:
+    """Returns the runs of all these cells, or raises `Waiting`: no decision rests on a part."""
+    if missing := [cell for cell in cells if cell not in results]:
+        raise Waiting(missing)
+    return [results[cell] for cell in cells]
+
+
+def each(step: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
+    """Maps a step over items that do not depend on each other. They wait for cells together."""
+    done, cells = [], []
+    for item in items:
+        try:
+            done.append(step(item))
+        except Waiting as waiting:
+            cells += waiting.cells
+    if cells:
+        raise Waiting(cells)
+    return done

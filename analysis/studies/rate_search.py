@@ -1,66 +1,63 @@
 """Searches an arm's rate, and its way's other values, on the validation rows of the split."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from analysis import ways
 from analysis.inference import constant_guess
 from analysis.results import rate_choice
-from analysis.results.rate_choice import Merit
 from analysis.settings import Settings
-from analysis.studies.planned_arm import PlannedArm
-from analysis.studies.waiting import Results, each, need
+from analysis.studies.planned_arm import PlannedArm, Results, each, need
 
 LADDER = [float(f"{digit}e{power}") for power in range(-9, 7) for digit in (1, 3)]
 _MOST_RATES = 14
 
 
 def neighbours(rate: float, reach: int) -> list[float]:
-    """The ladder's nearest rate, and `reach` more on each side of it."""
+    """Returns the ladder's nearest rate, and `reach` more on each side of it."""
     index = min(range(len(LADDER)), key=lambda i: abs(math.log(LADDER[i] / rate)))
     return LADDER[max(index - reach, 0) : index + reach + 1]
 
 
 def first_rate(settings: Settings) -> float:
-    """The default rate, less what momentum adds to it."""
+    """Returns the default rate, less what momentum adds to it."""
     default = settings.replace(eta0=None, learning_rate=None).rate(width=1)
     return neighbours(default * (1 - settings.momentum), 0)[0]
 
 
-def values_of(arm: PlannedArm) -> dict[str, Sequence[object]]:
-    return {name: arm.request.allowed.get(name, own) for name, own in arm.way.values.items()}
-
-
 def search(arm: PlannedArm, start: float, results: Results) -> PlannedArm:
-    """The arm at its best rate and values. Where every rate diverges, it has the lowest."""
-    values, apart = values_of(arm), arm.way.own_rates
-    arm = arm.but(values=arm.values | {name: own[0] for name, own in values.items()})
+    """Returns the arm at its best rate and values. Where every rate diverges, it has the lowest."""
+    values, apart = arm.request.values_of(arm.way), arm.way.own_rates
+    arm = arm.but(values=arm.values | {name: options[0] for name, options in values.items()})
 
     def varied(arm: PlannedArm, name: str) -> list[PlannedArm]:
         return [arm.but(values=arm.values | {name: value}) for value in values[name]]
 
-    rates = arm.request.allowed.get(arm.rate_flag, ())
     sets_length = arm.way is ways.OWN and len(arm.request.lengths) > 1
-    if all(len(own) == 1 for own in (rates, *values.values())) and not sets_length:
-        return arm.but(rate=rates[0])
-    found = each(lambda own: _climb(own, start, results), varied(arm, apart) if apart else [arm])
-    arm = _best(found, results) or found[0]
-    for name in values:
-        if name != apart:
-            rivals = varied(arm, name)
-            arm = _best(rivals, results, held=rivals[0]) or arm
+    if not sets_length and all(len(one) == 1 for one in (arm.given_rates, *values.values())):
+        return arm.but(rate=arm.given_rates[0])
+    tuned = each(lambda one: _climb(one, start, results), varied(arm, apart) if apart else [arm])
+    arm = _race(tuned, results) or tuned[0]
+    for name in (name for name in values if name != apart):
+        rivals = varied(arm, name)
+        arm = _race(rivals, results, held=rivals[0]) or arm
     return arm
 
 
 def lower(arm: PlannedArm, results: Results) -> PlannedArm | None:
-    """The arm at the best rate under its own, at which a later seed has diverged."""
-    rates = arm.request.allowed.get(arm.rate_flag, LADDER)
-    under = [rate for rate in rates if rate < (arm.rate or 0)]
+    """Returns the arm at the best rate under its own, at which a later seed has diverged."""
+    under = [rate for rate in arm.given_rates or LADDER if rate < (arm.rate or 0)]
     if not (under and any(score is not None for _, score in arm.tried)):
         return None
-    found = _climb(arm, under[-1], results, ceiling=under[-1])
+    lowered = _climb(arm, under[-1], results, ceiling=under[-1])
     failed = [(rate, None) for rate, _ in arm.tried if rate > under[-1]]
-    return found.but(tried=[*found.tried, *failed]) if _best([found], results) else None
+    return lowered.but(tried=[*lowered.tried, *failed]) if _race([lowered], results) else None
+
+
+def merit(arm: PlannedArm, results: Results, count: int | None = None) -> rate_choice.Merit | None:
+    """Returns how the arm did on the first `count` of the search's replicates, or on all."""
+    runs = need(arm.search_cells()[:count], results)
+    return rate_choice.merit(runs, arm.request.question.metric, arm.rounds)
 
 
 def _climb(
@@ -71,49 +68,42 @@ def _climb(
     It leaves a rate only for a better one: on a plateau it would otherwise wander. Personal
     models do wander, as they cost little, and a bias may need a thousand times the shared rate.
     """
-    allowed = arm.request.allowed.get(arm.rate_flag)
     tried: dict[float, PlannedArm] = {}
-    near, held = allowed or neighbours(start, 1), None if allowed else neighbours(start, 0)[0]
+    near = arm.given_rates or neighbours(start, 1)
+    held = None if arm.given_rates else neighbours(start, 0)[0]
     while wanted := {rate for rate in near if rate <= ceiling} - tried.keys():
-        tried = {rate: tried.get(rate) or arm.but(rate=rate) for rate in sorted({*tried, *wanted})}
-        best = _best(list(tried.values()), results, None if arm.base else tried.get(held or 0))
+        tried = {rate: arm.but(rate=rate) for rate in sorted({*tried, *wanted})}
+        best = _race(list(tried.values()), results, None if arm.base else tried.get(held or 0))
         held = best.rate if best else None
-        if allowed or len(tried) >= _MOST_RATES:
+        if arm.given_rates or len(tried) >= _MOST_RATES:
             break
-        if best is None or held is None:
+        if best is None or held is None:  # all have diverged
             near = neighbours(min(tried), 2)[:2]
         elif _has_learned(best, results):
             near = neighbours(held, 1)
         else:  # the scores point nowhere
             near, held = neighbours(start, 3) + neighbours(held, 1), None
-    merits = zip(tried, _merits(tried.values(), results, 1), strict=True)
-    scores = [(rate, m.score if m and math.isfinite(m.score) else None) for rate, m in merits]
+    merits = {rate: merit(rival, results, 1) for rate, rival in tried.items()}
+    scores = [(r, m.score if m and math.isfinite(m.score) else None) for r, m in merits.items()]
     return (best or tried[min(tried)]).but(tried=scores)
 
 
-def merit(arm: PlannedArm, results: Results, replicates: int | None = None) -> Merit | None:
-    """On the first few of the search's replicates, or on all."""
-    runs = need(arm.search_cells()[:replicates], results)
-    return rate_choice.merit(runs, arm.request.question.metric, arm.rounds)
-
-
-def _merits(arms: Iterable[PlannedArm], results: Results, replicates: int) -> list[Merit | None]:
-    return each(lambda arm: merit(arm, results, replicates), arms)
-
-
-def _best(
+def _race(
     arms: Sequence[PlannedArm], results: Results, held: PlannedArm | None = None
 ) -> PlannedArm | None:
-    """A race. The next replicate goes only to the arms that are level with the leader in score or
-    in loss, and to none if `held` is level in both, or if no other is left."""
+    """Returns the best arm, or `held` once that is level with the leader in score and in loss.
+
+    The next replicate goes only to the arms that are level with the leader in one of those.
+    """
     metric, left, leader = arms[0].request.question.metric, arms, None
     for count in range(1, len(arms[0].search_cells()) + 1):
-        merits = dict(zip(left, _merits(left, results, count), strict=True))
+        need([cell for arm in left for cell in arm.search_cells()[:count]], results)
+        merits = {arm: merit(arm, results, count) for arm in left}
         leader = rate_choice.best(merits, metric)
         if leader is None or (top := merits[leader]) is None:  # all that were left have diverged
             others = [arm for arm in arms if arm not in left]
-            return _best(others, results) if others else None
-        behind = {arm: rate_choice.shortfalls(own, top, metric) for arm, own in merits.items()}
+            return _race(others, results) if others else None
+        behind = {arm: rate_choice.shortfalls(merits[arm], top, metric) for arm in left}
         if held in behind and not behind[held]:
             return held
         left = [arm for arm in left if behind[arm] < 2]
@@ -123,7 +113,7 @@ def _best(
 
 
 def _has_learned(arm: PlannedArm, results: Results) -> bool:
-    metric, own = arm.request.question.metric, merit(arm, results, 1)
+    metric, first = arm.request.question.metric, merit(arm, results, 1)
     constant = constant_guess.constant_score(results[arm.search_cells()[0]], metric)
-    assert own
-    return not (own.score <= constant if metric.higher_is_better else own.score >= constant)
+    assert first
+    return not (first.score <= constant if metric.higher_is_better else first.score >= constant)

@@ -7,32 +7,33 @@ import math
 import numbers
 import shutil
 import sys
+import tempfile
 import time
-from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import tqdm
 
 from analysis import ways
-from analysis.reporting import publish
 from analysis.reporting.page import Report, report
-from analysis.reporting.text import of_study
+from analysis.reporting.text import phrases
 from analysis.reporting.text.commands import as_flags
 from analysis.results import question as questions
-from analysis.results.question import Question
+from analysis.results.publish import published
 from analysis.results.study_file import RUNS, SEARCH, STUDY, StoredSetting, StoredStudy, read_study
 from analysis.runs.infinite_width import CACHE
 from analysis.settings import Settings
-from analysis.studies import differences, policy
+from analysis.studies import differences, policy, rate_search
 from analysis.studies.executor import Executor
-from analysis.studies.forecast import Work, forecast
-from analysis.studies.planned_arm import Cell
+from analysis.studies.forecast import forecast
+from analysis.studies.planned_arm import Cell, PlannedArm
 from analysis.studies.request import Given, Request
-from analysis.sweeps import preflight
-from analysis.sweeps.grid import Grid, idle_flags
-from analysis.workers.pool import Sources, open_pool
-from tasks.task import Task, load_task
+from analysis.sweeps import dry_run, preflight
+from analysis.sweeps.grid import Grid, warn_of_idle_flags
+from analysis.workers.jobs import Sources
+from analysis.workers.pool import open_pool
+from tasks.task import load_task
+from tasks.wording import counted
 from tff_wide import fields, machine, metrics
 from tff_wide.errors import UserError
 from tff_wide.storage import files
@@ -40,9 +41,8 @@ from tff_wide.storage.manifest import MANIFEST
 from tff_wide.storage.run_folder import CONFIG
 
 _LOG = logging.getLogger(__name__)
-_MOST_WORKERS = 8
-_BYTES_PER_WORKER = 2 * 10**9
-_EARLIER = "earlier"  # holds the reports of calls with other flags
+_MOST_WORKERS, _BYTES_PER_WORKER = 8, 2 * 10**9
+_REHEARSED_ROUNDS = 20
 
 
 def study(
@@ -83,25 +83,36 @@ def study(
     Returns:
         The report, whose `answers` has an `Advice` for each non-IID setting.
     """
-    deadline = time.monotonic() + _seconds_for_runs(minutes)
+    is_number = isinstance(minutes, numbers.Real) and not isinstance(minutes, bool)
+    if not (is_number and 0 < minutes < math.inf):
+        raise UserError(f"--minutes must be a finite number above 0, not {minutes!r}.")
+    for_the_report = min(10 + minutes, 24 * minutes, 180)
+    deadline = time.monotonic() + 60 * minutes - for_the_report
     given, root = Given(settings, grid or {}, seeds, max_rounds), fields.folder(output_dir)
     with open_pool(worker_count(workers, scheduler), scheduler) as pool:
         asked = ask(given, root, pool.sources, max_gap, metric, gap_of)
         machines = {k: v for k, v in {"workers": workers, "scheduler": scheduler}.items() if v}
-        call = {"minutes": minutes, "output_dir": str(output_dir), "machines": as_flags(machines)}
-        stored = dataclasses.replace(asked.stored, **call)  # type: ignore[arg-type]
-        executor = Executor(root, pool, deadline)
-        _conduct(asked._replace(stored=stored), root, executor, pool.size, progress)
+        stored = dataclasses.replace(
+            asked.stored, minutes=minutes, output_dir=str(output_dir), machines=as_flags(machines)
+        )
+        _conduct(asked._replace(stored=stored), root, preflight.Checks(pool), deadline, progress)
     return report(output_dir)
 
 
-class Asked(NamedTuple):
-    """A study before any run: a request and its data for each setting, and its study.json."""
+def worker_count(workers: int | None, scheduler: str | None) -> int:
+    """Returns the user's number of local processes, or one for each core as memory allows."""
+    if workers is not None or scheduler:
+        return 1 if workers is None else workers
+    return max(min(machine.cores(), _MOST_WORKERS, machine.memory_limit() // _BYTES_PER_WORKER), 1)
 
-    requests: list[Request]
-    tasks: list[Task[Settings]]
-    stored: StoredStudy
-    earlier: StoredStudy | None
+
+class Asked(NamedTuple):
+    """A study before any run."""
+
+    requests: list[Request]  # one for each non-IID setting
+    kinds: list[Settings]  # between them, they point to all the data and code that it uses
+    stored: StoredStudy  # its study.json
+    earlier: StoredStudy | None  # the one that the folder holds
 
 
 def ask(
@@ -110,100 +121,117 @@ def ask(
     """Reads the data and refuses what cannot be studied. A stored study keeps folds and metric."""
     questions.check(math.nan if max_gap is None else max_gap, gap_of)
     earlier = _earlier_study(root)
-    cells, tasks = zip(*given.tasks(sources.of, earlier.folds if earlier else None), strict=True)
-    task = tasks[0].settings.task
-    rare = any(questions.is_rare(own.class_counts.sum(axis=0)) for own in tasks)
-    if metric is None and earlier and earlier.task == task:
+    tasks = given.tasks(sources.of, earlier.folds if earlier else None)
+    kind = tasks[0][1].settings.task
+    rare = any(questions.is_rare(task.class_counts.sum(axis=0)) for _, task in tasks)
+    if metric is None and earlier and earlier.task == kind:
         metric = earlier.metric
-    elif metric is None and task == "classification" and gap_of == questions.AGGREGATE and rare:
-        _LOG.warning(of_study.RARE_LABEL)
+    elif metric is None and kind == "classification" and gap_of == questions.AGGREGATE and rare:
+        _LOG.warning("One class has nearly all the rows, so the study judges by --metric=auc.")
         metric = "auc"
-    question = Question(max_gap, metrics.choose(metric, task), gap_of)
-    requests = [given.request(*pair, question) for pair in zip(cells, tasks, strict=True)]
-    sending = [] if "message" in requests[0].fixed else requests[0].ways.keys() & ways.MESSAGES
-    for cell in (cell for cell in cells if sending and cell.anchors != "noise"):
-        load_task(cell.replace(message="outputs"), sources.of(cell))  # refuses bad anchors at once
-    for sentence in idle_flags([*cells, *(cells[0].replace(message=way.id) for way in sending)]):
-        _LOG.warning(sentence)
-    facts = max_gap, question.metric.name, gap_of, task, 0, given.flags(), given.grid_flags(), ""
+    question = questions.Question(max_gap, metrics.choose(metric, kind), gap_of)
+    requests = [given.request(cell, task, question) for cell, task in tasks]
+    kinds = [request.settings for request in requests]
+    kinds += [
+        r.settings.replace(**r.ways[w]) for r in requests for w in r.ways if w in ways.MESSAGES
+    ]
+    for cell in kinds:
+        if cell.sends_outputs and cell.anchors != "noise":
+            load_task(cell, sources.of(cell))  # refuses bad anchors at once
+    warn_of_idle_flags(kinds)
+    facts = max_gap, question.metric.name, gap_of, kind, 0, given.flags(), given.grid_flags(), ""
     stored = StoredStudy(*facts, folds=max(request.folds for request in requests))
-    return Asked(requests, list(tasks), stored, earlier)
+    return Asked(requests, kinds, stored, earlier)
+
+
+def rehearse(
+    given: Given, root: Path, workers: int, max_gap: float, metric: str | None, gap_of: str
+) -> tuple[list[dry_run.Row], str]:
+    """Returns a dry run of the first gaps, and a forecast from a few rounds in a scratch folder."""
+    with open_pool(1, None) as pool, tempfile.TemporaryDirectory() as scratch:
+        requests, arms = ask(given, root, pool.sources, max_gap, metric, gap_of).requests, []
+        for request in requests:
+            for factor in filter(math.isfinite, request.widths):
+                arm = PlannedArm(request, ways.OWN, factor, request.lengths[0], count=1)
+                rates = arm.given_rates or [rate_search.first_rate(request.settings)]
+                arms.append(arm.but(rate=rates[0]))
+        cells = {cell.name: cell.settings for arm in arms for cell in arm.cells()}
+        rows = dry_run.plan_runs(cells, root / RUNS)
+        if any(row.refusal for row in rows):
+            return rows, ""
+        executor = Executor(Path(scratch), preflight.Checks(pool), math.inf)
+        short = [arm.but(length=min(arm.length, _REHEARSED_ROUNDS)) for arm in arms]
+        executor.run([cell for arm in short for cell in arm.cells()], lambda: None)
+    totals = []
+    for end, most in ((0, False), (-1, True)):
+        each = (forecast(r, executor.pace, workers, r.lengths[end], most) for r in requests)
+        runs, minutes = map(sum, zip(*each, strict=True))
+        totals.append(f"{runs:,} runs in {phrases.duration(minutes)}")
+    text = f"The whole study takes at least {totals[0]} here, and at most {totals[1]}."
+    if "width_factor" not in requests[0].fixed:
+        text += " If the gap is still falling it adds up to two wider widths, which take longer."
+    return rows, text
 
 
 def _conduct(
-    asked: Asked, root: Path, executor: Executor, workers: int, progress: bool | None
+    asked: Asked, root: Path, checks: preflight.Checks, deadline: float, progress: bool | None
 ) -> None:
     """Follows the policy. The deadline only cuts the sequence of its cells short."""
+    requests, earlier, executor = asked.requests, asked.earlier, Executor(root, checks, deadline)
 
-    def advance() -> tuple[list[policy.Plan], dict[Cell, Settings]]:
+    def advance() -> tuple[list[policy.Plan], list[Cell]]:
         """Goes past the runs that are stored already."""
         while True:
-            plans, known = (
-                [policy.plan(r, executor.results) for r in requests],
+            known, plans = (
                 len(executor.results),
+                [policy.plan(r, executor.results) for r in requests],
             )
-            todo = executor.prepare([cell for plan in plans for cell in plan.cells])
+            todo = executor.load([cell for plan in plans for cell in plan.cells])
             if len(executor.results) == known:
                 return plans, todo
 
-    requests = asked.requests
     plans, todo = advance()
-    stored = {**preflight.stored_runs(root / SEARCH), **preflight.stored_runs(root / RUNS)}
-    if any(config.has_earlier_rows for config in stored.values()) and _is_answered(asked):
-        return  # it keeps its numbers
-    preflight.require_same_rows(root, stored)
-    executor.start(len(todo))
-    facts = [_facts(task) for task in asked.tasks]
+    runs = {**preflight.stored_runs(root / SEARCH), **preflight.stored_runs(root / RUNS)}
+    same_question = earlier and earlier.asked == asked.stored.asked
+    answered = earlier and same_question and all(setting.complete for setting in earlier.settings)
+    if answered and any(config.has_earlier_rows for config in runs.values()):
+        return  # it cannot go on, and keeps its numbers
+    checks.require_one_version(asked.kinds, root, runs)
+    checks.pool.start(len(todo) if executor.has_time else 0)
+    measured = [differences.measure(request.task) for request in requests]
     with files.exclusive(root), _Progress(progress) as shown:
         (root / CACHE).mkdir(exist_ok=True)  # so that both sweeps share features
-        if asked.earlier and asked.earlier.asked != asked.stored.asked:
+        if earlier and not same_question:
             _keep_the_earlier_answer(root)
         while True:
             settings = [
-                dataclasses.replace(_stored(request, plan, executor, workers), **own)
-                for request, plan, own in zip(requests, plans, facts, strict=True)
+                dataclasses.replace(_stored(r, plan, executor, checks.pool.size), differences=d)
+                for r, plan, d in zip(requests, plans, measured, strict=True)
             ]
             dataclasses.replace(asked.stored, settings=settings).write(root)
             if not (todo and executor.has_time):
                 break
-            shown.announce(list(todo))
+            shown.announce(todo)
             executor.run(todo, shown.update)
             plans, todo = advance()
     if executor.failures and not executor.results:
         raise UserError(next(iter(executor.failures.values())))
 
 
-def _is_answered(asked: Asked) -> bool:
-    earlier = asked.earlier
-    if earlier is None or earlier.asked != asked.stored.asked:
-        return False
-    return all(setting.complete for setting in earlier.settings)
-
-
-def _facts(task: Task[Settings]) -> dict:
-    return {
-        "data": [task.summary],
-        "warnings": list(task.warnings),
-        "differences": differences.measure(task),
-    }
-
-
 def _stored(request: Request, plan: policy.Plan, executor: Executor, workers: int) -> StoredSetting:
     """What the policy has decided, and if that is not all, what failed and how long is left."""
     if not plan.cells:
         return plan.decided
-    pace, failures = executor.pace, executor.failures
-    done = {(c.sweep, c.name): Work.of(c) for c in executor.results if c.arm.request is request}
-    spent, due = (pace.seconds(w) / workers / 60 for w in (done.values(), map(Work.of, plan.cells)))
-    length = plan.decided.rounds
-    longest = length if plan.decided.settled else request.lengths[-1]
-    whole = (
-        forecast(request, pace, workers, r, most=m) for r, m in ((length, False), (longest, True))
-    )
+    pace, failures, length = executor.pace, executor.failures, plan.decided.rounds
+    done = {(c.sweep, c.name): c.arm for c in executor.results if c.arm.request is request}
+    spent = pace.minutes(done.values(), workers)
+    due = pace.minutes((cell.arm for cell in plan.cells), workers)
+    ends = (length, False), (length if plan.decided.settled else request.lengths[-1], True)
+    totals = (forecast(request, pace, workers, *end)[1] for end in ends)
     return dataclasses.replace(
         plan.decided,
         failures={f"{c.sweep}/{c.name}": failures[c] for c in plan.cells if c in failures},
-        minutes_left=[round(max(own.minutes - spent, due), 1) for own in whole],
+        minutes_left=[round(max(minutes - spent, due), 1) for minutes in totals],
     )
 
 
@@ -215,7 +243,7 @@ class _Progress(tqdm.tqdm):
         self._silent, self._said = wanted is False, {""}
         super().__init__(unit=" runs", leave=False, disable=self._silent or not live)
 
-    def announce(self, cells: Sequence[Cell]) -> None:
+    def announce(self, cells: list[Cell]) -> None:
         for line in map(_stage, cells):
             if line not in self._said and not self._silent:
                 self.write(line, file=sys.stderr)
@@ -223,50 +251,34 @@ class _Progress(tqdm.tqdm):
 
 
 def _stage(cell: Cell) -> str:
-    arm = cell.arm
+    arm, at = cell.arm, phrases.factors([cell.arm.width_factor])
     if arm.way is not ways.OWN:
-        return of_study.trying(arm.way, cell.settings.method.title)
+        return f"Trying {phrases.inside(arm.way.title or cell.settings.method.title)}."
     if cell.sweep == SEARCH:
-        free = len(arm.request.allowed.get(arm.rate_flag, ())) != 1
-        return of_study.searching(arm.width_factor, cell.rounds, free)
-    seeds = len({seed for seed, _ in arm.request.replicates(arm.count)})
-    return of_study.measuring(arm.width_factor, cell.rounds, seeds)
-
-
-def _seconds_for_runs(minutes: float) -> float:
-    """The rest is left for the report."""
-    if isinstance(minutes, bool) or not (
-        isinstance(minutes, numbers.Real) and 0 < minutes < math.inf
-    ):
-        raise UserError(f"--minutes must be a finite number above 0, not {minutes!r}.")
-    return 60 * minutes - min(10 + minutes, 24 * minutes, 180)
-
-
-def worker_count(workers: int | None, scheduler: str | None) -> int:
-    """The user's number of local processes, or one for each core as far as memory allows."""
-    if workers is not None or scheduler:
-        return 1 if workers is None else workers
-    return max(min(machine.cores(), _MOST_WORKERS, machine.memory_limit() // _BYTES_PER_WORKER), 1)
+        doing = "Trying the given rate" if len(arm.given_rates) == 1 else "Searching the rate"
+        return f"{doing} at {at}, over {cell.rounds} rounds."
+    seeds = counted(len({seed for seed, _ in arm.request.replicates(arm.count)}), "seed")
+    return f"Measuring the gap at {at} on {seeds}, over {cell.rounds} rounds."
 
 
 def _earlier_study(root: Path) -> StoredStudy | None:
     for name, kind in ((CONFIG, "a single run"), (MANIFEST, "a sweep")):
         if (root / name).exists():
             raise UserError(f"--output_dir={root} holds {kind}. A study needs a folder of its own.")
-    stored = read_study(root)
-    if stored is None and (root / STUDY).exists() and not (root / SEARCH).is_dir():
+    stored, has_begun = read_study(root), (root / CACHE).is_dir()
+    if stored is None and (root / STUDY).exists() and not has_begun:
         raise UserError(f"{root / STUDY} is not a study's. Choose another --output_dir.")
     return stored
 
 
 def _keep_the_earlier_answer(root: Path) -> None:
-    """Its runs stay where they are, so the earlier flags also bring it back."""
-    if not publish.published(root):
+    """Copies its report. Its runs stay where they are, so the earlier flags also bring it back."""
+    if not published(root):
         report(root)
-    folder = next(
-        path for i in itertools.count(1) if not (path := root / _EARLIER / str(i)).exists()
-    )
+    folder = next(p for i in itertools.count(1) if not (p := root / "earlier" / str(i)).exists())
     folder.mkdir(parents=True)
-    for name in publish.published(root):
+    for name in published(root):
         shutil.copy(root / name, folder)
-    _LOG.warning(of_study.kept(folder))
+    _LOG.warning(
+        "This folder's study had other flags. Its answer and report are kept in %s.", folder
+    )

@@ -10,9 +10,10 @@ from analysis.settings import Settings
 from analysis.sweeps import grid as grids
 from analysis.sweeps.grid import Grid
 from analysis.sweeps.presets import MINI_MNIST, PRESETS
-from tff_wide.algorithms import FEDAVG, OPTION_NAMES
+from tff_wide.algorithms import OPTION_NAMES
 from tff_wide.errors import UserError
 from tff_wide.settings import FAMILIES
+from tff_wide.storage.manifest import read_manifest
 from tff_wide.storage.status import State
 
 _LOG = logging.getLogger(__name__)
@@ -122,19 +123,15 @@ def _without(preset: Mapping[str, Any], given: set[str]) -> dict[str, Any]:
     return {name: value for name, value in preset.items() if name not in replaced}
 
 
-def add_predictions(sweep: Sweep, states: Mapping[str, str]) -> None:
-    """Stores the kernel's curves in each finished FedAvg run that the theory covers."""
-    from analysis.runs import kernel_files, predict
-    from analysis.sweeps import cell_folders
-    from analysis.workers.pool import open_pool
+def add_predictions(root: Path, states: Mapping[str, str]) -> None:
+    """Stores the kernel's curves in each finished FedAvg run of a sweep, where the theory holds."""
+    from analysis.runs import predict
 
-    with open_pool(1, None) as pool:
-        cells = cell_folders.cells_in(sweep.folder, sweep.settings, sweep.grid, sweep.seeds, pool)
-    for name, cell in cells.items():
-        folder = sweep.folder / name
-        covered = cell.method is FEDAVG and not cell.infinite and states[name] == State.FINISHED
-        if covered and not kernel_files.has_prediction(folder):
+    for name, values in read_manifest(root).items():
+        covered = values["algorithm"] == "fedavg" and values["width_factor"] != "inf"
+        due = states.get(name) == State.FINISHED and not predict.has_prediction(root / name)
+        if due and covered:
             try:
-                predict.predict(cell, folder)
+                predict.predict(Settings(**values), root / name)
             except UserError as error:
                 _LOG.warning("%s has no prediction. %s", name, error)

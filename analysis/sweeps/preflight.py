@@ -1,39 +1,37 @@
-"""What is checked before any cell of a sweep runs, and what `--dry_run` checks alike."""
+"""Compares cells with the runs that are stored, before any of them runs. It writes nothing."""
 
+import collections
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 from analysis.runs import identity
 from analysis.settings import Settings, place_of
+from analysis.sweeps import grid
 from analysis.workers import jobs
 from analysis.workers.pool import Pool
-from analysis.workers.worker import Lost
 from tasks.settings import READER_SETTINGS
 from tasks.source import Source
 from tasks.task import load_task
+from tff_wide.algorithms import OPTION_NAMES
 from tff_wide.errors import UserError
-from tff_wide.settings import FAMILIES
+from tff_wide.fields import stored
+from tff_wide.settings import FAMILIES, PERSONAL
 from tff_wide.storage.config import RunConfig
 from tff_wide.storage.run_folder import CONFIG, RunFolder
 from tff_wide.storage.status import State
 
-SKIPPED = (State.FINISHED, State.DIVERGED)
-_FILES = ("dataset", "test_dataset")
+ENDED = (State.FINISHED, State.DIVERGED)
+# What a report compares. Another value of these adds cells, where any other setting is refused.
+_COMPARED = {"width_factor", "partition", "alpha", "classes_per_client", "shuffle_clients"}
+_COMPARED |= {"algorithm", *OPTION_NAMES, "fold"}
 
+Cells = Mapping[str, Settings]  # by the name of their folder
 Runs = Mapping[Path, RunConfig]
 
 
-class Checked(NamedTuple):
-    """A cell's state and its data."""
-
-    state: State
-    source: Source
-
-
 def stored_runs(root: Path) -> Runs:
-    """The runs in a sweep's folder whose settings can be read."""
+    """Returns the runs in a sweep's folder whose settings can be read."""
     if (root / CONFIG).exists():
         raise UserError(
             f"--output_dir={root} holds a single run. A sweep needs a folder of its own."
@@ -46,132 +44,147 @@ def stored_runs(root: Path) -> Runs:
     return runs
 
 
-def require_same_rows(root: Path, runs: Runs) -> None:
-    """Refuses to add to a sweep or a study whose runs have other held-out rows than new ones."""
-    for config in runs.values():
-        identity.require_same_rows(root, config)
-
-
-def state_of(cell: Settings, folder: RunFolder) -> State:
-    """The cell's state. A finished run that has rounds or personal models to add is running."""
-    state = folder.outcome(cell.rounds).state
+def state_of(cell: Settings, path: Path) -> State:
+    """Returns the cell's state. A finished run with rounds or personal models to add is running."""
+    state = (folder := RunFolder(path)).outcome(cell.rounds).state
     return State.RUNNING if state is State.FINISHED and not folder.is_done(cell) else state
 
 
-def looks_unfinished(cell: Settings, path: Path) -> bool:
-    """A quick guess, so that workers can start during the checks."""
-    with contextlib.suppress(OSError):
-        status = RunFolder(path).status()
-        return status.state is not State.DIVERGED and status[:2] != (State.FINISHED, cell.rounds)
-    return False
+def hashes(cell: Settings, source: Source) -> dict[str, str]:
+    anchors = identity.anchors_hash(cell)
+    return {"dataset": source.digest()} | ({"anchors": anchors} if anchors else {})
+
+
+def stored_hashes(config: RunConfig) -> dict[str, str]:
+    anchors = config.anchors_hash
+    return {"dataset": config.data_hash} | ({"anchors": anchors} if anchors else {})
 
 
 class Checks:
-    """Compares cells with stored runs. A user's model may crash, so the pool's workers build it."""
+    """The comparisons of one sweep or study. It reads each data set and each own part once."""
 
     def __init__(self, pool: Pool) -> None:
-        self._pool = pool
+        self.pool = pool
+        self._hashes: dict[object, dict[str, str]] = {}
+        self._models: dict[object, bool] = {}
 
-    def of(self, cells: Mapping[str, Settings], root: Path, others: Runs) -> dict[str, Checked]:
-        """Refuses unreadable data, and a cell that conflicts with its own or the `others` runs."""
-        checked, new = {}, {}
-        for cell in {cell.anchors: cell for cell in cells.values() if cell.has_pool}.values():
-            now = identity.anchors_hash(cell)
-            for path, other in others.items():
-                if other.anchors_hash and other.settings["anchors"] == cell.anchors:
-                    identity.require_unchanged(RunFolder(path), other, cell, anchors_hash=now)
+    def hashes(self, cell: Settings) -> dict[str, str]:
+        """Returns by flag the hash of what a cell points to, as it was when first asked for."""
+        if (key := _pointers(cell)) not in self._hashes:
+            self._hashes[key] = hashes(cell, self.pool.sources.of(cell))
+        return self._hashes[key]
+
+    def state(self, cell: Settings, path: Path) -> State:
+        """Returns the state of a cell, or refuses a folder that holds another run."""
+        folder, state = RunFolder(path), state_of(cell, path)
+        if not (config := identity.check_resumable(cell, folder)):
+            self.hashes(cell)  # refuses data or a part that cannot be read
+            return State.DAMAGED if state in ENDED else state  # its settings are lost
+        if flag := self._other_content(cell, path, config):
+            raise identity.changed(flag, folder, config, cell)
+        return state
+
+    def require_one_version(self, cells: Iterable[Settings], root: Path, runs: Runs) -> None:
+        """Refuses to add cells beside a run whose files or objects have been edited since.
+
+        Objects may share a name, so a run passes if any cell that names the same has its content.
+        """
+        kinds = {_pointers(cell): cell for cell in cells}.values()
+        for path, config in runs.items():
+            for flag in (*stored_hashes(config), "model"):
+                alike = [cell for cell in kinds if self._names_same(flag, cell, config)]
+                if alike and not any(self._has(flag, cell, path, config) for cell in alike):
+                    raise identity.changed(flag, RunFolder(path), config, alike[0])
+            identity.require_same_rows(root, config)
+
+    def sweep(self, cells: Cells, root: Path) -> dict[str, tuple[Settings, State]]:
+        """Returns each cell and its state by folder name, or refuses the sweep."""
+        runs = stored_runs(root)
+        placed = self._place(cells, root, runs)
+        checked = {name: (cell, self.state(cell, root / name)) for name, cell in placed.items()}
+        if any(state not in ENDED for _, state in checked.values()):
+            self.require_one_version(placed.values(), root, runs)
+        if not any(root / name in runs for name in placed):
+            self._require_some_task(placed.values())
+        return checked
+
+    def _place(self, cells: Cells, root: Path, runs: Runs) -> Cells:
+        """A cell that is stored already keeps its folder, whatever its name."""
+        alike = collections.defaultdict(list)
+        for path, config in runs.items():
+            alike[config.settings.get("seed"), config.settings.get("width_factor")].append(path)
+        # A run takes other personal models, unless the grid compares them.
+        in_grid = len({tuple(getattr(cell, k) for k in PERSONAL) for cell in cells.values()}) > 1
+        placed = {}
         for name, cell in cells.items():
-            folder = RunFolder(root / name)
-            if stored := identity.check_resumable(cell, folder):
-                if flag := self.changed(cell, folder.path, stored):
-                    raise identity.changed(flag, folder, stored, cell)
-                source = self._pool.sources.of(cell, stored.data_hash)
-                checked[name] = Checked(state_of(cell, folder), source)
-            else:
-                new[name] = cell
-        kinds = {_pointers(cell): cell for cell in cells.values()}
-        sources = {
-            kind: self._join(kinds[kind], list(kinds.values()), others)
-            for kind in dict.fromkeys(map(_pointers, new.values()))
-        }
-        for name, cell in new.items():
-            state = state_of(cell, RunFolder(root / name))
-            state = State.DAMAGED if state in SKIPPED else state  # its settings are lost
-            checked[name] = Checked(state, sources[_pointers(cell)])
-        key = "has a task", *kinds
-        if len(new) == len(cells) and key not in self._pool.known:
-            _require_some_task(cells, checked)
-            self._pool.known[key] = True
-        return {name: checked[name] for name in cells}
+            paths = alike[cell.seed, stored(cell.width_factor)]
+            matches = (
+                path.name
+                for path in sorted(paths, key=lambda path: path.name != name)
+                if path.name == name or not in_grid or _has_personal_models(cell, runs[path])
+                if not (cell.changes(runs[path]) or self._other_content(cell, path, runs[path]))
+            )
+            placed[next(matches, "") or _free_name(name, cell, root, runs)] = cell
+        return placed
 
-    def changed(self, cell: Settings, path: Path, stored: RunConfig) -> str | None:
-        """Which of `dataset` and `model` is not the stored run's, if one is not."""
-        if not self._has_data(cell, stored):
-            return "dataset"
-        return None if self._has_model(cell, path, stored) else "model"
+    def _other_content(self, cell: Settings, path: Path, config: RunConfig) -> str | None:
+        """The first flag that points to other data or code than it did for the run."""
+        flags = (*self.hashes(cell), "model")
+        return next((flag for flag in flags if not self._has(flag, cell, path, config)), None)
 
-    def _has_data(self, cell: Settings, stored: RunConfig) -> bool:
-        return self._pool.sources.of(cell, stored.data_hash).digest() == stored.data_hash
-
-    def _has_model(self, cell: Settings, path: Path, stored: RunConfig) -> bool:
+    def _has(self, flag: str, cell: Settings, path: Path, config: RunConfig) -> bool:
+        if flag != "model":
+            return self.hashes(cell).get(flag) == stored_hashes(config).get(flag)
         if cell.model in FAMILIES:
-            return stored.model_hash is None
-        key = cell.model, stored.model_hash
-        if key not in self._pool.known:
-            source = self._pool.sources.of(cell, stored.data_hash)
-            job = jobs.pack(jobs.hash_model, source, cell.as_in(stored), path)
-            for _, answer in list(self._pool.run({path.name: job})):
-                if isinstance(answer, Lost | UserError):
-                    reason = (
-                        answer.reason.partition("\n")[0] if isinstance(answer, Lost) else answer
-                    )
-                    raise UserError(
-                        f"--model={cell.model} cannot be compared with {path}: {reason}"
-                    )
-                self._pool.known[key] = isinstance(answer, set) and stored.model_hash in answer
-        return bool(self._pool.known[key])
+            return True  # its settings say all
+        if (key := (cell.model, config.model_hash)) not in self._models:
+            # A user's model may crash, so a worker builds it.
+            job = jobs.pack(jobs.hash_model, self.pool.sources.of(cell), cell.as_in(config), path)
+            ((_, answer, _),) = self.pool.as_completed({path.name: job})
+            if not isinstance(answer, set):
+                why = answer.reason.partition("\n")[0] if isinstance(answer, jobs.Lost) else answer
+                raise UserError(f"--model={cell.model} cannot be compared with {path}: {why}")
+            self._models[key] = config.model_hash in answer
+        return self._models[key]
 
-    def _join(self, cell: Settings, asked: list[Settings], others: Runs) -> Source:
-        """A new cell's data, read as for the stored runs. Refuses files edited since those."""
-        data_hash = None
-        for path, stored in others.items():
-            readers = [other for other in asked if self._has_data(other, stored)]
-            if _names_data(cell, stored):
-                if not readers:
-                    raise identity.changed("dataset", RunFolder(path), stored, cell)
-                data_hash = stored.data_hash if cell in readers else data_hash
-            builders = [other for other in readers if _names_model(other, stored)]
-            if cell in builders and not any(self._has_model(c, path, stored) for c in builders):
-                raise identity.changed("model", RunFolder(path), stored, cell)
-        return self._pool.sources.of(cell, data_hash)
+    def _names_same(self, flag: str, cell: Settings, config: RunConfig) -> bool:
+        """Whether a flag names the file or the object that it named for the run."""
+        if flag == "model" and not self._has("dataset", cell, Path(), config):
+            return False  # a model is built for its data
+        names = READER_SETTINGS if flag == "dataset" else (flag,)
+        return flag in (*self.hashes(cell), "model") and all(
+            name in (flag, "test_dataset") and place_of(str(here)) == place_of(str(there))
+            for name, (here, there) in identity.spelled_otherwise(cell, config, names).items()
+        )
+
+    def _require_some_task(self, cells: Iterable[Settings]) -> None:
+        """A mistake in the data settings of every cell is said once, and nothing is written."""
+        refusals = []
+        for cell in cells:
+            try:
+                load_task(cell, self.pool.sources.of(cell))
+                return
+            except UserError as error:
+                refusals.append(error)
+        raise refusals[0]
 
 
 def _pointers(cell: Settings) -> tuple[object, ...]:
-    return tuple(getattr(cell, name) for name in (*READER_SETTINGS, "model"))
+    files = (getattr(cell, name) for name in (*READER_SETTINGS, "model"))
+    return *files, cell.has_pool and cell.anchors
 
 
-def _names_data(cell: Settings, stored: RunConfig) -> bool:
-    """Whether the run was begun on the same files, read with the same settings."""
-    changes = identity.spelled_otherwise(cell, stored, READER_SETTINGS)
-    return all(
-        name in _FILES and place_of(str(here)) == place_of(str(there))
-        for name, (here, there) in changes.items()
-    )
+def _has_personal_models(cell: Settings, config: RunConfig) -> bool:
+    asked = cell.resolved()
+    return all(asked[k] == config.settings.get(k, getattr(Settings, k)) for k in PERSONAL)
 
 
-def _names_model(cell: Settings, stored: RunConfig) -> bool:
-    there = str(stored.settings.get("model"))
-    return cell.model not in FAMILIES and place_of(cell.model) == place_of(there)
-
-
-def _require_some_task(cells: Mapping[str, Settings], checked: Mapping[str, Checked]) -> None:
-    """A mistake in the data settings of every cell is said once, and nothing is written."""
-    refusals = []
-    for name, cell in cells.items():
-        try:
-            load_task(cell, checked[name].source)
-            return
-        except UserError as error:
-            refusals.append(error)
-    if refusals:
-        raise refusals[0]
+def _free_name(name: str, cell: Settings, root: Path, runs: Runs) -> str:
+    """The name, with the settings in front that set this cell apart from a run that has it."""
+    while root / name in runs:
+        changes = cell.changes(runs[root / name])
+        if not changes or changes.keys() - _COMPARED:
+            break  # `state` says what the conflict is
+        shown = {key: here for key, (here, _) in changes.items() if here is not None}
+        name = grid.joined(grid.name_of(shown), name)
+    return name

@@ -15,6 +15,7 @@ from typing import Any
 from absl import app, flags
 
 from analysis.settings import NAMES, Settings
+from analysis.sweeps.grid import warn_of_idle_flags
 from binaries.common import flag_files
 from tff_wide import fields, machine
 from tff_wide.errors import DivergedError, UserError
@@ -101,11 +102,9 @@ def refuse_both_lengths(given: Collection[str]) -> None:
 
 
 def run_settings(values: flags.FlagValues) -> Settings:
-    """The settings of one run. Warns of an idle flag that was given its default value."""
+    """Returns the settings of one run, and warns of its idle flags."""
     given = given_settings(values)
-    settings = Settings(**given)
-    for sentence in settings.idle_defaults(given):
-        logging.getLogger("analysis").warning(sentence)
+    warn_of_idle_flags([settings := Settings(**given)], given)
     return settings
 
 

@@ -1,6 +1,7 @@
 """`tff-wide study` on real training."""
 
 import json
+import re
 import shlex
 import shutil
 
@@ -8,8 +9,6 @@ import numpy as np
 import pandas as pd
 
 import analysis
-from analysis.studies import rehearsal
-from analysis.studies.request import Given
 from tests.helpers import run_binary, snapshot
 
 
@@ -53,8 +52,9 @@ def test_a_study_gives_one_answer_however_it_is_cut_and_whoever_runs_it(
     assert (tmp_path / "out/answer.json").read_text("utf-8") == stored
 
 
-def test_a_dry_run_writes_nothing_and_bounds_the_study(blobs, tmp_path, one_worker):
-    given = Given(analysis.Settings(dataset=blobs), {"width_factor": [1]}, None)
-    cells, (least, most, wider) = rehearsal.rehearse(given, tmp_path, 1, 0.01, None, "aggregate")
-    assert list(cells["state"]) == ["pending"] * 2 and not snapshot(tmp_path)
-    assert 0 < least.runs < most.runs == wider.runs and 0 < least.minutes < most.minutes
+def test_a_dry_run_writes_nothing_and_bounds_the_study(blobs, tmp_path, here, one_worker):
+    printed = here("study", f"--dataset={blobs}", "--width_factor=1", "--dry_run").stdout
+    assert printed.count("pending") == 2 and not snapshot(tmp_path)
+    bounds = re.findall(r"(\d+) runs in (\d+) minute", printed)
+    least, most = (tuple(map(int, pair)) for pair in bounds)
+    assert 0 < least[0] < most[0] and 0 < least[1] <= most[1] and "wider widths" not in printed

@@ -14,8 +14,8 @@ from analysis import Settings, UserError
 from analysis.reporting.figures import gallery, of_answer
 from analysis.results.study_file import read_study
 from analysis.studies import differences, executor, study
-from analysis.workers.pool import Pool
-from analysis.workers.worker import Lost
+from analysis.sweeps import sweep
+from analysis.workers.jobs import Ended, Lost, Sources
 from tasks.task import load_task
 from tests.analysis.stored import write_run
 from tests.analysis.studies.world import NARROW, World
@@ -27,13 +27,13 @@ ONE = NARROW | {"width_factor": [1], "learning_rate": [0.01]}
 FIXED = {"personalize": "bias", "personalize_rate": 0.1, "personalize_steps": 3}
 
 
-class Machine(Pool):
+class Machine:
     """Trains in `World`, and is the clock: each round takes `pace` seconds."""
 
     size = 1
 
     def __init__(self):
-        super().__init__()
+        self.sources = Sources()
         self.world, self.trained, self.now, self.pace = World(), [], 0.0, 1e-3
         self.crashes = lambda cell: False
 
@@ -45,34 +45,31 @@ class Machine(Pool):
     def start(self, jobs):
         pass
 
-    def close(self):
-        pass
-
-    def run(self, jobs, deadline):
+    def as_completed(self, jobs, deadline):
         for name, job in jobs.items():
-            work, cell = pickle.loads(job.request.work)
+            work, cell = pickle.loads(job.work)
             self.now += self.pace * cell.rounds
             if self.now > deadline:
                 return
-            source, path = self.sources.of(cell), job.request.folder
+            source, path = self.sources.of(cell), job.folder
             if path.name == "references":
-                yield name, work(source, cell, path)
+                yield Ended(name, work(source, cell, path), 0)
             elif self.crashes(cell):
-                yield name, Lost("Its process ended by SIGKILL.")
+                yield Ended(name, Lost("Its process ended by SIGKILL."), 0)
             else:
                 held, test = self.world.scores(cell)
                 state = State.DIVERGED if self.world.diverges(cell) else State.FINISHED
                 facts = {"data_hash": source.digest(), "state": state, "rate": cell.learning_rate}
                 write_run(path, cell, test, validation=held, outputs=True, rows=1000, **facts)
                 self.trained.append(cell)
-                yield name, (RunFolder(path).outcome(), 0.1 + self.pace * cell.rounds)
+                yield Ended(name, RunFolder(path).outcome(), 0.1 + self.pace * cell.rounds)
 
 
 @pytest.fixture
 def machine(monkeypatch):
     fake = Machine()
     monkeypatch.setattr(study, "open_pool", lambda *_: contextlib.nullcontext(fake))
-    for module in (study, executor):
+    for module in (study, executor, sweep):
         monkeypatch.setattr(module, "time", fake)
     for module in (gallery, of_answer):
         monkeypatch.setattr(module, "draw", lambda *_: [])

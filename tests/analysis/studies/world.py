@@ -18,7 +18,7 @@ from analysis.results.outputs import Outputs
 from analysis.studies import policy
 from analysis.studies.request import Given
 from analysis.studies.study import ask
-from analysis.workers.pool import Sources
+from analysis.workers.jobs import Sources
 from tff_wide.losses import CROSS_ENTROPY
 from tff_wide.storage.config import RunConfig
 from tff_wide.storage.status import State

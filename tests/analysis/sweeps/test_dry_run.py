@@ -6,8 +6,9 @@ import pytest
 
 import analysis
 from analysis import Settings, UserError
-from analysis.sweeps.dry_run import plan_runs, plan_sweep
-from binaries.common import printing
+from analysis.sweeps.dry_run import Row, plan_runs
+from analysis.sweeps.grid import expand
+from binaries.common import sweeping
 from tests.helpers import snapshot
 from tff_wide import machine
 
@@ -28,8 +29,12 @@ def stored(settings, tmp_path_factory, borrowing):
     return folder
 
 
+def table(cells, folder, **options):
+    return pd.DataFrame(plan_runs(cells, folder, **options))
+
+
 def plan(settings, folder):
-    return plan_sweep(settings, folder, grid=RATES, seeds=2, workers=1)
+    return table(expand(settings, RATES, 2), folder, as_sweep=True)
 
 
 def test_a_plan_counts_only_the_rounds_that_are_left(settings, stored):
@@ -56,15 +61,17 @@ def test_a_plan_refuses_what_the_sweep_would(settings, stored):
     ],
 )
 def test_a_plan_says_how_many_workers_fit(workers, time, advice, monkeypatch, capsys):
-    monkeypatch.setattr(printing, "memory_limit", lambda: 10e9)
-    monkeypatch.setattr(printing, "cores", lambda: 8)
+    monkeypatch.setattr(machine, "memory_limit", lambda: 10e9)
+    monkeypatch.setattr(machine, "cores", lambda: 8)
     cells = {
+        "cell": "run",
+        "state": "pending",
         "parameters": 1,
         "memory": [9e9, 3e9, 5e9, 5e9, 11e9],  # the first is done, and the last is refused
         "seconds": [math.nan, 10, 30, 50, 1000],
         "refusal": ["", "", "", "", "It needs too much."],
     }
-    printing.plan(pd.DataFrame(cells), workers)
+    sweeping.print_plan([Row(*row) for row in pd.DataFrame(cells).values], workers)
     printed = capsys.readouterr().out
     assert f"4 of 5 to run, in roughly {time}" in printed and "1 would be refused" in printed
     assert advice in printed and ("--workers" in printed) == bool(advice)
@@ -72,10 +79,10 @@ def test_a_plan_says_how_many_workers_fit(workers, time, advice, monkeypatch, ca
 
 def test_a_plan_counts_the_memory_of_the_probes(settings, tmp_path, monkeypatch):
     cells = {"plain": settings, "probed": settings.replace(probes="ntk")}
-    plain, probed = plan_runs(cells, tmp_path)["memory"]
+    plain, probed = table(cells, tmp_path)["memory"]
     assert probed - plain == 4 * 8 * (45 * 3) ** 2
     monkeypatch.setattr(machine, "memory_limit", lambda: plain)
-    assert list(plan_runs(cells, tmp_path)["refusal"].str.contains("--probe_ex")) == [False, True]
+    assert list(table(cells, tmp_path)["refusal"].str.contains("--probe_ex")) == [False, True]
 
 
 @pytest.mark.parametrize(
@@ -92,7 +99,7 @@ def test_a_plan_counts_the_memory_of_the_probes(settings, tmp_path, monkeypatch)
 def test_a_plan_gives_the_refusal_of_the_run(settings, changes, tmp_path):
     settings = settings.replace(**changes)
     with pytest.raises(UserError) as planned:
-        printing.plan(plan_runs({"run": settings}, tmp_path), 1)
+        sweeping.print_plan(plan_runs({"run": settings}, tmp_path), 1)
     with pytest.raises(UserError) as real:
         analysis.train(settings, tmp_path / "run")
     texts = {re.sub(r"_\d+'", "'", str(error.value)) for error in (planned, real)}
@@ -112,5 +119,5 @@ def test_a_plan_budgets_a_gpu_only_if_tensorflow_can_use_it(
     monkeypatch.setattr(machine, "_left_to_workers", [machine.Gpu("0", 10**9)])
     monkeypatch.setattr("tff_wide.backend.device", lambda: device)
     cells = {"narrow": settings, "wide": settings.replace(width_factor=1000)}
-    refused = plan_runs(cells, tmp_path)["refusal"].str.contains("GPU memory")
+    refused = table(cells, tmp_path)["refusal"].str.contains("GPU memory")
     assert list(refused) == [False, device == "GPU:0"]

@@ -10,8 +10,6 @@ import pytest
 import analysis
 from analysis import Settings, UserError
 from analysis.settings import effective
-from analysis.sweeps.cell_folders import cells_in
-from analysis.sweeps.sweep import run_cells
 from tests.helpers import results_of, snapshot
 from tff_wide.storage.manifest import read_manifest
 from tff_wide.storage.run_folder import RunFolder
@@ -29,19 +27,19 @@ ONE, CELL, ROOT = {"width_factor": [1]}, "width_factor=1,seed=0", Path("sweep")
 
 
 @pytest.fixture(scope="module")
-def stored(warm_pool, blobs, tmp_path_factory):
-    folder, pool = tmp_path_factory.mktemp("stored"), warm_pool()
+def stored(borrowing, blobs, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stored")
     shutil.copy(blobs, folder / "d.npz")
     (folder / "own.py").write_text(MODEL.format("tanh"))
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, borrowing():
         patch.chdir(folder)
         for root, settings in ((ROOT, BASE), (Path("own_sweep"), OWN)):
-            run_cells(cells_in(root, settings, ONE, 1, pool), root, pool)
+            analysis.sweep(settings, root, grid=ONE)
     return folder
 
 
 @pytest.fixture
-def sweep(warm_pool, stored, tmp_path, monkeypatch):
+def sweep(warm_pool, one_worker, stored, tmp_path, monkeypatch):
     """`analysis.sweep` in a copy of the stored sweeps, on the shared worker."""
     monkeypatch.chdir(shutil.copytree(stored, tmp_path / "copy"))
 
@@ -49,8 +47,10 @@ def sweep(warm_pool, stored, tmp_path, monkeypatch):
         pool = warm_pool()
         with monkeypatch.context() as patch:
             if stopped:  # before any cell begins
-                patch.setattr(pool, "run", lambda jobs, run=pool.run: run(jobs, deadline=0))
-            return run_cells(cells_in(root, settings, grid, 1, pool), root, pool)
+                patch.setattr(
+                    pool, "as_completed", lambda jobs, _, go=pool.as_completed: go(jobs, 0)
+                )
+            return analysis.sweep(settings, root, grid=grid)
 
     return run
 
