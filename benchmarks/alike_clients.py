@@ -13,8 +13,7 @@ from sklearn import linear_model
 from analysis import ways
 from analysis.inference import options
 from analysis.results.arms import Arm
-from analysis.results.load import Run
-from analysis.results.outputs import Outputs
+from analysis.results.load import Outputs, Run
 from analysis.settings import Settings
 from tasks.source import Source
 from tasks.task import load_task

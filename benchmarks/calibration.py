@@ -16,7 +16,7 @@ from scipy import special
 from analysis.inference import intervals, options, test_noise
 from analysis.inference.gaps import Gap
 from analysis.inference.verdict import Verdict
-from analysis.results.outputs import Outputs
+from analysis.results.load import Outputs
 from benchmarks import alike_clients
 from benchmarks.timing import table_row
 from binaries.common import cli

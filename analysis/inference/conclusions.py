@@ -1,24 +1,24 @@
-"""All that the runs of one setting show, as numbers: the verdict, the options and the clients."""
+"""All that the runs of one problem show, as numbers: the verdict, the options and the clients."""
 
 import dataclasses
 import enum
 import functools
+import itertools
 import math
 
 import numpy as np
 
 from analysis import ways
-from analysis.inference import client_gains, constant_guess, convergence, options
-from analysis.inference.client_gains import ClientGain
+from analysis.inference import convergence, options
 from analysis.inference.gaps import Gap
 from analysis.inference.intervals import Interval
-from analysis.inference.options import Option
+from analysis.inference.options import ClientGain, Option
 from analysis.inference.verdict import Verdict
-from analysis.results.arms import Arm, Setting
+from analysis.results.arms import Arm, Problem, problems_of
 from analysis.results.group import Section
-from analysis.results.question import Question, is_rare
+from analysis.results.question import AGGREGATE, Question, is_rare, measures_of
 from tff_wide import metrics
-from tff_wide.metrics import Metric
+from tff_wide.errors import UserError
 
 
 class Caution(enum.StrEnum):
@@ -38,36 +38,35 @@ class Caution(enum.StrEnum):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Conclusions:
-    """A setting, held against a question."""
+    """A problem, held against a question."""
 
     section: Section
-    setting: Setting
+    problem: Problem
     question: Question
 
     @functools.cached_property
     def verdict(self) -> Verdict:
-        stored = self.setting.stored
-        if stored is None:
-            return Verdict.of(self.setting.widths, self.question)
-        return Verdict.of(self.setting.widths, self.question, stored.first_look, stored.settled)
+        stored = self.problem.stored
+        looks = (stored.first_look, stored.settled) if stored else ()
+        return Verdict.of(self.problem.widths, self.question, *looks)
 
     def arm_of(self, gap: Gap) -> Arm:
-        arms = [arm for arm in self.setting.widths if arm.width_factor == gap.width_factor]
+        arms = [arm for arm in self.problem.widths if arm.width_factor == gap.width_factor]
         return next((arm for arm in arms if set(gap.runs) & set(arm.runs)), arms[0])
 
     @property
     def constant(self) -> float:
         """The score of a constant guess."""
         runs = self.verdict.focus.runs if self.verdict.focus else []
-        scores = [constant_guess.constant_score(run, self.question.metric) for run in runs]
+        scores = [convergence.constant_score(run, self.question.metric) for run in runs]
         return float(np.mean(scores)) if scores else math.nan
 
     @functools.cached_property
     def options(self) -> list[Option]:
-        found, focus = options.comparable(self.setting), self.verdict.focus
-        own = (a for a in found if focus and a.width_factor == focus.width_factor)
-        base = next((arm for arm in own if arm.way is ways.OWN), None)
-        return options.compare(found, base, self.question.metric) if base else []
+        arms, focus = options.comparable(self.problem), self.verdict.focus
+        at_focus = (arm for arm in arms if focus and arm.width_factor == focus.width_factor)
+        base = next((arm for arm in at_focus if arm.way is ways.OWN), None)
+        return options.compare(arms, base, self.question.metric) if base else []
 
     @property
     def base(self) -> Option | None:
@@ -77,9 +76,8 @@ class Conclusions:
     def nearest(self, way: ways.Way) -> Option | None:
         """A way's option at the width nearest to the answer's."""
         factor = self.verdict.focus.width_factor if self.verdict.focus else 1
-        own = [option for option in reversed(self.options) if option.arm.way is way]
-        own.sort(key=lambda option: abs(math.log(option.arm.width_factor / factor)))
-        return next(iter(own), None)
+        tried = [option for option in reversed(self.options) if option.arm.way is way]
+        return min(tried, key=lambda o: abs(math.log(o.arm.width_factor / factor)), default=None)
 
     @functools.cached_property
     def deficits(self) -> dict[Arm, Interval]:
@@ -101,25 +99,22 @@ class Conclusions:
         return options.lead(chosen.arm, alone.arm, self.question.metric, "test", tail)
 
     @functools.cached_property
-    def clients(self) -> list[ClientGain]:
-        """Each client under the user's own training."""
-        return self._against_alone(self.base)
+    def clients(self) -> dict[Arm, list[ClientGain]]:
+        """Each client against training alone: under `base`, and then under the recommendation."""
+        alone, metric = self.nearest(ways.ALONE), self.question.metric
+        arms = {o.arm: None for o in (self.base, self.recommended) if o and o is not alone}
+        gains = {arm: options.client_gains(arm, alone.arm, metric) for arm in arms if alone}
+        return dict(itertools.takewhile(lambda item: item[1], gains.items()))
 
-    @functools.cached_property
-    def recommended_clients(self) -> list[ClientGain]:
-        """Each client under the recommendation, where that is a third way."""
-        return [] if self.recommended is self.base else self._against_alone(self.recommended)
-
-    def _against_alone(self, option: Option | None) -> list[ClientGain]:
-        alone = self.nearest(ways.ALONE)
-        if not (option and alone) or option is alone:
-            return []
-        return client_gains.compare(option.arm, alone.arm, self.question.metric)
+    @property
+    def harmed(self) -> list[ClientGain]:
+        """The clients that clearly do better alone than under the user's own training."""
+        return [client for client in next(iter(self.clients.values()), []) if client.gain.high < 0]
 
     @property
     def passed_over(self) -> list[Gap]:
         """The widths to which a study gave one replicate, as more could not change its answer."""
-        stored, named = self.setting.stored, self.verdict.measured
+        stored, named = self.problem.stored, self.verdict.measured
         if not (stored and stored.first_look and stored.complete and named):
             return []
         return [
@@ -139,7 +134,7 @@ class Conclusions:
         ]
 
     @functools.cached_property
-    def other_gaps(self) -> dict[Metric, Interval]:
+    def other_gaps(self) -> dict[metrics.Metric, Interval]:
         """The other scores whose gaps are clearly over the bound, where the judged one's is not.
 
         A loss's gap is relative, so no bound in points applies to it.
@@ -147,20 +142,17 @@ class Conclusions:
         verdict, focus = self.verdict, self.verdict.focus
         if not focus or verdict.interval(focus).low > verdict.max_gap:
             return {}
-        others = [
-            metric
+        gaps = {
+            metric: verdict.interval(Gap.of(self.arm_of(focus), metric, metric.column()))
             for metric in metrics.for_task(focus.runs[0].settings["task"])
-            if metric.higher_is_better
-            if metric is not self.question.metric
-        ]
-        gaps = {metric: Gap.of(self.arm_of(focus), metric, metric.column()) for metric in others}
-        found = {metric: verdict.interval(gap) for metric, gap in gaps.items() if gap.seeds}
-        return {metric: gap for metric, gap in found.items() if gap.low > verdict.max_gap}
+            if metric.higher_is_better and metric is not self.question.metric
+        }
+        return {metric: gap for metric, gap in gaps.items() if gap.low > verdict.max_gap}
 
     @property
     def class_counts(self) -> np.ndarray | None:
         """The training rows of each class, where there are classes."""
-        runs = (run for run in self.setting.runs if run.settings["task"] == "classification")
+        runs = (run for run in self.problem.runs if run.settings["task"] == "classification")
         return next((r.class_counts.sum(axis=0) for r in runs if r.class_counts is not None), None)
 
     @functools.cached_property
@@ -170,28 +162,47 @@ class Conclusions:
         judged = [gap for gap in verdict.finite if gap.seeds and gap not in self.passed_over]
         arms = {gap: self.arm_of(gap) for gap in judged if verdict.settled}
         searched = [gap for gap, arm in arms.items() if len(arm.rates) > 1]
+        at_edge = [g for g in searched if arms[g].rate in (min(arms[g].rates), max(arms[g].rates))]
+        coarse = [g for g in arms if g is focus and verdict.resolution(g) > verdict.max_gap / 2]
+        improving = [gap for gap in arms if convergence.still_improving(gap.runs, question)]
         of_widths = {
-            Caution.STILL_IMPROVING: [
-                gap for gap in arms if convergence.still_improving(gap.runs, question)
-            ],
+            Caution.STILL_IMPROVING: improving,
             Caution.OVERFITTING: [g for g in arms if convergence.overfitting(g.runs, question)],
             Caution.RATE_NOT_SEARCHED: [gap for gap in arms if gap not in searched],
-            Caution.RATE_AT_EDGE: [
-                g for g in searched if arms[g].rate in (min(arms[g].rates), max(arms[g].rates))
-            ],
-            Caution.SMALL_TEST_SET: [
-                gap
-                for gap in arms
-                if gap is focus and verdict.resolution(gap) > verdict.max_gap / 2
-            ],
+            Caution.RATE_AT_EDGE: at_edge,
+            Caution.SMALL_TEST_SET: coarse,
         }
         of_all = {
-            Caution.UNFINISHED: not self.setting.complete,
-            Caution.DATA_WARNING: self.setting.warnings,
+            Caution.UNFINISHED: not self.problem.complete,
+            Caution.DATA_WARNING: self.problem.warnings,
             Caution.RARE_LABEL: question.metric is metrics.ACCURACY and is_rare(self.class_counts),
             Caution.METRICS_DISAGREE: self.other_gaps,
             Caution.WIDER_SCORES_BETTER: self.better_widths,
-            Caution.CLIENT_HARMED: verdict.settled and any(c.gain.high < 0 for c in self.clients),
-            Caution.MIRRORED_LABELS: any(run.config.mirrors_labels for run in self.setting.runs),
+            Caution.CLIENT_HARMED: verdict.settled and self.harmed,
+            Caution.MIRRORED_LABELS: any(run.config.mirrors_labels for run in self.problem.runs),
         }
         return {c: of_widths.get(c, []) for c in Caution if of_widths.get(c) or of_all.get(c)}
+
+
+def conclude(section: Section, max_gap: float | None, gap_of: str | None) -> list[Conclusions]:
+    """Answers each problem of a section. Without `max_gap`, a sweep is asked nothing."""
+    if study := section.study:
+        max_gap = max_gap or study.max_gap
+        if gap_of is None and study.gap_of in measures_of(section.metric):
+            gap_of = study.gap_of
+    if max_gap is None:
+        return []
+    question, problems = (
+        Question(max_gap, section.metric, gap_of or AGGREGATE),
+        problems_of(section),
+    )
+    judged = (run for p in problems for arm in p.widths for pair in arm.pairs for run in pair)
+    unscored = [run for run in judged if math.isnan(run.score(question.column))]
+    if unscored and question.gap_of != AGGREGATE:
+        raise UserError(
+            f"--gap_of={gap_of} needs the test scores of the clients' local models, and "
+            f"{unscored[0].path} did not measure them. Give --gap_of=aggregate, or run a study "
+            f"with --gap_of={gap_of} in a new folder.",
+            "local_models_not_scored",
+        )
+    return [Conclusions(section, problem, question) for problem in problems]

@@ -1,7 +1,7 @@
-"""Whether curves have stopped moving."""
+"""Whether runs have learned more than a constant guess, and whether they have stopped learning."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -9,6 +9,34 @@ import pandas as pd
 from analysis.inference import test_noise
 from analysis.results.load import Run
 from analysis.results.question import Question
+from tff_wide.metrics import Metric
+
+
+def constant_score(run: Run, metric: Metric) -> float:
+    """The test score of a constant guess: as stored, or else estimated from the training labels."""
+    if metric.name in run.config.constant_scores:
+        return run.config.constant_scores[metric.name]
+    if run.class_counts is None or run.settings["task"] == "regression":
+        return math.nan
+    counts = run.class_counts.sum(axis=0)
+    shares, columns = counts / counts.sum(), run.loss.columns(len(counts))
+    guess, classes = run.loss.constant(shares[columns]), np.eye(len(counts))[:, columns]
+    scores = [metric.score(guess[np.newaxis], row[np.newaxis], run.loss) for row in classes]
+    return float(shares @ scores)
+
+
+def beat_a_guess(scores: Mapping[Run, float], metric: Metric, personal: bool = False) -> bool:
+    """Whether every test score beats a constant guess, and their mean by more than the test noise.
+
+    One fold may fall short by as much as its rows explain.
+    """
+    if not scores:
+        return False
+    sign, folds = 1 if metric.higher_is_better else -1, test_noise.count_folds(list(scores))
+    leads = np.array([sign * (score - constant_score(r, metric)) for r, score in scores.items()])
+    margin = test_noise.of_score(next(iter(scores)), metric, personal).margin()
+    excused = folds > 1 and leads.mean() - leads.min() < 2 * margin
+    return bool((leads.min() > 0 or excused) and leads.mean() > margin / math.sqrt(folds))
 
 
 def mean_curve(runs: Sequence[Run], column: str) -> pd.Series:
@@ -64,6 +92,5 @@ def _clearly_better(
         lead = metric.gap(one.mean(), other.mean())
     jitter = np.median(np.abs(steps - np.median(steps))) if len(steps) > 3 else 0.0
     margin = 2 * jitter * math.sqrt(1 / len(one) + 1 / len(other))
-    return bool(
-        lead > max(np.clip(question.max_gap / 4, 0.003, 0.01), margin, 3 / (rows or math.inf))
-    )
+    three_rows = 3 / rows if rows else 0.0
+    return bool(lead > max(np.clip(question.max_gap / 4, 0.003, 0.01), margin, three_rows))

@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from analysis.inference import constant_guess, intervals, test_noise
+from analysis.inference import convergence, intervals, test_noise
 from analysis.inference.intervals import Interval, Noise
 from analysis.results import arms
 from analysis.results.arms import Arm
-from analysis.results.load import Run
+from analysis.results.load import Replicate, Run
 from tff_wide.metrics import Metric
 
 
@@ -40,16 +40,16 @@ class Gap:
 
     @classmethod
     def of(cls, arm: Arm, metric: Metric, column: str) -> "Gap":
-        by_seed = seeds_gaps(arm, metric, column)
-        pairs = [pair for pair in arm.pairs if pair.split.seed in by_seed]
-        controls, runs = [pair.control for pair in pairs], [pair.split for pair in pairs]
+        by_seed = arms.by_seed(gaps_of(paired_scores(arm, column), metric))
+        pairs = [(control, run) for control, run in arm.pairs if run.seed in by_seed]
+        controls, runs = [control for control, _ in pairs], [run for _, run in pairs]
         return cls(
             arm.width_factor,
             by_seed,
             test_noise.of_gap(pairs, metric, column),
             arm.diverged,
-            constant_guess.has_learned(runs, metric),
-            constant_guess.has_learned(controls, metric),
+            convergence.beat_a_guess({r: r.score(metric.column()) for r in runs}, metric),
+            convergence.beat_a_guess({r: r.score(metric.column()) for r in controls}, metric),
             mean_score(runs, column),
             mean_score(controls, column),
             runs,
@@ -73,10 +73,15 @@ class Gap:
         return self.seeds > 1 and not self.diverged and (self.learned or self.control_learned)
 
 
-def seeds_gaps(arm: Arm, metric: Metric, column: str) -> dict[int, float]:
-    scores = {p.split.replicate: np.array([run.score(column) for run in p]) for p in arm.pairs}
-    with np.errstate(all="ignore"):  # a control's loss may be zero
-        return arms.by_seed({key: float(metric.gap(*both)) for key, both in scores.items()})
+def paired_scores(arm: Arm, column: str) -> dict[Replicate, list[float]]:
+    """For each replicate, the control's score and the score on the split."""
+    return {pair[1].replicate: [run.score(column) for run in pair] for pair in arm.pairs}
+
+
+def gaps_of(scores: Mapping[Replicate, Sequence[float]], metric: Metric) -> dict[Replicate, float]:
+    """For each replicate, how much worse the second score is than the first."""
+    with np.errstate(all="ignore"):  # a loss may be zero
+        return {key: float(metric.gap(*np.array(both))) for key, both in scores.items()}
 
 
 def rise(first: Gap, second: Gap) -> Interval:

@@ -128,5 +128,5 @@ def crossing(
     if slope >= 0 or a <= 0:
         return None
     root = math.sqrt(max(b * b - a * c, 0))
-    found = centre + np.array([-height / slope, (-b - root) / a, (-b + root) / a])
-    return Interval(*np.exp(np.minimum(found, 700)).tolist())
+    log_widths = centre + np.array([-height / slope, (-b - root) / a, (-b + root) / a])
+    return Interval(*np.exp(np.minimum(log_widths, 700)).tolist())

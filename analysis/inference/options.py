@@ -1,6 +1,7 @@
-"""Compares the ways of training, and recommends one by its validation rows alone.
+"""Compares the ways of training, overall and for each client, and recommends one.
 
-Every row is scored by the final model that its client would use.
+Every row is scored by the final model that its client would use. The recommendation rests on
+validation rows alone.
 """
 
 import dataclasses
@@ -11,17 +12,18 @@ from typing import NamedTuple
 import numpy as np
 
 from analysis.inference import intervals, test_noise
-from analysis.inference.gaps import mean_cost
+from analysis.inference.gaps import gaps_of, mean_cost
 from analysis.inference.intervals import Interval
 from analysis.results import arms
-from analysis.results.arms import Arm, Setting
-from analysis.results.load import Replicate, Run
-from analysis.results.outputs import Outputs
+from analysis.results.arms import Arm, Problem
+from analysis.results.load import Outputs, Replicate, Run
 from analysis.ways import Method
-from tff_wide.metrics import Metric
+from tff_wide.metrics import METRICS, Metric
 
 FALSE_GAIN = 0.05  # the chance that any option is wrongly said to gain, which they share
 _CLEARLY_WORSE = 0.05  # the tail beyond which an option is out of the choice
+_FEWEST_ROWS = 10  # that a client needs for an interval
+_LEVEL = Interval(0.0, 0.0, 0.0)  # an arm against itself
 
 Rule = Callable[[dict[Arm, Interval]], Arm | None]  # picks an arm by the `deficits`
 
@@ -39,6 +41,18 @@ class Option(NamedTuple):
 
     def cost(self, column: str) -> float:
         return mean_cost(self.arm.runs, column)
+
+
+class ClientGain(NamedTuple):
+    """A client's scores on its own test rows, and its gain over training alone."""
+
+    number: int
+    name: str
+    train_rows: int
+    test_rows: int
+    alone: float
+    score: float
+    gain: Interval
 
 
 def outputs_of(arm: Arm, run: Run, part: str = "test") -> Outputs | None:
@@ -65,16 +79,11 @@ def paired(first: Arm, second: Arm) -> list[tuple[Run, Run]]:
 
 def lead(first: Arm, second: Arm, metric: Metric, part: str, tail: float) -> Interval:
     """How much better the first arm scores, as a gap, with the seeds' and the rows' noise."""
-    pairs, (ours, theirs) = (
-        paired(first, second),
-        (scores(a, metric, part) for a in (first, second)),
-    )
-    if not pairs:
+    if not (pairs := paired(first, second)):
         return Interval(math.nan, math.nan, math.nan)
-    both = np.array([(ours[run.replicate], theirs[run.replicate]) for run, _ in pairs])
-    with np.errstate(all="ignore"):  # a loss may be zero
-        gaps = dict(zip((run.replicate for run, _ in pairs), metric.gap(*both.T), strict=True))
     runs = [run for run, _ in pairs]
+    ours, theirs = scores(first, metric, part), scores(second, metric, part)
+    both = {run.replicate: (ours[run.replicate], theirs[run.replicate]) for run in runs}
     folds: float = test_noise.count_folds(runs)
     rows: float = test_noise.count_rows(runs)
     if part == "validation":
@@ -83,72 +92,65 @@ def lead(first: Arm, second: Arm, metric: Metric, part: str, tail: float) -> Int
         folds = 1 / runs[0].settings["validation_fraction"] if drawn else 1
         rows = folds * runs[0].validation_rows
     held = [(outputs_of(first, one, part), outputs_of(second, other, part)) for one, other in pairs]
+    ahead, behind = np.mean(list(both.values()), axis=0).tolist()
     noise = test_noise.measured(held, metric, folds)
-    noise = noise or test_noise.assumed(*both.mean(axis=0).tolist(), rows, metric)  # type: ignore[call-arg]
-    if part == "validation":
-        values = list(arms.by_seed(gaps).values())
-        return intervals.mean_interval(values, tail=tail, shared=noise.margin(tail))
-    return interval_of(gaps, tail, noise.margin(tail))
+    noise = noise or test_noise.assumed(ahead, behind, rows, metric)
+    return _interval(gaps_of(both, metric), tail, noise.margin(tail), by_fold=part == "test")
 
 
-def interval_of(gains: Mapping[Replicate, float], tail: float, margin: float) -> Interval:
-    """The mean of gains on test rows whose noise has this margin.
+def _interval(
+    gains: Mapping[Replicate, float], tail: float, margin: float, by_fold: bool = True
+) -> Interval:
+    """The mean of gains on held-out rows whose noise has this margin.
 
     Where each fold has seeds of its own, their spread within the folds is theirs alone. The spread
-    between the folds is the rows', which the margin holds already.
+    between the folds' test rows is in the margin already.
     """
     by_seed = arms.by_seed(gains)
     folds = [fold for seed, fold in gains if seed in by_seed]
-    own_seeds = len(folds) == len(by_seed) >= 2 * len(set(folds))
-    values = list(by_seed.values())
-    return intervals.mean_interval(
-        values, tail=tail, shared=margin, strata=folds if own_seeds else None
-    )
+    strata = folds if by_fold and len(folds) == len(by_seed) >= 2 * len(set(folds)) else None
+    return intervals.mean_interval(list(by_seed.values()), tail=tail, shared=margin, strata=strata)
 
 
-def comparable(setting: Setting) -> list[Arm]:
+def comparable(problem: Problem) -> list[Arm]:
     """The arms that have a result, the widths first.
 
     A study gives some widths many seeds for their gaps. Here they keep those that another way has
     too, so that a gain is the difference of two scores.
     """
-    looks = setting.stored.first_look if setting.stored else 0
-    most = max([looks, *(len(arm.runs) for arm in setting.others)]) if looks else None
-    found = [
-        dataclasses.replace(arm, splits=arm.runs[:most], controls=()) if not arm.diverged else arm
-        for arm in setting.widths
+    looks = problem.stored.first_look if problem.stored else 0
+    most = max([looks, *(len(arm.runs) for arm in problem.others)]) if looks else None
+    widths = [
+        arm if arm.diverged else dataclasses.replace(arm, splits=arm.runs[:most], controls=())
+        for arm in problem.widths
         if math.isfinite(arm.width_factor)
     ]
-    return [arm for arm in (*found, *setting.others) if arm.runs]
+    return [arm for arm in (*widths, *problem.others) if arm.runs]
 
 
-def compare(found: Sequence[Arm], base: Arm, metric: Metric) -> list[Option]:
-    """An arm that has not had all the folds has no score, as its rows are not the others'."""
-    tail, folds = tail_for(len(found) - 1), test_noise.count_folds(base.runs)
-    return [
-        Option(
-            arm,
-            float(np.mean(list(scores(arm, metric).values())))
-            if test_noise.count_folds(arm.runs) >= folds or arm.diverged
-            else math.nan,
-            Interval(0.0, 0.0, 0.0) if arm is base else lead(arm, base, metric, "test", tail),
-        )
-        for arm in found
-    ]
+def compare(rivals: Sequence[Arm], base: Arm, metric: Metric) -> list[Option]:
+    """Each arm against `base`. One that lacks a fold has other rows, and so gets no score."""
+    tail, folds, compared = tail_for(len(rivals) - 1), test_noise.count_folds(base.runs), []
+    for arm in rivals:
+        is_whole = test_noise.count_folds(arm.runs) >= folds or arm.diverged
+        score = float(np.mean(list(scores(arm, metric).values()))) if is_whole else math.nan
+        gain = _LEVEL if arm is base else lead(arm, base, metric, "test", tail)
+        compared.append(Option(arm, score, gain))
+    return compared
 
 
 def tail_for(comparisons: int) -> float:
     return min(intervals.TAIL, FALSE_GAIN / max(comparisons, 1))
 
 
-def deficits(found: Sequence[Arm], metric: Metric) -> dict[Arm, Interval]:
+def deficits(rivals: Sequence[Arm], metric: Metric) -> dict[Arm, Interval]:
     """How far each arm that could be used is behind the best of them on the validation rows."""
     usable = {
-        arm: own
-        for arm in found
+        arm: scored
+        for arm in rivals
         if arm.way.method is not Method.POOLED and not arm.diverged
-        if len(arms.by_seed(own := scores(arm, metric, "validation"))) > 1
-        if np.isfinite(list(own.values())).all()
+        if len(arms.by_seed(scored := scores(arm, metric, "validation"))) > 1
+        if np.isfinite(list(scored.values())).all()
     }
     shared = set.intersection(*map(set, usable.values())) if usable else set()
     if not shared:
@@ -156,15 +158,13 @@ def deficits(found: Sequence[Arm], metric: Metric) -> dict[Arm, Interval]:
     sign = 1 if metric.higher_is_better else -1
     top = max(usable, key=lambda arm: sign * sum(usable[arm][key] for key in sorted(shared)))
     return {
-        arm: lead(top, arm, metric, "validation", _CLEARLY_WORSE)
-        if arm is not top
-        else Interval(0.0, 0.0, 0.0)
+        arm: _LEVEL if arm is top else lead(top, arm, metric, "validation", _CLEARLY_WORSE)
         for arm in usable
     }
 
 
 def best(behind: dict[Arm, Interval]) -> Arm | None:
-    return next((arm for arm, gap in behind.items() if gap == (0, 0, 0)), None)
+    return next((arm for arm, gap in behind.items() if gap == _LEVEL), None)
 
 
 def choose(behind: dict[Arm, Interval]) -> Arm | None:
@@ -175,5 +175,61 @@ def choose(behind: dict[Arm, Interval]) -> Arm | None:
         first = arm.runs[0]  # as a drawn split may leave a client of some seed empty
         return arm.way.method is not Method.FEDERATED, first.cost("bytes_communicated")
 
-    level = [arm for arm, gap in behind.items() if not gap.low > 0]
-    return min(level, key=price) if level else None
+    return min((arm for arm, gap in behind.items() if not gap.low > 0), key=price, default=None)
+
+
+def same_clients(runs: Sequence[Run]) -> bool:
+    """Whether a client is the same in all these runs. A drawn split has new ones for each seed."""
+    if all(run.settings["partition"] == "natural" for run in runs):
+        return True
+    return all(np.array_equal(run.class_counts, runs[0].class_counts) for run in runs)  # type: ignore[arg-type]
+
+
+def client_gains(arm: Arm, alone: Arm, metric: Metric) -> list[ClientGain]:
+    """The gain of each client that has test rows. All intervals hold at once, 95 times in 100.
+
+    Where each seed draws new clients, they are the first seed's.
+    """
+    pairs = paired(arm, alone)
+    pairs = pairs if same_clients([run for run, _ in pairs]) else pairs[:1]
+    held = {
+        run.replicate: (ours, theirs)
+        for run, other in pairs
+        if (ours := outputs_of(arm, run)) and (theirs := other.outputs())
+    }
+    if not held or (counts := pairs[0][0].class_counts) is None:
+        return []
+    names = pairs[0][0].config.client_names
+    owners = np.concatenate(list({k.fold: ours.clients for k, (ours, _) in held.items()}.values()))
+    rows = np.bincount(owners[owners >= 0], minlength=len(names))
+    tail = intervals.TAIL / max(np.count_nonzero(rows >= _FEWEST_ROWS), 1)
+    metric, gains = _on_one_scale(metric, next(iter(held.values()))[0]), []
+    for client in np.flatnonzero(rows).tolist():
+        own = {key: (a.of(client), b.of(client)) for key, (a, b) in held.items()}
+        both = {key: (a.score(metric), b.score(metric)) for key, (a, b) in own.items()}
+        both = {key: pair for key, pair in both.items() if math.isfinite(sum(pair))}
+        gaps, margin = gaps_of(both, metric), math.nan
+        if rows[client] >= _FEWEST_ROWS:
+            tested = [own[k] for k in both if all(test_noise.jackknife(o, metric) for o in own[k])]
+            noise = test_noise.measured(tested, metric, len({key.fold for key in both}))
+            margin = noise.margin(tail) if noise else math.nan
+        gain = _interval(gaps, tail, margin)
+        if len(arms.by_seed(gaps)) == 1:  # it then has only the test rows' noise
+            gain = Interval(gain.value, gain.value - margin, gain.value + margin)
+        score, by_itself = np.mean(list(both.values()), axis=0) if both else (math.nan, math.nan)
+        sizes = int(counts[client].sum()), int(rows[client])
+        gains.append(ClientGain(client, names[client], *sizes, by_itself, score, gain))
+    return gains
+
+
+def _on_one_scale(metric: Metric, whole: Outputs) -> Metric:
+    """R² against the spread of all clients' targets, so that the clients' mean is the whole's."""
+    if metric is not METRICS["r2"]:
+        return metric
+    spread = whole.targets.var(axis=0, dtype=float)
+
+    def explained(outputs: np.ndarray, targets: np.ndarray, loss: object) -> float:
+        errors = np.square(outputs - targets).mean(axis=0)
+        return 1 - (errors[spread > 0] / spread[spread > 0]).mean()
+
+    return dataclasses.replace(metric, compute=explained)

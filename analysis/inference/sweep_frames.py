@@ -1,142 +1,176 @@
-"""The tables of a report: gaps, width exponents, costs, and the rounds to reach a score."""
+"""The numbers of a section's tables, as its CSV files hold them."""
 
+import dataclasses
 import math
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from analysis.inference import intervals
-from analysis.inference.gaps import mean_cost
+from analysis.inference import gaps, intervals, options
 from analysis.results import arms
-from analysis.results.arms import Arm
-from analysis.results.group import QUANTITIES, Section
+from analysis.results.group import Section, grouped
 from analysis.results.load import Run
 from analysis.results.question import MEASURES, measures_of
-from analysis.results.variants import RATES, split_name
+from analysis.results.variants import RATES, Key
+from analysis.settings import effective
 from tff_wide import authors, metrics
-from tff_wide.errors import UserError
+from tff_wide.errors import DamagedError, UserError
+from tff_wide.storage import csv_files, files
+from tff_wide.storage.run_folder import CLIENT_SCORES, FINAL_WEIGHTS
 
 BUDGETS = {"rounds": "round", "bytes": "bytes_communicated", "compute": "train_flops"}
+LOSSES = ("train_loss", "test_loss")
+# The quantities that Theorems 1 and 2 bound, and their companions.
+QUANTITIES = {
+    "model_divergence": "model divergence",
+    "parameter_drift": "parameter drift",
+    "client_disagreement": "client disagreement in outputs",
+    "ntk_drift_absolute": "global NTK drift, absolute",
+    "ntk_drift": "global NTK drift, relative",
+    "local_ntk_drift_absolute": "local NTK drift, absolute",
+    "local_ntk_drift": "local NTK drift, relative",
+    "linearization_gap": "linearization gap",
+    "local_linearization_gap": "local linearization gap",
+    "width_error": "width error",
+    "local_step_error": "local-step error",
+    "residual_decay": "decay rate of the residual",
+}
 
 
-def interval_columns(name: str, interval: intervals.Interval) -> dict[str, float]:
-    return dict(zip((name, f"{name}_low", f"{name}_high"), interval, strict=True))
+def tables(section: Section, target: float | None = None) -> dict[str, pd.DataFrame]:
+    """Returns each table that applies to a section, by the name of its file."""
+    gap_rows, summary = gap_table(section), summary_table(section)
+    named = {
+        "summary": summary,
+        "gaps": gap_rows,
+        "slopes": slope_table(section, summary),
+        "centralized": centralized_table(section),
+        "traffic": traffic_table(section),
+        "authors": authors_table(section, gap_rows),
+        "costs": cost_table(section),
+        "targets": _table(() if target is None else _target_rows(section, target)),
+        "clients": _table(_client_rows(section)),
+    }
+    return {name: table for name, table in named.items() if table.size}
 
 
-def interval_of(row: pd.Series, name: str) -> intervals.Interval:
-    return intervals.Interval(row[name], row[f"{name}_low"], row[f"{name}_high"])
+def with_ends(name: str) -> list[str]:
+    """The columns of an estimate and of its interval's ends."""
+    return [name, f"{name}_low", f"{name}_high"]
+
+
+def mean_columns(name: str, values: Iterable[float]) -> dict[str, float]:
+    """The mean of the seeds' values, with Student's interval."""
+    return dict(zip(with_ends(name), intervals.mean_interval(list(values)), strict=True))
+
+
+def _table(rows: Iterable[Mapping[str, object]]) -> pd.DataFrame:
+    """A table in which whole widths stay whole beside an infinite one."""
+    table = pd.DataFrame(rows := list(rows))
+    for name in table.select_dtypes(float).filter(["width_factor", "width"]):
+        table[name] = pd.Series([row[name] for row in rows], dtype=object)
+    return table
+
+
+def summary_table(section: Section) -> pd.DataFrame:
+    """For each finished run: scores over the last 5% of rounds, costs, and largest values."""
+    rows = []
+    for run in section.finished:
+        scores = [m.column(part) for part in MEASURES.values() for m in metrics.OF_LOCAL_MODELS]
+        scores += [name for name in run.metrics if name.startswith(("test_", "validation_"))]
+        variant, split, factor = section.key(run)
+        rows.append(
+            {"run": run.name, "variant": variant, "split": split, "algorithm": run.algorithm}
+            | {"width_factor": factor, "width": run.config.width}
+            | {"parameters": run.config.parameters, "seed": run.seed}
+            | ({"fold": run.replicate.fold} if run.folds > 1 else {})
+            | {column: run.score(column) for column in ("train_loss", *scores)}
+            | {c: run.cost(c) for c in ("bytes_communicated", "train_flops", "train_seconds")}
+            | {name: run.metrics[name].max() for name in QUANTITIES if name in run.metrics}
+            | {"residual_decay": _residual_decay(run)}
+        )
+    return pd.DataFrame(rows)
+
+
+def _residual_decay(run: Run) -> float:
+    """−log q of Eq. 23: the rate per round of a fit ‖g‖ ∝ qᵗ, where ‖g‖² ∝ the MSE."""
+    losses = run.curve("train_loss").loc[lambda losses: losses > 0]
+    if not run.loss.quadratic or len(losses) < 2:
+        return math.nan
+    return -np.polyfit(losses.index, np.log(losses) / 2, 1)[0]
 
 
 def gap_table(section: Section) -> pd.DataFrame:
-    """Each non-IID setting against its control, with Student's intervals over the paired seeds."""
+    """Each non-IID arm against its control, with Student's intervals over the paired seeds."""
     metric, rows = section.metric, []
     for (variant, split, factor), arm in arms.arms_of(section).items():
         for measure in measures_of(metric):
-            column = metric.column(MEASURES[measure])
-            sides = [
-                {run.replicate: run.score(column) for run in s}
-                for s in zip(*arm.pairs, strict=True)
-            ]
-            if not sides or np.isnan([list(side.values()) for side in sides]).any():
+            scores = gaps.paired_scores(arm, metric.column(MEASURES[measure]))
+            if not scores or np.isnan(list(scores.values())).any():
                 continue
-            control, other = (np.array(list(arms.by_seed(side).values())) for side in sides)
+            sides = (arms.by_seed({key: both[i] for key, both in scores.items()}) for i in (0, 1))
+            control, other = (np.array(list(side.values())) for side in sides)
             with np.errstate(all="ignore"):  # a control's score may be zero
                 gap = metric.gap(control, other)
-                relative = gap / control if metric.higher_is_better else gap
                 rows.append(
                     {"variant": variant, "split": split, "measure": measure}
                     | {"width_factor": factor, "width": arm.splits[0].config.width}
                     | {"seeds": len(gap), "iid": control.mean(), "non_iid": other.mean()}
-                    | interval_columns("gap", intervals.mean_interval(gap))
-                    | interval_columns("relative", intervals.mean_interval(relative))
-                    | {"control": split_name(arm.pairs[0].control)}
+                    | mean_columns("gap", gap)
+                    | mean_columns("relative", gap / control if metric.higher_is_better else gap)
+                    | {"control": section.key(arm.pairs[0][0]).split}
                 )
-    rows.sort(key=lambda row: (row["variant"], row["split"], row["measure"]))
-    return _table(rows)
+    return _table(sorted(rows, key=lambda row: (row["variant"], row["split"], row["measure"])))
 
 
-def authors_table(section: Section) -> pd.DataFrame:
+def authors_table(section: Section, gap_rows: pd.DataFrame) -> pd.DataFrame:
     """Under their protocol: the last client's drop, beside the paper's and the aggregate's gap."""
-    found = {
-        key: arm.splits[0]
-        for key, arm in arms.arms_of(section).items()
-        if arm.splits[0].settings["protocol"] and section.metric is metrics.ACCURACY
-    }
-    gaps, rows = gap_table(section) if found else pd.DataFrame(), []
-    for key, own in gaps.groupby(["variant", "split", "width_factor"]) if gaps.size else ():
-        measures = own.set_index("measure")
-        if key in found and "last_client" in measures.index:
-            run, last = found[key], measures.loc["last_client"]
-            setting = run.settings["model"], tuple(run.config.example_shape or ())
+    measured = {(*(r[n] for n in Key._fields), r["measure"]): r for _, r in gap_rows.iterrows()}
+    rows = []
+    for key, arm in arms.arms_of(section).items() if section.metric is metrics.ACCURACY else ():
+        run, last = arm.splits[0], measured.get((*key, "last_client"))
+        if run.settings["protocol"] and last is not None:
+            drops = authors.DROPS.get((run.settings["model"], (*(run.config.example_shape or ()),)))
+            paper = (drops or {}).get(run.width_factor, math.nan) / 100
             rows.append(
-                last[["variant", "split", "width_factor", "seeds", "iid", "non_iid"]].to_dict()
-                | {"rounds": run.settings["rounds"]}
-                | {"paper": authors.DROPS.get(setting, {}).get(run.width_factor, math.nan) / 100}
-                | interval_columns("drop", interval_of(last, "gap"))
-                | interval_columns("relative", interval_of(last, "relative"))
-                | interval_columns("gap", interval_of(measures.loc["aggregate"], "gap"))
+                dict(last[[*Key._fields, "seeds", "iid", "non_iid"]])
+                | {"rounds": run.settings["rounds"], "paper": paper}
+                | dict(zip(with_ends("drop"), last[with_ends("gap")], strict=True))
+                | dict(last[with_ends("relative")])
+                | dict(measured[*key, "aggregate"][with_ends("gap")])
             )
     return _table(rows)
 
 
-def _table(rows: list[dict[str, object]]) -> pd.DataFrame:
-    """A table in which whole widths stay whole beside an infinite one."""
-    table = pd.DataFrame(rows)
-    for name in ("width_factor", "width"):
-        if name in table and table[name].dtype == float:
-            table[name] = pd.Series([row[name] for row in rows], dtype=object)
-    return table
-
-
-def by_seed_and_width(runs: pd.DataFrame, column: str) -> pd.DataFrame:
-    """values[seed, n] for the seeds that have the value at every width."""
-    return runs.pivot_table(column, index="seed", columns="width", dropna=True).dropna()
-
-
-def slope_table(section: Section) -> pd.DataFrame:
-    """Log-log slopes against n of each quantity's largest value, where there are three widths."""
-    if not (section.finished and (section.has("ntk_drift") or section.has("linearization_gap"))):
-        return pd.DataFrame()
-    rows = []
-    finite = section.summary.dropna(subset="width")
-    for (variant, split), runs in finite.groupby(["variant", "split"]):
-        for quantity in [name for name in (*QUANTITIES, "residual_decay") if name in runs]:
-            values = by_seed_and_width(runs[runs[quantity] > 0], quantity)
+def power_laws(summary: pd.DataFrame) -> Iterator[tuple[dict[str, str], pd.DataFrame]]:
+    """For each variant, split and quantity with three widths: those, and values[seed, n]."""
+    for (variant, split), runs in summary.dropna(subset="width").groupby(["variant", "split"]):
+        for quantity in runs.filter(QUANTITIES):
+            values = runs[runs[quantity] > 0].pivot_table(quantity, "seed", "width").dropna()
             if len(values) and values.shape[1] >= 3:
-                slope = intervals.log_log_slope(values.columns.to_numpy(), values.to_numpy())
-                narrowest, widest = np.exp(np.log(values).mean()).iloc[[0, -1]]
-                rows.append(
-                    {"variant": variant, "split": split, "quantity": quantity, "seeds": len(values)}
-                    | interval_columns("slope", slope)
-                    | {"narrowest": narrowest, "widest": widest}
-                )
+                yield {"variant": variant, "split": split, "quantity": quantity}, values
+
+
+def slope_table(section: Section, summary: pd.DataFrame) -> pd.DataFrame:
+    """For probed runs, the log-log slope against n of each quantity's largest value."""
+    rows, is_probed = [], section.has("ntk_drift") or section.has("linearization_gap")
+    for names, values in power_laws(summary) if is_probed and summary.size else ():
+        slope = intervals.log_log_slope(values.columns.to_numpy(), values.to_numpy())
+        narrowest, widest = np.exp(np.log(values).mean()).iloc[[0, -1]]
+        row = names | {"seeds": len(values)} | dict(zip(with_ends("slope"), slope, strict=True))
+        rows.append(row | {"narrowest": narrowest, "widest": widest})
     return pd.DataFrame(rows)
 
 
-class Contender(NamedTuple):
-    """A finite width and an algorithm on one split, with the runs of its best learning rate."""
-
-    split: str
-    variant: str
-    width_factor: float
-    rate: float
-    runs: list[Run]
-
-
-def contenders(section: Section) -> list[Contender]:
-    runs = [r for r in section.runs if r.method.federates and math.isfinite(r.width_factor)]
-    searches = arms.grouped(
-        (run for run in runs if run.ended),
-        lambda run: (split_name(run), section.variant(run, RATES), run.width_factor),
-    )
-    found = []
-    for (split, variant, factor), searched in searches.items():
-        by_rate = arms.grouped(searched, lambda run: run.rate)
-        rivals = [Arm(factor, rate, own) for rate, own in by_rate.items()]
-        if best := arms.at_best_rate(rivals, section.metric).runs:
-            found.append(Contender(split, variant, factor, best[0].rate, best))
-    return found if len({(own.variant, own.width_factor) for own in found}) > 1 else []
+def contenders(section: Section) -> dict[Key, arms.Arm]:
+    """Each finite width and variant on each split at its best rate, if there are several."""
+    runs = (r for r in section.runs if r.ended and r.federates and math.isfinite(r.width_factor))
+    searches = grouped(runs, lambda run: section.key(run, RATES))
+    keys = sorted(searches, key=lambda key: key.split)
+    best = {key: arm for key in keys if (arm := arms.best_of(searches[key], section.metric)).runs}
+    return best if len({(key.variant, key.width_factor) for key in best}) > 1 else {}
 
 
 def cost_table(section: Section) -> pd.DataFrame:
@@ -145,48 +179,44 @@ def cost_table(section: Section) -> pd.DataFrame:
     The score is the mean over the rows in the last 5% of the rounds that the budget pays for,
     and NaN if it pays for no row after round 0.
     """
-    entries, rows = contenders(section), []
-    for entry in entries:
-        rivals = [run for other in entries if other.split == entry.split for run in other.runs]
-        row = {name: getattr(entry, name) for name in ("split", "variant", "width_factor", "rate")}
-        row["seeds"] = len({run.seed for run in entry.runs})
+    entries, score, rows = contenders(section), section.metric.column(), []
+    for key, arm in entries.items():
+        rivals = [
+            run for other in entries if other.split == key.split for run in entries[other].runs
+        ]
+        row = {"split": key.split, **key._asdict(), "rate": arm.rate}
+        row["seeds"] = len({run.seed for run in arm.runs})
         for name, column in BUDGETS.items():
-            budget = min(run.metrics[column].iloc[-1] for run in rivals)
-            paid = {r: r.metrics["round"][r.metrics[column] <= budget].max() for r in entry.runs}
-            scores = [
-                r.final_rows(last)[section.metric.column()].mean() for r, last in paid.items()
-            ]
-            row |= {f"{name}_budget": budget, f"{name}_round": min(paid.values())}
-            row |= interval_columns(f"equal_{name}", intervals.mean_interval(scores))
+            budget = min(run.cost(column) for run in rivals)
+            paid = {r: r.metrics["round"][r.metrics[column] <= budget].max() for r in arm.runs}
+            scores = (run.final_rows(last)[score].mean() for run, last in paid.items())
+            row[f"{name}_budget"] = int(budget) if column == "round" else budget
+            row |= {f"{name}_round": min(paid.values()), **mean_columns(f"equal_{name}", scores)}
         rows.append(row)
     return pd.DataFrame(rows)
 
 
+def seed_means(runs: Iterable[Run], column: str) -> list[float]:
+    """Each seed's mean of a column in the last 5% of rounds."""
+    return list(arms.by_seed({run.replicate: run.score(column) for run in runs}).values())
+
+
 def traffic_table(section: Section) -> pd.DataFrame:
     """Where some message is compressed: each contender's final score, and what it spent."""
-    if all(run.settings["message"] == "weights" for run in section.finished):
-        return pd.DataFrame()
-    rows = []
-    for entry in contenders(section):
-        scores = {run.replicate: run.score(section.metric.column()) for run in entry.runs}
-        by_seed = list(arms.by_seed(scores).values())
+    rows, compresses = [], any(run.settings["message"] != "weights" for run in section.finished)
+    for key, arm in contenders(section).items() if compresses else ():
+        scores = seed_means(arm.runs, section.metric.column())
         rows.append(
-            {name: getattr(entry, name) for name in ("split", "variant", "width_factor", "rate")}
-            | {"seeds": len(by_seed)}
-            | interval_columns("score", intervals.mean_interval(by_seed))
-            | {c: mean_cost(entry.runs, c) for c in ("bytes_communicated", "train_flops")}
+            {"split": key.split, **key._asdict(), "rate": arm.rate, "seeds": len(scores)}
+            | mean_columns("score", scores)
+            | {c: gaps.mean_cost(arm.runs, c) for c in ("bytes_communicated", "train_flops")}
         )
     return pd.DataFrame(rows)
 
 
-def target_table(section: Section, target: float | None) -> pd.DataFrame:
-    """For each run, the first evaluated round whose test score is as good as `target`.
-
-    It also has the bytes and FLOPs spent by then. All three are empty for a run that never is.
-    """
-    if target is None:
-        return pd.DataFrame()
-    metric, rows = section.metric, []
+def _target_rows(section: Section, target: float) -> Iterator[dict[str, object]]:
+    """For each run, the first evaluated round whose test score is as good as `target`, if any."""
+    metric = section.metric
     if metric.higher_is_better and target > 1:
         raise UserError(
             f"--target={target:g} is more than any {metric.title}. It is a fraction: for "
@@ -195,13 +225,93 @@ def target_table(section: Section, target: float | None) -> pd.DataFrame:
     for run in (run for run in section.started if metric.column() in run.metrics):
         scores = run.metrics[metric.column()]
         good = run.metrics[scores >= target if metric.higher_is_better else scores <= target]
-        first = good.iloc[0] if len(good) else pd.Series(dtype=float)
-        rows.append(
-            {"run": run.name, "variant": section.variant(run), "split": split_name(run)}
-            | {"width_factor": run.width_factor, "seed": run.seed, "state": run.state.value}
-            | {"target": target, "reached": len(good) > 0}
-            | {column: first.get(column, math.nan) for column in BUDGETS.values()}
+        yield (
+            {"run": run.name, **section.key(run)._asdict(), "seed": run.seed}
+            | {"state": run.state.value, "target": target, "reached": len(good) > 0}
+            | {c: float(next(iter(good.get(c, ())), math.nan)) for c in BUDGETS.values()}
             | {"best": scores.max() if metric.higher_is_better else scores.min()}
             | {"last_round": run.metrics["round"].iloc[-1]}
         )
-    return _table(rows)
+
+
+def _client_rows(section: Section) -> Iterator[dict[str, object]]:
+    """Each client's final score on its own rows: the mean over seeds, or else the first seed's."""
+    columns = ["train_examples", "test_examples", section.metric.column()]
+    for key, runs in grouped(section.finished, section.key).items():
+        runs = runs if options.same_clients(runs) else [min(runs, key=lambda run: run.replicate)]
+        try:
+            stored = [pd.read_csv(run.path / CLIENT_SCORES)[columns].astype(float) for run in runs]
+        except (OSError, ValueError, KeyError):
+            continue
+        means = pd.concat(stored).groupby(level=0).mean().rename(columns={columns[2]: "score"})
+        head = key._asdict() | {"seeds": len({run.seed for run in runs})}
+        for name, row in zip(runs[0].config.client_names, means.to_dict("records"), strict=False):
+            yield head | {"client": name} | row
+
+
+class Twins(NamedTuple):
+    """A FedAvg run, with its centralized twin and its predicted curves where they exist."""
+
+    label: str
+    fedavg: Run
+    centralized: Run | None
+    prediction: pd.DataFrame | None  # indexed by round
+
+
+def twins_of(section: Section) -> Iterator[Twins]:
+    """Each finished FedAvg run that has a centralized twin or a prediction (Fig. 5)."""
+
+    def key(run: Run) -> tuple[float, tuple[int, int], str]:
+        size = run.config.limit_kernel or f"n = {run.config.width}"
+        label = ", ".join(filter(None, (size, *section.key(run, ["algorithm"])[:2])))
+        return run.width_factor, run.replicate, label
+
+    pooled = {key(run): run for run in section.finished if run.algorithm == "centralized"}
+    for run in sorted((run for run in section.finished if run.algorithm == "fedavg"), key=key):
+        twin, prediction = pooled.get(key(run)), prediction_of(run)
+        if twin or prediction is not None:
+            yield Twins(key(run)[2], run, twin, prediction)
+
+
+def prediction_of(run: Run) -> pd.DataFrame | None:
+    """The curves that `predict` left in a run's folder, if they are whole and are this run's."""
+    try:
+        stored = files.read_json(run.path / "prediction.json")
+        predicted = dataclasses.replace(run.config, settings=dict(stored["settings"]))
+        table = pd.DataFrame(csv_files.read_rows(run.path / "prediction.csv"), dtype=float)
+        table = table.set_index("round")[[f"{by}_{c}" for by in ("fedavg", "flow") for c in LOSSES]]
+    except (FileNotFoundError, DamagedError, KeyError, TypeError, ValueError):
+        return None
+    hashes = [name for name in ("data_hash", "model_hash") if name in stored]
+    starts = [(table[f"fedavg_{loss}"].iloc[0], run.metrics[loss].iloc[0]) for loss in LOSSES]
+    is_this_run = (
+        all(stored[name] == getattr(run.config, name) for name in hashes)
+        and effective(predicted) | {"rounds": 0} == effective(run.config) | {"rounds": 0}
+        and all(math.isclose(*losses, rel_tol=1e-4) for losses in starts)
+    )
+    return table if is_this_run else None
+
+
+def centralized_table(section: Section) -> pd.DataFrame:
+    """The twins' final losses, and the distance ‖θ − θ_cen‖ between their weights (Eq. 42)."""
+    rows = []
+    for label, fedavg, centralized, prediction in twins_of(section):
+        row = {"setting": label, "seed": fedavg.seed, "round": int(fedavg.cost("round"))}
+        for loss in LOSSES:
+            row[f"fedavg_{loss}"] = fedavg.cost(loss)
+            if centralized:
+                row[f"centralized_{loss}"] = centralized.cost(loss)
+            if prediction is not None:
+                row[f"predicted_{loss}"] = prediction[f"fedavg_{loss}"].get(row["round"], math.nan)
+        if centralized:
+            row["parameter_distance"] = _distance(fedavg, centralized)
+        rows.append(row | {"parameter_drift": fedavg.cost("parameter_drift")})
+    return pd.DataFrame(rows)
+
+
+def _distance(first: Run, second: Run) -> float:
+    ours, theirs = first.arrays(FINAL_WEIGHTS), second.arrays(FINAL_WEIGHTS)
+    if not (ours and theirs):
+        return math.nan
+    names = [f"arr_{i}" for i in first.config.trainable_arrays or range(len(ours))]
+    return math.hypot(*(np.linalg.norm(ours[name] - theirs[name].astype(float)) for name in names))

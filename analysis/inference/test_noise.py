@@ -11,8 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from analysis.inference.intervals import BLOCKS, Noise
-from analysis.results.load import Run
-from analysis.results.outputs import Outputs
+from analysis.results.load import Outputs, Run
 from tff_wide import metrics
 from tff_wide.losses import MSE
 from tff_wide.metrics import Metric
@@ -35,7 +34,7 @@ class Jackknife(NamedTuple):
 
 
 def jackknife(held: Outputs | None, metric: Metric) -> Jackknife | None:
-    """None where there are no stored outputs, or too few rows or groups for the score."""
+    """The jackknife of a score. None without outputs, or with too few rows or groups for it."""
     if held is None:
         return None
     if (key := ("jackknife", metric)) not in held.memo:
@@ -50,7 +49,7 @@ def _jackknife(held: Outputs, metric: Metric) -> Jackknife | None:
         count = units.max() + 1
         blocks = np.random.default_rng(0).permutation(count)[units] % BLOCKS
         kept = (blocks != block for block in range(min(count, BLOCKS)))
-        return np.array([metric.score(outputs[own], targets[own], held.loss) for own in kept])
+        return np.array([metric.score(outputs[rows], targets[rows], held.loss) for rows in kept])
 
     if len(targets) < 2:
         return None
@@ -147,23 +146,19 @@ def of_gap(pairs: Sequence[tuple[Run, Run]], metric: Metric, column: str) -> Noi
     others = [other for _, other in pairs]
     if column == metric.column():
         outputs = [(control.outputs(), other.outputs()) for control, other in pairs]
-        if found := measured(outputs, metric, count_folds(others)):
-            return found
+        if noise := measured(outputs, metric, count_folds(others)):
+            return noise
     control, score = np.mean([[run.score(column) for run in pair] for pair in pairs], axis=0)
-    return assumed(control, score, count_rows(others) / _design_effect(others[0]), metric)
-
-
-def _design_effect(run: Run) -> float:
-    """How many of a run's test rows count as one."""
-    held = run.outputs()
-    found = jackknife(held, metrics.LOSS)
-    return found.step * len(held.targets) if held and found else 1.0
+    held = others[0].outputs()
+    spread = jackknife(held, metrics.LOSS)
+    rows_as_one = spread.step * len(held.targets) if held and spread else 1.0
+    return assumed(control, score, count_rows(others) / rows_as_one, metric)
 
 
 def of_score(run: Run, metric: Metric, personal: bool = False) -> Noise:
     """The test rows' noise in a run's score."""
-    if found := jackknife(run.outputs(personal=personal), metric):
-        return Noise(shared_variance(found.scores[np.newaxis]) + found.step**2)
+    if spread := jackknife(run.outputs(personal=personal), metric):
+        return Noise(shared_variance(spread.scores[np.newaxis]) + spread.step**2)
     score, rows = run.score(metric.column()), run.config.test_examples
     if not rows:
         return Noise(0.0)

@@ -37,7 +37,7 @@ class Reason(enum.StrEnum):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Verdict:
-    """What the gaps of one setting allow, held against a bound.
+    """What the gaps of one problem allow, held against a bound.
 
     Attributes:
         gaps: Those with any result, narrowest first. An infinite width's has no say.
@@ -69,9 +69,10 @@ class Verdict:
         return min(intervals.TAIL, _FALSE_MEASURED / max(len(self.finite), 1))
 
     def tail(self, seeds: int) -> float:
-        """Each look at more seeds is another chance to err, so the first, second, third, ... look
-        gets ½, ¼, ⅛, ... of a width's share."""
-        return self._tail * (self.first_look / (2 * max(seeds, self.first_look, 1)) or 1)
+        """The chance of a miss on each side. Successive looks get ½, ¼, ⅛, ... of a width's."""
+        if not self.first_look:  # the seeds were fixed, so there is one look
+            return self._tail
+        return self._tail * (self.first_look / (2 * max(seeds, self.first_look)))
 
     def resolution(self, gap: Gap) -> float:
         """The half-width of a gap's interval that no number of seeds would remove.
@@ -124,6 +125,21 @@ class Verdict:
         ran = [gap for gap in self.finite if gap.seeds]
         return self.measured or next(reversed([gap for gap in ran if gap.sound] or ran), None)
 
+    @property
+    def smallest_bound(self) -> float:
+        """The smallest resolvable bound that some width meets, rounded up to two digits; or 0."""
+        floor = self.resolution(self.subject) if self.subject else 0.0
+        gaps = [gap for gap in self.finite if gap.seeds]
+        bounds = [
+            max(self.interval(gap).high, floor, *(wider.mean for wider in gaps[i:]))
+            for i, gap in enumerate(gaps)
+            if gap.sound and gap.learned
+        ]
+        if (bound := min(bounds, default=0)) <= 0:
+            return 0
+        unit = 10 ** (math.floor(math.log10(bound)) - 1)
+        return (math.floor(bound / unit) + 1) * unit
+
     @functools.cached_property
     def _grounds(self) -> tuple[Reason | None, Gap | None]:
         last, sound = next(reversed(self.finite), None), [g for g in self.finite if g.sound]
@@ -161,9 +177,9 @@ class Verdict:
         values = [[gap.by_seed[seed] for gap in gaps] for seed in seeds]
         margins = np.array([gap.noise.margin() for gap in gaps])
         variances = np.square(margins / intervals.Noise(1).margin())
-        found = intervals.crossing(factors, values, self.max_gap, variances)
+        factor = intervals.crossing(factors, values, self.max_gap, variances)
         widest, farthest = factors[-1], FARTHEST * factors[-1]
-        if not (found and widest < found.value <= farthest):
+        if not (factor and widest < factor.value <= farthest):
             return None
-        says_nothing = found.low < widest and found.high > farthest
-        return None if says_nothing else found
+        says_nothing = factor.low < widest and factor.high > farthest
+        return None if says_nothing else factor

@@ -1,22 +1,16 @@
-"""The conclusions on a setting as the user gets them: `Advice`, and answer.json."""
+"""The conclusions on a problem as the user gets them: `Advice`, and answer.json."""
 
 import dataclasses
 import math
-from collections.abc import Sequence
 from pathlib import Path
 
 from analysis import ways
-from analysis.inference.conclusions import Caution, Conclusions
+from analysis.inference.conclusions import Caution, Conclusions, conclude
 from analysis.inference.gaps import Gap
 from analysis.inference.options import Option
 from analysis.inference.verdict import Kind, Reason
-from analysis.reporting.text import commands, of_options, of_study, of_width, phrases
-from analysis.reporting.text.next_steps import next_steps
-from analysis.results import arms, group, question
-from analysis.results.arms import Setting
-from analysis.results.group import Section
-from analysis.results.question import OWN_OR_AGGREGATE, Question
-from analysis.ways import Method
+from analysis.reporting.text import commands, of_cautions, of_options, of_width, phrases
+from analysis.results import group, question
 from tff_wide.fields import stored
 from tff_wide.storage.files import Json
 
@@ -62,7 +56,7 @@ class OptionResult:
     """
 
     name: str
-    method: Method
+    method: ways.Method
     width_factor: float | None
     rate: float | None
     score: float | None
@@ -127,13 +121,9 @@ class Advice:
 
 
 def recommend_width(
-    output_dir: str | Path,
-    max_gap: float,
-    *,
-    gap_of: str = OWN_OR_AGGREGATE,
-    metric: str | None = None,
+    output_dir: str | Path, max_gap: float, *, gap_of: str | None = None, metric: str | None = None
 ) -> list[Advice]:
-    """Advice for each non-IID setting of a stored sweep or study. It writes nothing.
+    """Advice for each non-IID problem of a stored sweep or study. It writes nothing.
 
     Args:
         output_dir: A folder with runs of several widths, on a split and on its IID control.
@@ -144,81 +134,68 @@ def recommend_width(
     """
     question.check(max_gap, gap_of)
     _, sections = group.sections(output_dir, metric)
-    return [advise(found) for own in sections for found in conclude(own, max_gap, gap_of)]
+    return [advise(answer) for section in sections for answer in conclude(section, max_gap, gap_of)]
 
 
-def conclude(section: Section, max_gap: float | None, gap_of: str) -> list[Conclusions]:
-    """For each of a section's non-IID settings. Without `max_gap`, a sweep is asked nothing."""
-    if study := section.study:
-        max_gap = max_gap or study.max_gap
-        applies = study.gap_of in question.measures_of(section.metric)
-        gap_of = study.gap_of if gap_of is OWN_OR_AGGREGATE and applies else gap_of
-    if max_gap is None:
-        return []
-    asked = Question(max_gap, section.metric, str(gap_of))
-    ended = all(run.ended for run in section.runs)
-    settings = arms.settings_of(section) or [Setting(section.name, [], complete=ended)]
-    return [Conclusions(section, setting, asked) for setting in settings]
-
-
-def advise(found: Conclusions) -> Advice:
-    verdict, setting, study = found.verdict, found.setting, found.section.study
-    sentences = [of_study.unfinished(setting.stored), of_width.verdict(found)]
+def advise(answer: Conclusions) -> Advice:
+    verdict, problem, study = answer.verdict, answer.problem, answer.section.study
+    sentences = [of_cautions.unfinished(answer), of_width.verdict(answer)]
     factor, interval, recommendation = None, None, None
     if gap := verdict.measured:
         factor = int(gap.width_factor)
         sentences.append(of_width.cost(gap))
     elif crossing := verdict.crossing:
         factor, interval = math.ceil(crossing.value), (crossing.low, crossing.high)
-    if chosen := found.recommended:
-        recommendation = Recommendation(
-            **vars(_option(chosen, found.section)),
-            text=" ".join(of_options.recommendation(found)),
-            command=commands.train(chosen.arm.runs[0]),
+    if chosen := answer.recommended:
+        text, command = (
+            " ".join(of_options.recommendation(answer)),
+            commands.train(chosen.arm.runs[0]),
         )
-    run = next(iter(verdict.focus.runs if verdict.focus else setting.runs), None)
+        recommendation = Recommendation(**vars(_option(chosen, answer)), text=text, command=command)
+    run = next(iter(verdict.focus.runs if verdict.focus else problem.runs), None)
     return Advice(
-        setting.name,
+        problem.name,
         verdict.kind,
         factor,
         interval,
-        "\n".join([" ".join(filter(None, sentences)), *map(str, next_steps(found))]),
+        "\n".join([" ".join(sentences).strip(), *map(str, commands.next_steps(answer))]),
         verdict.reason,
-        tuple(found.cautions),
-        tuple(_width(gap, found) for gap in verdict.gaps),
-        complete=setting.complete,
-        metric=found.question.metric.name,
+        tuple(answer.cautions),
+        tuple(_width(gap, answer) for gap in verdict.gaps),
+        complete=problem.complete,
+        metric=answer.question.metric.name,
         rounds=run.settings["rounds"] if run else None,
-        folds=(run.settings["folds"] or 1) if run else study.folds if study else 1,
-        options=tuple(_option(option, found.section) for option in found.options),
+        folds=run.folds if run else study.folds if study else 1,
+        options=tuple(_option(option, answer) for option in answer.options),
         recommendation=recommendation,
     )
 
 
-def _or_none(*numbers: float) -> Sequence[float | None]:
+def _or_none(*numbers: float) -> list[float | None]:
     return [float(number) if math.isfinite(number) else None for number in numbers]
 
 
-def _width(gap: Gap, found: Conclusions) -> WidthResult:
-    score, control, mean, low, high = _or_none(
-        gap.score, gap.control_score, *found.verdict.interval(gap)
+def _width(gap: Gap, answer: Conclusions) -> WidthResult:
+    score, control, *interval = _or_none(
+        gap.score, gap.control_score, *answer.verdict.interval(gap)
     )
-    kernel, rate = next((run.config.limit_kernel for run in gap.runs), None), found.arm_of(gap).rate
+    (mean, low, high), rate = interval, answer.arm_of(gap).rate
+    kernel = gap.runs[0].config.limit_kernel if gap.runs else None
     return WidthResult(
         gap.width_factor, rate, gap.seeds, score, control, mean, low, high, gap.diverged, kernel
     )
 
 
-def _option(option: Option, section: Section) -> OptionResult:
-    arm, is_run = option.arm, option.arm.way is not ways.TREES
+def _option(option: Option, answer: Conclusions) -> OptionResult:
+    arm, run, is_run = option.arm, option.arm.runs[0], option.arm.way is not ways.TREES
     costs = option.cost("bytes_communicated"), option.cost("train_flops")
     score, gain, low, high, traffic, flops = _or_none(option.score, *option.gain, *costs)
-    rate = arm.runs[0].settings["personalize_rate"] if arm.way is ways.PERSONAL else None
+    personal_rate = run.settings["personalize_rate"] if arm.way is ways.PERSONAL else None
     return OptionResult(
         phrases.name(arm),
         arm.way.method,
         arm.width_factor if is_run else None,
-        rate or arm.rate,
+        personal_rate or arm.rate,
         *(score, gain, low, high, traffic, flops),
-        run=arm.runs[0].path.relative_to(section.path).as_posix() if is_run else None,
+        run=run.path.relative_to(answer.section.path).as_posix() if is_run else None,
     )

@@ -3,7 +3,6 @@
 import base64
 import dataclasses
 import html
-import importlib.resources
 import json
 import math
 import shlex
@@ -15,46 +14,29 @@ import jinja2
 import pandas as pd
 from matplotlib.figure import Figure
 
-from analysis.inference.conclusions import Conclusions
-from analysis.reporting import advice, advice_tables, sweep_tables
-from analysis.reporting.advice import Advice
+from analysis.inference import sweep_frames
+from analysis.inference.conclusions import Conclusions, conclude
+from analysis.reporting import tables
+from analysis.reporting.advice import Advice, advise
 from analysis.reporting.figures import gallery, of_answer, style
-from analysis.reporting.sweep_tables import Table
-from analysis.reporting.text import (
-    commands,
-    next_steps,
-    of_cautions,
-    of_clients,
-    of_options,
-    of_study,
-    of_sweep,
-    of_width,
-)
+from analysis.reporting.text import commands, of_cautions, of_options, of_width, phrases
 from analysis.results import group, load, publish, question
-from analysis.results.group import Section
-from analysis.results.load import Run
-from analysis.results.question import OWN_OR_AGGREGATE
+from analysis.settings import NAMES
 from tff_wide import fields
 from tff_wide.errors import UserError
+from tff_wide.storage.csv_files import as_text
 
 _MOST_DRAWN = 8  # answers in a section
-_IN_THE_ANSWER = (
-    "gap",
-    "gaps",
-    "clients",
-    "costs",
-    "traffic",
-)  # figures and tables that it shows its own way
-_WRITERS = (
-    advice_tables,
-    commands,
-    next_steps,
-    of_cautions,
-    of_clients,
-    of_options,
-    of_study,
-    of_width,
+_PRINTED = ("gaps", "traffic", "centralized")
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader(__package__, ""),
+    autoescape=True,
+    trim_blocks=True,
+    lstrip_blocks=True,
 )
+_TEMPLATES.globals.update(commands=commands, of_cautions=of_cautions, of_options=of_options)
+_TEMPLATES.globals.update(of_width=of_width, tables=tables, shlex=shlex)
+_TEMPLATES.globals.update(captions=gallery.CAPTIONS | of_answer.CAPTIONS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +46,7 @@ class Report:
     Attributes:
         path: Where report.html is.
         findings: Its findings as sentences, beginning with the answers.
-        gaps: Its tables of gaps and of options as plain text.
+        gaps: Its main tables as plain text: the gaps, and the options.
         answers: The content of answer.json.
     """
 
@@ -78,31 +60,28 @@ class Report:
         return f'<iframe sandbox srcdoc="{page}" style="width:100%;height:48rem;border:0"></iframe>'
 
 
-class Image(NamedTuple):
-    name: str
-    caption: str
-    png: str  # in base 64
+class Part(NamedTuple):
+    """A section on the page. Its images, and each answer's, are PNGs in base 64 by name."""
 
-
-@dataclasses.dataclass(frozen=True)
-class Part:
-    """A section on the page. `answers` has each setting's conclusions, with its figures by name."""
-
-    section: Section
-    answers: dict[Conclusions, dict[str, Image]]
+    section: group.Section
+    answers: dict[Conclusions, dict[str, str]]
     findings: list[str]
-    shortfall: list[str]
-    images: list[Image]
-    tables: dict[str, Table]
-    unfinished: list[Run]
-    settings: dict[str, str]
+    images: dict[str, str]
+    tables: dict[str, pd.DataFrame]
+
+    @property
+    def settings(self) -> dict[str, list[object]]:
+        """Each setting with the values that it takes."""
+        runs = self.section.started or self.section.runs
+        taken = {name: {run.settings[name] for run in runs} - {None, ""} for name in NAMES}
+        return {n: sorted(v, key=lambda x: (isinstance(x, str), x)) for n, v in taken.items() if v}
 
 
 def report(
     output_dir: str | Path,
     *,
     max_gap: float | None = None,
-    gap_of: str = OWN_OR_AGGREGATE,
+    gap_of: str | None = None,
     metric: str | None = None,
     target: float | None = None,
 ) -> Report:
@@ -122,105 +101,82 @@ def report(
         raise UserError(f"--target must be a finite number, not {target!r}.")
     root = fields.folder(output_dir)
     runs, sections = group.sections(root, metric)
-    contents = {"results.csv": sweep_tables.as_csv(load.tidy(runs))} if runs else {}
-    parts = [
-        _part(section, advice.conclude(section, max_gap, gap_of), target, contents)
-        for section in sections
-    ]
-    answers = [advice.advise(found) for part in parts for found in part.answers]
+    contents = {"results.csv": _as_csv(load.tidy(runs))} if runs else {}
+    parts = [_part(s, conclude(s, max_gap, gap_of), target, contents) for s in sections]
+    answers = [advise(answer) for part in parts for answer in part.answers]
     if answers:
         content = {"answers": [answer.to_json() for answer in answers]}
-        text = json.dumps(content, indent=2, ensure_ascii=False) + "\n"
-        contents["answer.json"] = text.encode()
-    template = importlib.resources.files(__package__).joinpath("report.html.j2").read_text("utf-8")
-    page = jinja2.Template(template, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    names = {"title": root.resolve().name, "parts": parts, "words": _words}
-    names |= {module.__name__.rpartition(".")[2]: module for module in _WRITERS}
-    contents["report.html"] = page.render(names).encode()
-    path = publish.publish(root, contents)["report.html"]
-    sentences = [f"{a.setting}: {a.text}" if a.setting and answers[1:] else a.text for a in answers]
+        contents["answer.json"] = f"{json.dumps(content, indent=2, ensure_ascii=False)}\n".encode()
+    page = _TEMPLATES.get_template("report.html.j2").render(title=root.resolve().name, parts=parts)
+    path = publish.publish(root, contents | {"report.html": page.encode()})["report.html"]
+    sentences = [_led_by(a.setting if len(answers) > 1 else "", a.text) for a in answers]
     sentences += [sentence for part in parts for sentence in _sentences(part)]
-    return Report(path, sentences, "\n\n".join(filter(None, map(_tables_text, parts))), answers)
+    return Report(path, sentences, "\n\n".join(t for p in parts for t in _printed(p)), answers)
 
 
-def _words(command: str) -> list[str]:
-    """A command's words as a shell has them, so that a page breaks its line only between them."""
-    return list(map(shlex.quote, shlex.split(command)))
+def _as_csv(table: pd.DataFrame) -> bytes:
+    """A CSV file in which no text is run as a formula."""
+    texts = {name: table[name].map(as_text) for name in table.select_dtypes(object)}
+    kept = {name: column for name, column in texts.items() if column.dtype == object}
+    return table.assign(**kept).rename(columns=as_text).to_csv(index=False).encode()
 
 
 def _part(
-    section: Section, answers: list[Conclusions], target: float | None, contents: dict[str, bytes]
+    section: group.Section, answers: list[Conclusions], target: float | None, contents: dict
 ) -> Part:
-    """A section's part of the page. Its files are added to `contents`."""
+    """Returns a section's part of the page, and adds its files to `contents`."""
     prefix = section.name.replace("/", "_") + "_" if section.name else ""
 
-    def image(name: str, caption: str, figure: Figure, number: int = 1) -> Image:
-        rendered, stem = style.render(figure), f"{prefix}{name}{f'_{number}' * (number > 1)}"
-        contents.update({f"{stem}.{suffix}": data for suffix, data in rendered.items()})
-        return Image(name, caption, base64.b64encode(rendered["png"]).decode())
+    def image(stem: str, figure: Figure) -> str:
+        rendered = style.render(figure)
+        contents.update({f"{prefix}{stem}.{suffix}": data for suffix, data in rendered.items()})
+        return base64.b64encode(rendered["png"]).decode()
 
-    numbers = sweep_tables.numbers(section, target)
-    for name, table in (numbers | {"summary": section.summary}).items():
-        if table.size:
-            contents[f"{prefix}{name}.csv"] = sweep_tables.as_csv(table)
-    drawn = [found for found in answers if found.verdict.focus][:_MOST_DRAWN]
-    pictures = {
-        found: {item[0]: image(*item, number) for item in of_answer.draw(found)}
-        for number, found in enumerate(drawn, 1)
-    }
-    images = [image(*item) for item in gallery.draw(section, numbers)]
-    findings = list(of_sweep.targets(section, numbers["targets"]))
+    numbers = sweep_frames.tables(section, target)
+    contents.update({f"{prefix}{name}.csv": _as_csv(table) for name, table in numbers.items()})
+    drawn = [answer for answer in answers if answer.verdict.focus][:_MOST_DRAWN]
+    pictures: dict[Conclusions, dict[str, str]] = {answer: {} for answer in answers}
+    for i, answer in enumerate(drawn):
+        ending = f"_{i + 1}" if i else ""
+        pictures[answer] = {name: image(name + ending, f) for name, f in of_answer.draw(answer)}
+    findings = of_width.findings(section, numbers, answered=bool(drawn))
     if not answers and any(run.config.mirrors_labels for run in section.runs):
         findings.append(of_cautions.MIRRORED)
-    hidden = _IN_THE_ANSWER if section.study else _IN_THE_ANSWER[:2] if drawn else ()
-    return Part(
-        section,
-        {found: pictures.get(found, {}) for found in answers},
-        findings + ([] if section.study else of_sweep.sentences(section, numbers, not drawn)),
-        [] if section.study else of_sweep.unfinished(section),
-        [item for item in images if item.name not in hidden],
-        {
-            name: sweep_tables.readable(name, table, section.metric)
-            for name, table in numbers.items()
-            if table.size and name not in hidden
-        },
-        [run for run in (*section.runs, *section.beside) if not run.finished],
-        _settings(section),
-    )
+    if not section.study and (left := len(section.runs) - len(section.finished)):
+        findings.append(f"{left} of {len(section.runs)} runs did not finish and are in no average.")
+    for name in ("gaps", "clients", "costs", "traffic") if section.study else ():
+        numbers.pop(name, None)  # its answers show these
+    images = {name: image(name, figure) for name, figure in gallery.draw(section, numbers)}
+    shown = (n for n in numbers if n in tables.HEADINGS and not (drawn and n == "gaps"))
+    cells = {name: tables.readable(numbers[name], phrases.Units(section.metric)) for name in shown}
+    return Part(section, pictures, findings, images, cells)
+
+
+def _led_by(name: str, text: str, space: str = " ") -> str:
+    return f"{name}:{space}{text}" if name else text
 
 
 def _sentences(part: Part) -> list[str]:
     """What `Report.findings` has of a section, after the answers."""
-    said = []
-    for found in part.answers:
-        own = [f"Caution: {caution}" for caution in of_cautions.cautions(found)]
-        own += [of_width.held_out(found), of_width.effect(found), *of_clients.gains(found)]
-        if stored := found.setting.stored:
-            own += [of_width.passed_over(found), *of_width.remains(found)[1:]]
-            own += of_clients.differences(found)
-            own += of_study.notes(stored)
-        lead = f"{found.setting.name}: " if len(part.answers) > 1 else ""
-        said += [lead + sentence for sentence in own if sentence]
-    lead = f"{part.section.name}: " if part.section.name else ""
-    return said + [lead + sentence for sentence in part.findings + part.shortfall]
+    sentences = []
+    for answer in part.answers:
+        said = [f"Caution: {caution}" for caution in of_cautions.cautions(answer)]
+        said += [of_options.held_out(answer), *of_width.effect(answer)]
+        said += [*of_options.client_tallies(answer), *of_options.differences(answer)]
+        said += of_cautions.left_out(answer)
+        name = answer.problem.name if len(part.answers) > 1 else ""
+        sentences += [_led_by(name, sentence) for sentence in said if sentence]
+    return sentences + [_led_by(part.section.name, sentence) for sentence in part.findings]
 
 
-def _tables_text(part: Part) -> str:
-    """Each answer's widths and options, or a sweep's table of gaps."""
+def _printed(part: Part) -> list[str]:
+    """Each answer's widths and options, and a sweep's main tables, as text."""
     named = [
-        (found.setting.name * (len(part.answers) > 1) or part.section.name, table(found))
-        for found in part.answers
-        for table in (advice_tables.widths, advice_tables.options)
+        (answer.problem.name if len(part.answers) > 1 else part.section.name, table(answer))
+        for answer in part.answers
+        for table in (tables.widths, tables.options)
     ]
-    if own := [part.tables[name].cells for name in ("gaps", "traffic") if name in part.tables]:
-        named = [(part.section.name, cells) for cells in own]
-    texts = ((name, cells.to_string(index=False)) for name, cells in named if len(cells))
-    return "\n\n".join(f"{name}:\n{text}" if name else text for name, text in texts)
-
-
-def _settings(section: Section) -> dict[str, str]:
-    """Each setting with the values that it takes."""
-    table = pd.DataFrame([run.settings for run in section.started or section.runs], dtype=object)
-    found = {name: {v for v in table[name] if v not in (None, "")} for name in table}
-    values = {k: sorted(own, key=lambda v: (isinstance(v, str), v)) for k, own in found.items()}
-    return {name: "; ".join(map(str, taken)) for name, taken in values.items() if taken}
+    named += [(part.section.name, part.tables[name]) for name in _PRINTED if name in part.tables]
+    return [
+        _led_by(name, cells.to_string(index=False), "\n") for name, cells in named if len(cells)
+    ]

@@ -1,31 +1,24 @@
-"""Gathers runs into arms, each non-IID run with its control, and arms into settings."""
+"""Gathers runs into arms, each non-IID run with its control, and arms into problems."""
 
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from analysis import ways
 from analysis.results import rate_choice
-from analysis.results.group import Section
+from analysis.results.group import Section, grouped
 from analysis.results.load import Replicate, Run
 from analysis.results.study_file import StoredArm, StoredSetting
-from analysis.results.variants import KERNEL, PERSONAL, RATES, split_name, split_title
-from analysis.ways import Way
+from analysis.results.variants import KERNEL, PERSONAL, RATES, Key
 from tff_wide.metrics import Metric
+from tff_wide.notices import Notice
 from tff_wide.storage.status import State
 
-_Key = TypeVar("_Key", bound=Hashable)
-
-
-class Pair(NamedTuple):
-    """Two finished runs that differ only in how the examples are dealt to the clients."""
-
-    control: Run
-    split: Run
+# A baseline stands beside the runs from which it differs only in these.
+_NOT_OF_A_BASELINE = ("algorithm", "aggregator", "clients_per_round", *RATES, *PERSONAL)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,8 +35,8 @@ class Arm:
     splits: Sequence[Run]
     controls: Sequence[Run] = ()
     rates: Sequence[float] = ()
-    way: Way = ways.OWN
-    base: Way = ways.OWN
+    way: ways.Way = ways.OWN
+    base: ways.Way = ways.OWN
 
     @functools.cached_property
     def runs(self) -> list[Run]:
@@ -51,20 +44,20 @@ class Arm:
         return sorted((run for run in self.splits if run.finished), key=lambda run: run.replicate)
 
     @functools.cached_property
-    def pairs(self) -> list[Pair]:
+    def pairs(self) -> list[tuple[Run, Run]]:
+        """(control, run on the split) for each replicate of which both have finished."""
         controls = {run.replicate: run for run in self.controls if run.finished}
-        return [Pair(controls[r.replicate], r) for r in self.runs if r.replicate in controls]
+        return [(controls[run.replicate], run) for run in self.runs if run.replicate in controls]
 
     @property
     def diverged(self) -> int:
         """The number of seeds for which a run or its control diverged."""
-        runs = [*self.splits, *self.controls]
-        return len({run.seed for run in runs if run.state is State.DIVERGED})
+        return len({r.seed for r in (*self.splits, *self.controls) if r.state is State.DIVERGED})
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Setting:
-    """One non-IID problem, and all that was trained on it.
+class Problem:
+    """One non-IID problem (data, split and model), and all that was trained on it.
 
     Attributes:
         widths: The user's own training at each width, narrowest first.
@@ -84,11 +77,11 @@ class Setting:
         return [run for arm in self.widths for run in arm.splits]
 
     @property
-    def warnings(self) -> list[str]:
+    def warnings(self) -> list[Notice]:
         """What a reader must know about the data."""
         if self.stored:
-            return self.stored.warnings
-        return list(dict.fromkeys(text for run in self.runs for text in run.config.warnings))
+            return list(self.stored.warnings)
+        return list({w.text: w for run in self.runs for w in run.config.warnings}.values())
 
 
 def by_seed(values: Mapping[Replicate, float]) -> dict[int, float]:
@@ -98,94 +91,86 @@ def by_seed(values: Mapping[Replicate, float]) -> dict[int, float]:
         if math.isfinite(value):
             folds.setdefault(seed, []).append(value)
     most = max(map(len, folds.values()), default=0)
-    return {seed: float(np.mean(own)) for seed, own in folds.items() if len(own) == most}
+    return {seed: float(np.mean(kept)) for seed, kept in folds.items() if len(kept) == most}
 
 
-def grouped(runs: Iterable[Run], key: Callable[[Run], _Key]) -> dict[_Key, list[Run]]:
-    """The runs by key, in the order of the keys."""
-    groups: dict[_Key, list[Run]] = {}
-    for run in sorted(runs, key=key):  # type: ignore[arg-type]
-        groups.setdefault(key(run), []).append(run)
-    return groups
-
-
-def arms_of(section: Section) -> dict[tuple[str, str, float], Arm]:
-    """By (variant, split, width factor). A split's shuffle is its control, or else the IID runs."""
-    runs = [run for run in section.runs if run.config.data_hash and not run.method.pools]
-    groups = grouped(runs, lambda run: (section.variant(run), split_name(run), run.width_factor))
-    found = {}
-    for (variant, split, factor), members in groups.items():
-        if not members[0].is_control:
-            names = split_title(members[0].settings | {"shuffle_clients": True}), "IID"
-            shuffled, iid = (groups.get((variant, name, factor), []) for name in names)
+def arms_of(section: Section) -> dict[Key, Arm]:
+    """Each non-IID arm. Its control is the split's shuffle, or else the IID runs."""
+    runs = [run for run in section.runs if run.config.data_hash and run.algorithm != "centralized"]
+    groups, arms = grouped(runs, section.key), {}
+    for key, (first, *_) in groups.items():
+        if not first.is_control:
+            names = section.variants.key(first, shuffle_clients=True).split, "IID"
+            shuffled, iid = (groups.get(key._replace(split=name), []) for name in names)
             controls = shuffled if any(run.ended for run in shuffled) else iid
-            found[variant, split, factor] = Arm(factor, members[0].rate, members, controls)
-    return found
+            arms[key] = Arm(key.width_factor, first.rate, groups[key], controls)
+    return arms
 
 
-def settings_of(section: Section) -> list[Setting]:
-    """Each non-IID setting of a section.
+def problems_of(section: Section) -> list[Problem]:
+    """Each non-IID problem of a section.
 
-    A grid of rates is one setting if validation scores can choose a rate for each width. If not,
-    each rate is a setting of its own, as nothing is chosen on the test set.
+    A grid of rates is one problem if validation scores can choose a rate for each width. If not,
+    each rate is a problem of its own, as nothing is chosen on the test set.
     """
     if section.study:
         runs = {run.path.name: run for run in (*section.stored, *section.beside)}
-        return [
-            of_study(stored, runs, _join(section.name, stored.name))
-            for stored in section.study.settings
-        ]
+        return [of_study(s, runs, _join(section.name, s.name)) for s in section.study.settings]
     families: dict[tuple[str, str], list[Arm]] = {}
-    for (_, split, _), arm in arms_of(section).items():
-        if arm.splits[0].method.federates:
-            variant = section.variant(arm.splits[0], (*RATES, *KERNEL))
-            families.setdefault((variant, split), []).append(arm)
+    for arm in arms_of(section).values():
+        if arm.splits[0].federates:
+            families.setdefault(section.key(arm.splits[0], (*RATES, *KERNEL))[:2], []).append(arm)
     complete = all(run.ended for run in section.runs)
     return [
-        Setting(_join(section.name, variant, split), own, _beside(section, own), complete=complete)
+        Problem(_join(section.name, variant, split), arms, _beside(section, arms), None, complete)
         for (family, split), all_rates in sorted(families.items())
-        for variant, own in _by_rate(section, family, all_rates).items()
-    ]
+        for variant, arms in _by_rate(section, family, all_rates).items()
+    ] or [Problem(section.name, [], complete=complete)]
 
 
-def of_study(stored: StoredSetting, runs: Mapping[str, Run], name: str) -> Setting:
-    """A study's setting, from its runs by folder name."""
+def of_study(stored: StoredSetting, runs: Mapping[str, Run], name: str) -> Problem:
+    """A study's problem, from its runs by folder name."""
     if any(run.config.has_earlier_rows for run in runs.values()):  # it cannot go on
         stored = dataclasses.replace(stored, minutes_left=[])
-    found = [of_stored(arm, runs) for arm in stored.arms]
-    widths, others = ([a for a in found if (a.way is ways.OWN) is own] for own in (True, False))
-    widths.sort(key=lambda arm: arm.width_factor)
-    return Setting(name, widths, others, stored, stored.complete)
+    arms = [of_stored(arm, runs) for arm in stored.arms]
+    widths = sorted((arm for arm in arms if arm.way is ways.OWN), key=lambda arm: arm.width_factor)
+    return Problem(name, widths, [a for a in arms if a not in widths], stored, stored.complete)
 
 
 def of_stored(arm: StoredArm, runs: Mapping[str, Run]) -> Arm:
-    own = [runs[cell] for cell in arm.cells if cell in runs]
-    splits, controls = ([run for run in own if run.is_control is side] for side in (False, True))
+    cells = [runs[cell] for cell in arm.cells if cell in runs]
+    splits, controls = [r for r in cells if not r.is_control], [r for r in cells if r.is_control]
     way, base = ways.WAYS[arm.way], ways.WAYS[arm.base or ways.OWN.id]
     return Arm(arm.width_factor, arm.rate, splits, controls, [r for r, _ in arm.tried], way, base)
 
 
 def _by_rate(section: Section, family: str, members: list[Arm]) -> dict[str, list[Arm]]:
+    """The widths of each problem, by variant, among arms that differ only in width and rate."""
     finite = [arm for arm in members if math.isfinite(arm.width_factor)]
     limits = [arm for arm in members if math.isinf(arm.width_factor)]
-    column = section.metric.column("validation")
-    runs = [run for arm in members for run in arm.runs]
-    if runs and not any(math.isnan(run.score(column)) for run in runs):
+    scores = [run.score(section.metric.column("validation")) for a in members for run in a.runs]
+    if scores and not np.isnan(scores).any():
         factors = sorted({arm.width_factor for arm in members})
         rivals = ([arm for arm in members if arm.width_factor == k] for k in factors)
-        return {family: [at_best_rate(arms, section.metric) for arms in rivals]}
+        return {family: [_at_best_rate(arms, section.metric) for arms in rivals]}
     by_rate: dict[str, list[Arm]] = {}
     for arm in sorted(finite or limits, key=lambda arm: arm.width_factor):
-        by_rate.setdefault(section.variant(arm.splits[0]), []).append(arm)
+        by_rate.setdefault(section.key(arm.splits[0]).variant, []).append(arm)
     if not finite:
         return by_rate
-    for variant, own in by_rate.items():
-        alike = [arm for arm in limits if section.variant(arm.splits[0], KERNEL) == variant]
-        own += alike or limits
+    for variant, widths in by_rate.items():
+        same_rate = [a for a in limits if section.key(a.splits[0], KERNEL).variant == variant]
+        widths += same_rate or limits
     return by_rate if len(by_rate) > 1 else {family: next(iter(by_rate.values()))}
 
 
-def at_best_rate(rivals: Sequence[Arm], metric: Metric) -> Arm:
+def best_of(runs: Iterable[Run], metric: Metric, way: ways.Way = ways.OWN) -> Arm:
+    """The arm with the best rate, from runs that differ only in rate and replicate."""
+    by_rate = grouped(runs, lambda run: run.rate).items()
+    return _at_best_rate([Arm(r[0].width_factor, rate, r, way=way) for rate, r in by_rate], metric)
+
+
+def _at_best_rate(rivals: Sequence[Arm], metric: Metric) -> Arm:
     """Of the arms that never diverged, the best on the replicates that all of them have."""
     ended = [arm for arm in rivals if arm.diverged or arm.runs]
     sound = [arm for arm in ended if not arm.diverged]
@@ -201,22 +186,16 @@ def at_best_rate(rivals: Sequence[Arm], metric: Metric) -> Arm:
 
 
 def _beside(section: Section, widths: Sequence[Arm]) -> list[Arm]:
-    """A sweep's personal models, and its baselines that differ in the algorithm and rate alone."""
-
-    def key(run: Run) -> tuple[str, str, float]:
-        apart = ("algorithm", "clients_per_round", *RATES, *PERSONAL)
-        return section.variant(run, apart), split_name(run), run.width_factor
-
-    found = []
+    """A sweep's personal models, and its baselines."""
+    others, alike = [], grouped(section.finished, lambda run: section.key(run, _NOT_OF_A_BASELINE))
     for arm in (arm for arm in widths if arm.runs and math.isfinite(arm.width_factor)):
         if arm.runs[0].settings["personalize"]:
-            found.append(Arm(arm.width_factor, arm.rate, arm.runs, way=ways.PERSONAL))
-        alike = [run for run in section.finished if key(run) == key(arm.runs[0])]
-        for way, flag in ((ways.POOLED, "pools"), (ways.ALONE, "isolates")):
-            own = grouped((r for r in alike if getattr(r.method, flag)), lambda run: run.rate)
-            if rivals := [Arm(arm.width_factor, rate, runs, way=way) for rate, runs in own.items()]:
-                found.append(at_best_rate(rivals, section.metric))
-    return found
+            others.append(Arm(arm.width_factor, arm.rate, arm.runs, way=ways.PERSONAL))
+        key = section.key(arm.runs[0], _NOT_OF_A_BASELINE)
+        for way, algorithm in ((ways.POOLED, "centralized"), (ways.ALONE, "local")):
+            if runs := [run for run in alike[key] if run.algorithm == algorithm]:
+                others.append(best_of(runs, section.metric, way))
+    return others
 
 
 def _join(*parts: str) -> str:

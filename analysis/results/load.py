@@ -4,38 +4,30 @@ import dataclasses
 import functools
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from analysis.results.outputs import Outputs
 from analysis.settings import NAMES, Settings
 from tff_wide import fields, metrics
-from tff_wide.algorithms import ALGORITHMS, Algorithm
+from tff_wide.algorithms import ALGORITHMS
 from tff_wide.errors import DamagedError, NewerFormatError, UserError
 from tff_wide.fields import Stored
 from tff_wide.losses import LOSSES, Loss
+from tff_wide.metrics import Metric
 from tff_wide.settings import in_final_stretch
-from tff_wide.storage import files
+from tff_wide.storage import files, run_folder
 from tff_wide.storage.config import RunConfig
 from tff_wide.storage.manifest import MANIFEST, read_manifest
-from tff_wide.storage.run_folder import (
-    CLIENT_METRICS,
-    PARTITION,
-    TEST_OUTPUTS,
-    VALIDATION_OUTPUTS,
-    RunFolder,
-    find_runs,
-)
+from tff_wide.storage.run_folder import RunFolder, find_runs
 from tff_wide.storage.status import State
 
 _LOG = logging.getLogger(__name__)
 _DEFAULTS = Settings().resolved()
-_FIELDS = dataclasses.fields(Settings)
-OUTPUTS = {"test": TEST_OUTPUTS, "validation": VALIDATION_OUTPUTS}
+OUTPUTS = {"test": run_folder.TEST_OUTPUTS, "validation": run_folder.VALIDATION_OUTPUTS}
 REFERENCE = "reference.json"  # in place of config.json, for a model that is no run
 
 
@@ -44,6 +36,41 @@ class Replicate(NamedTuple):
 
     seed: int
     fold: int = 0
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Outputs:
+    """The test rows or the validation rows of a run, each by the model that its client would use.
+
+    Attributes:
+        outputs, targets: [rows, outputs].
+        clients: Each row's client.
+        blocks: For each row its group or its stretch of time, or None where rows are independent.
+        key: Equal for runs that hold out the same rows.
+        memo: What has been worked out from them already.
+    """
+
+    outputs: np.ndarray
+    targets: np.ndarray
+    clients: np.ndarray
+    blocks: np.ndarray | None
+    loss: Loss
+    key: Hashable = None
+    memo: dict = dataclasses.field(default_factory=dict, init=False)
+
+    def score(self, metric: Metric) -> float:
+        if metric not in self.memo:
+            self.memo[metric] = metric.score(self.outputs, self.targets, self.loss)
+        return self.memo[metric]
+
+    def of(self, client: int) -> "Outputs":
+        """One client's rows."""
+        if client not in self.memo:
+            rows = self.clients == client
+            blocks = None if self.blocks is None else self.blocks[rows]
+            arrays = self.outputs[rows], self.targets[rows], self.clients[rows], blocks
+            self.memo[client] = Outputs(*arrays, self.loss, self.key)
+        return self.memo[client]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -88,6 +115,10 @@ class Run:
         return Replicate(self.seed, self.settings["fold"])
 
     @property
+    def folds(self) -> int:
+        return 1 if self.settings["folds"] is None else self.settings["folds"]
+
+    @property
     def validation_rows(self) -> int:
         share = self.settings["validation_fraction"]
         return round((self.config.train_examples or 0) * share / (1 - share))
@@ -101,8 +132,21 @@ class Run:
         return self.settings["seed"]
 
     @property
-    def method(self) -> Algorithm:
-        return ALGORITHMS[self.settings["algorithm"]]
+    def title(self) -> str:
+        return ALGORITHMS[self.algorithm].title
+
+    @property
+    def probe_columns(self) -> list[str]:
+        return []
+
+    @property
+    def algorithm(self) -> str:
+        return self.settings["algorithm"]
+
+    @property
+    def federates(self) -> bool:
+        """Whether several clients train one model. The other runs are baselines."""
+        return self.algorithm not in ("centralized", "local")
 
     @property
     def loss(self) -> Loss:
@@ -154,17 +198,20 @@ class Run:
     def outputs(self, part: str = "test", personal: bool = False) -> Outputs | None:
         """The final model, or the personal ones, on the test or validation rows, if it has them."""
         if (part, personal) not in self.memo:
-            found, name = self.arrays(OUTPUTS[part]), "personal_outputs" if personal else "outputs"
-            key = self.config.test_hash if part == "test" else hash(bytes(found.get("rows", 0)))
-            rest = (found.get(name) for name in ("targets", "client_test", "blocks"))
-            held = Outputs(found[name], *rest, self.loss, key) if name in found else None  # type: ignore[call-arg,arg-type]
+            stored, held = self.arrays(OUTPUTS[part]), None
+            if (name := "personal_outputs" if personal else "outputs") in stored:
+                key = (
+                    self.config.test_hash if part == "test" else hash(bytes(stored.get("rows", 0)))
+                )
+                rows = stored["targets"], stored["client_test"], stored.get("blocks")
+                held = Outputs(stored[name], *rows, self.loss, key)
             self.memo[part, personal] = held
         return self.memo[part, personal]
 
     @functools.cached_property
     def class_counts(self) -> np.ndarray | None:
         """Training examples as [client, class]."""
-        return self.arrays(PARTITION).get("class_counts")
+        return self.arrays(run_folder.PARTITION).get("class_counts")
 
 
 def hashable(value: Stored) -> object:
@@ -231,7 +278,7 @@ def load_reference(path: Path) -> Run | None:
 def _unknown(config: RunConfig) -> dict[str, str]:
     """What is wrong with each setting that is of another type, or none of today's choices."""
     faults = {}
-    for field in _FIELDS:
+    for field in dataclasses.fields(Settings):
         if (value := config.settings.get(field.name, field.default)) != field.default:
             try:
                 fields.converted(field, value)
@@ -253,7 +300,9 @@ def _metrics(folder: RunFolder) -> pd.DataFrame:
     if not rows:
         return _no_metrics()
     columns = {name: np.array([row[name] for row in rows], float) for name in rows[0]}
-    last = {row.get("round"): row for row in folder.rows(CLIENT_METRICS)}  # clients are in order
+    last = {
+        row.get("round"): row for row in folder.rows(run_folder.CLIENT_METRICS)
+    }  # clients are in order
     for metric in reversed(metrics.OF_LOCAL_MODELS):
         values = [last.get(row["round"], {}).get(metric.column()) for row in rows]
         columns[metric.column("last_client_test")] = np.array(values, float)
@@ -261,19 +310,16 @@ def _metrics(folder: RunFolder) -> pd.DataFrame:
 
 
 def tidy(runs: list[Run]) -> pd.DataFrame:
-    """The table of `load_sweep`."""
+    """Returns the table of `load_sweep`."""
     heads = pd.DataFrame(
         {"run": run.name, "state": run.state.value, **run.settings}
         | {"width": run.config.width, "parameters": run.config.parameters}
         for run in runs
     )
-    rows = [(i, row) for i, run in enumerate(runs) for row in _records(run)]
-    repeated = heads.iloc[[i for i, _ in rows]].reset_index(drop=True)
-    return repeated.join(pd.DataFrame([row for _, row in rows]))
-
-
-def _records(run: Run) -> list[dict[str, float]]:
-    return run.metrics.to_dict("records") or [{}]
+    records = [run.metrics.to_dict("records") or [{}] for run in runs]
+    repeated = heads.loc[heads.index.repeat(list(map(len, records)))].reset_index(drop=True)
+    # A user's probe may name a column as a setting is named.
+    return repeated.join(pd.DataFrame(row for rows in records for row in rows), rsuffix="_probe")
 
 
 def load_sweep(output_dir: str | Path) -> pd.DataFrame:

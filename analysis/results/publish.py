@@ -48,13 +48,10 @@ def publish(root: Path, contents: Mapping[str, bytes], command: str = "report") 
 
 def _free_place(wanted: Path, content: bytes, ours: Collection[str]) -> Path:
     others = (wanted.with_stem(f"{wanted.stem}.tff-wide-{i}") for i in itertools.count(1))
-    path = next(
-        path
-        for path in itertools.chain([wanted], others)
-        if path.name in ours
-        or not path.exists()
-        or (path.is_file() and path.read_bytes() == content)
-    )
+    for path in itertools.chain([wanted], others):
+        is_same = path.is_file() and path.read_bytes() == content
+        if is_same or path.name in ours or not path.exists():
+            break
     if path != wanted:
         _LOG.warning("%s is not as tff-wide wrote it, so it is kept. See %s.", wanted, path.name)
     return path

@@ -15,13 +15,6 @@ MEASURES = {"aggregate": "test", "local": "local_test", "last_client": "last_cli
 AGGREGATE = "aggregate"
 
 
-class _Default(str):
-    """A default that can be told from the same value given."""
-
-
-OWN_OR_AGGREGATE = _Default(AGGREGATE)  # of `gap_of`: a study's own, or else the aggregate
-
-
 @dataclasses.dataclass(frozen=True)
 class Question:
     """Which is the smallest width whose gap is under `max_gap`?
@@ -42,7 +35,7 @@ class Question:
             raise UserError(
                 f"--max_gap={self.max_gap:g} is {100 * self.max_gap:g} {self.metric.gap_unit} of "
                 f"{self.metric.title}, which any model meets. It is a fraction: for "
-                f"{self.amount(self.max_gap / 100, 'g')}, give --max_gap={self.max_gap / 100:g}."
+                f"{self.in_words(self.max_gap / 100)}, give --max_gap={self.max_gap / 100:g}."
             )
         if self.gap_of not in measures_of(self.metric):
             names = " or ".join(metric.name for metric in metrics.OF_LOCAL_MODELS)
@@ -58,20 +51,18 @@ class Question:
     @property
     def bound(self) -> str:
         """The bound in words, such as "2 points"."""
-        return self.amount(self.max_gap, "g")
+        return self.in_words(self.max_gap)
 
-    def amount(self, gap: float, form: str = ".1f") -> str:
-        """A gap in words, such as "1.5 points"."""
-        number = format(100 * gap, form)
-        unit = self.metric.gap_unit
+    def in_words(self, gap: float) -> str:
+        number, unit = f"{100 * gap:g}", self.metric.gap_unit
         return f"{number} {unit.removesuffix('s') if number == '1' else unit}"
 
 
-def check(max_gap: float | None, gap_of: str) -> None:
+def check(max_gap: float | None, gap_of: str | None) -> None:
     """Refuses what is wrong for any metric."""
     if max_gap is not None and not (isinstance(max_gap, int | float) and 0 < max_gap < math.inf):
         raise UserError(f"--max_gap must be a finite number above 0, not {max_gap!r}.")
-    if gap_of not in MEASURES:
+    if gap_of not in (*MEASURES, None):
         raise UserError(f"--gap_of must be one of {', '.join(MEASURES)}, not {gap_of!r}.")
 
 

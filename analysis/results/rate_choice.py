@@ -28,7 +28,7 @@ class Merit(NamedTuple):
 
 
 def merit(runs: Sequence[Run], metric: Metric, rounds: int | None = None) -> Merit | None:
-    """None if a run did not get to `rounds`, which default to its own, or is not finite there."""
+    """Their merit at `rounds`, by default their last. None if a run has no finite loss there."""
     values = [_of_run(run, metric, rounds or run.settings["rounds"]) for run in runs]
     if not values or not all(math.isfinite(loss) for _, loss in values):
         return None
@@ -41,24 +41,24 @@ def best(merits: Mapping[_Key, Merit | None], metric: Metric) -> _Key | None:
 
     On few validation rows a score alone would often pick a rate that overfits.
     """
-    found = {key: own for key, own in merits.items() if own}
-    scores = [own.score for own in found.values()]
-    if found and np.isfinite(scores).all():
+    rivals = {key: rival for key, rival in merits.items() if rival}
+    scores = [rival.score for rival in rivals.values()]
+    if rivals and np.isfinite(scores).all():
         top = max(scores) if metric.higher_is_better else min(scores)
-        found = {
-            key: own
-            for key, own in found.items()
-            if own.score == top or (top and metric.gap(top, own.score) < own.tie)
+        rivals = {
+            key: rival
+            for key, rival in rivals.items()
+            if rival.score == top or (top and metric.gap(top, rival.score) < rival.tie)
         }
-    return min(found, key=lambda key: found[key].loss) if found else None
+    return min(rivals, key=lambda key: rivals[key].loss, default=None)
 
 
-def shortfalls(own: Merit | None, leader: Merit, metric: Metric) -> int:
+def shortfalls(rival: Merit | None, leader: Merit, metric: Metric) -> int:
     """In how many of the score and the loss it is behind by more than a tie."""
-    if own is None:
+    if rival is None:
         return 2
-    in_score = bool(leader.score) and metric.gap(leader.score, own.score) >= own.tie
-    return in_score + (own.loss > leader.loss * (1 + _TIED_LOSS))
+    in_score = bool(leader.score) and metric.gap(leader.score, rival.score) >= rival.tie
+    return in_score + (rival.loss > leader.loss * (1 + _TIED_LOSS))
 
 
 def _of_run(run: Run, metric: Metric, rounds: int) -> tuple[float, float]:
@@ -66,9 +66,9 @@ def _of_run(run: Run, metric: Metric, rounds: int) -> tuple[float, float]:
     next. Models of the clients' own count as they end, each on its client's rows."""
     if (key := ("merit", metric, rounds)) not in run.memo:
         personal = bool(run.settings["personalize"])
-        own = run.outputs("validation", personal) if personal or run.method.isolates else None
-        if own and run.finished:
-            run.memo[key] = own.score(metric), own.score(LOSS)
+        held = run.outputs("validation", personal) if personal or run.algorithm == "local" else None
+        if held and run.finished:
+            run.memo[key] = held.score(metric), held.score(LOSS)
         else:
             loss = LOSS.column("validation")
             columns = metric.column("validation"), loss if loss in run.metrics else "train_loss"

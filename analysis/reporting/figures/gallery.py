@@ -1,102 +1,242 @@
-"""Chooses the figures that a section of stored runs allows, and maps its splits."""
+"""The figures of a section of stored runs."""
 
+import itertools
 import math
-from collections.abc import Iterator, Mapping
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from analysis.reporting.figures.by_round import against_centralized, costs, curves, traffic
-from analysis.reporting.figures.by_width import gap, scaling
-from analysis.reporting.figures.style import drawable, label, panels
-from analysis.results.group import Section
+from analysis.inference import sweep_frames
+from analysis.inference.sweep_frames import QUANTITIES, mean_columns, with_ends
+from analysis.reporting.figures import style
+from analysis.reporting.figures.style import GREY, ORANGE, against_width, label, panels
+from analysis.results.group import Section, grouped
 from analysis.results.load import Run
-from analysis.results.variants import split_name
+from analysis.results.question import MEASURES
+from tff_wide.metrics import Metric
 
 _FEW_MAPS, _MOST_MAPS = 4, 24
-_LAZY = {
-    "ntk_drift": "global NTK drift, relative",
-    "local_ntk_drift": "local NTK drift, relative",
-    "parameter_drift": "parameter drift ‖θ − θ⁰‖",
-}
-_LINEAR = {
-    "linearization_gap": "RMS of linear − network, global",
-    "local_linearization_gap": "RMS of linear − network, local",
-}
-
-
-_CAPTIONS = {
+_MODELS = {"aggregate": "aggregate", "local": "local models", "last_client": "last client"}
+_COSTS = {"round": "round", "bytes_communicated": "bytes sent", "train_flops": "training FLOPs"}
+_LAZY = ("ntk_drift", "local_ntk_drift", "parameter_drift")
+_LINEAR = ("linearization_gap", "local_linearization_gap")
+CAPTIONS = {
     "gap": "The non-IID gap against width, with 95% intervals of the seeds' noise only.",
-    "scaling_laws": "Largest values over the rounds: geometric means, 95% intervals and slopes.",
+    "scaling_laws": "Largest values over the rounds: geometric means, with 95% intervals.",
     "fedavg_vs_centralized": "FedAvg beside what it matches at infinite width (Fig. 5).",
     "lazy_training": "Drift of the kernels and the parameters (Fig. 3).",
-    "linearization": "The networks against their linear models (Fig. 4).",
+    "linearization": "RMS distance of the networks' outputs from their linear models' (Fig. 4).",
+    "probes": "Your probes along training.",
+    "probes_by_width": "Your probes in the last 5% of rounds, with 95% intervals over the seeds.",
     "traffic": "Each width and message at its best rate.",
-    "curves": "Means and ranges over seeds.",
-    "costs": "The same runs against rounds, traffic and compute.",
+    "curves": "Means and ranges over seeds. A thin line that ends in × is an unfinished run.",
+    "costs": "Each width and variant at its best rate, against rounds, traffic and compute.",
     "splits": "Examples of each class at each client.",
 }
 
 
-def draw(section: Section, tables: Mapping[str, pd.DataFrame]) -> Iterator[tuple[str, str, Figure]]:
-    """(name, caption, figure) for each figure."""
-    for name, figure in _figures(section, tables) if section.started else ():
-        cut = name == "curves" and len(section.finished) < len(section.started)
-        yield (
-            name,
-            _CAPTIONS[name] + " A thin line that ends in × is an unfinished run." * cut,
-            figure,
-        )
-
-
-def _figures(section: Section, tables: Mapping[str, pd.DataFrame]) -> Iterator[tuple[str, Figure]]:
-    if tables["gaps"].size:
-        yield "gap", gap(section, tables["gaps"])
-    if tables["slopes"].size:
-        yield "scaling_laws", scaling(section, tables["slopes"])
-    if tables["centralized"].size:
-        yield "fedavg_vs_centralized", against_centralized(section, tables["centralized"])
-    if section.has("ntk_drift"):
-        yield "lazy_training", curves(section, _LAZY, log=True)
-    if section.has("linearization_gap"):
-        yield "linearization", curves(section, _LINEAR, log=True)
-    if tables["traffic"].size:
-        yield "traffic", traffic(section, tables["traffic"])
-    metric = section.metric
-    columns = {
-        metric.column(): f"test {metric.title}, aggregate",
-        metric.column("local_test"): f"test {metric.title}, local models",
-    }
-    if tables["authors"].size:
-        del columns[metric.column("local_test")]
-        columns[metric.column("last_client_test")] = f"test {metric.title}, last client"
+def draw(section: Section, tables: Mapping[str, pd.DataFrame]) -> Iterator[tuple[str, Figure]]:
+    """Each figure that the runs and their tables allow, with its name among `CAPTIONS`."""
+    metric, log = section.metric, not section.metric.higher_is_better
+    if "gaps" in tables:
+        yield "gap", gap(_with_lines(tables["gaps"]), metric)
+    if "slopes" in tables:
+        yield "scaling_laws", _scaling(tables["summary"])
+    if "centralized" in tables:
+        yield "fedavg_vs_centralized", _against_centralized(section)
+    for name, columns in (("lazy_training", _LAZY), ("linearization", _LINEAR)):
+        if section.has(columns[0]):
+            yield name, _by_round(section, {c: QUANTITIES[c] for c in columns}, log=True)
+    if probed := {c: c for run in section.finished for c in run.probe_columns if section.has(c)}:
+        yield "probes", _by_round(section, probed, log=False)
+        yield "probes_by_width", _probes_by_width(section, list(probed))
+    if "traffic" in tables:
+        yield "traffic", _traffic(section, tables["traffic"])
     if section.has(metric.column()):
-        yield "curves", curves(section, columns, log=not metric.higher_is_better)
-    if tables["costs"].size:
-        yield "costs", costs(section)
+        whose = "aggregate", "last_client" if "authors" in tables else "local"
+        names = {metric.column(MEASURES[m]): f"test {metric.title}, {_MODELS[m]}" for m in whose}
+        yield "curves", _by_round(section, names, log)
+    if "costs" in tables:
+        yield "costs", _by_cost(section, list(_COSTS))
     if runs := [run for run in section.started if run.class_counts is not None]:
-        yield "splits", _splits(runs)
+        yield "splits", _splits(section, runs)
 
 
-def _splits(runs: list[Run]) -> Figure:
+def _with_lines(table: pd.DataFrame, x: str = "width_factor") -> pd.DataFrame:
+    """A table as `against_width` takes it, with a line for each split and variant."""
+    return table.assign(
+        line=(table["split"] + ", " + table["variant"]).str.rstrip(", "), x=table[x]
+    )
+
+
+def gap(table: pd.DataFrame, metric: Metric) -> Figure:
+    """The gap against width, with a panel for each `measure` of a table for `against_width`."""
+    table = table.assign(**{column: 100 * table[column] for column in with_ends("gap")})
+    measures = table.groupby("measure")
+    figure, axes = panels(len(measures))
+    for panel, (measure, rows) in zip(axes, measures, strict=True):
+        against_width(panel, rows, "gap", table["line"])
+        panel.axhline(0, color="black", linewidth=0.6)
+        label(panel, "width factor", f"gap in {metric.title}, {metric.gap_unit}", _MODELS[measure])
+    return figure
+
+
+def _scaling(summary: pd.DataFrame) -> Figure:
+    """A panel for each quantity, beside the paper's slope."""
+    table = pd.DataFrame(
+        names | {"n": n} | {k: np.exp(v) for k, v in mean_columns("y", np.log(values[n])).items()}
+        for names, values in sweep_frames.power_laws(summary)
+        for n in values
+    ).pipe(_with_lines, "n")
+    quantities = table.groupby("quantity", sort=False)
+    figure, axes = panels(len(quantities), 4)
+    for panel, (quantity, rows) in zip(axes, quantities, strict=True):
+        against_width(panel, rows, "y", table["line"])
+        if quantity != "residual_decay":
+            n = np.unique(rows["n"])
+            reference = rows["y"].iloc[0] * (n / rows["n"].iloc[0]) ** -0.5
+            panel.plot(np.log(n), reference, color=ORANGE, lw=2.5, alpha=0.5, label="slope −½")
+        panel.set_yscale("log")
+        label(panel, "width n", QUANTITIES[quantity])
+    return figure
+
+
+def _probes_by_width(section: Section, columns: Sequence[str]) -> Figure:
+    figure, axes = panels(len(columns))
+    for panel, column in zip(axes, columns, strict=True):
+        table = pd.DataFrame(
+            key._asdict() | mean_columns("y", sweep_frames.seed_means(runs, column))
+            for key, runs in grouped(section.finished, section.key).items()
+        ).pipe(_with_lines)
+        against_width(panel, table, "y", table["line"])
+        label(panel, "width factor", column)
+    return figure
+
+
+class _Curves(NamedTuple):
+    """One panel of measurements along training, with its runs by the name of their line style."""
+
+    title: str
+    x: str
+    y: str
+    y_name: str
+    lines: Mapping[tuple[str, float], Sequence[Run]]  # by (that name, width factor)
+
+
+def _by_round(section: Section, names: Mapping[str, str], log: bool) -> Figure:
+    """A panel for each variant and column. `names` gives each column's name on the axis."""
+    names = {column: name for column, name in names.items() if section.has(column)}
+    cells = [
+        _Curves(variant, "round", column, name, grouped(runs, lambda run: section.key(run)[1:]))
+        for variant, runs in grouped(section.started, lambda run: section.key(run).variant).items()
+        for column, name in names.items()
+    ]
+    return _curves(
+        cells, log, columns=4 if len(names) in (1, 2, 4) and len(cells) > 4 else len(names)
+    )
+
+
+def _by_cost(section: Section, costs: Sequence[str]) -> Figure:
+    """A row for each split: each contender's test score against some of `_COSTS`."""
+    metric, splits = section.metric, dict[str, dict[tuple[str, float], Sequence[Run]]]()
+    for (variant, split, factor), arm in sweep_frames.contenders(section).items():
+        splits.setdefault(split, {})[variant, factor] = arm.runs
+    y = metric.column(), f"test {metric.title}"
+    cells = [_Curves(split, cost, *y, lines) for split, lines in splits.items() for cost in costs]
+    return _curves(cells, not metric.higher_is_better, len(costs))
+
+
+def _traffic(section: Section, table: pd.DataFrame) -> Figure:
+    figure, (panel,) = panels(1)
+    table = _with_lines(table)
+    against_width(panel, table, "score", table["line"])
+    label(panel, "width factor", f"final test {section.metric.title}")
+    return figure
+
+
+def _curves(cells: Sequence[_Curves], log: bool, columns: int) -> Figure:
+    """Colour is the width, and the line style is what else differs within a panel."""
+    figure, axes = panels(len(cells), min(columns, 4))
+    lines = {key: runs[0].config for cell in cells for key, runs in cell.lines.items()}
+    dashes = dict(zip(sorted({name for name, _ in lines}), itertools.cycle(style.DASHES)))
+    colours = dict(zip(sorted({factor for _, factor in lines}), itertools.cycle(style.PALETTE)))
+    for (_, factor), config in sorted(lines.items(), key=lambda item: item[0][1]):
+        name = f"width factor {factor}, n = {config.width}" if config.width else "infinite width"
+        axes[0].plot([], [], color=colours[factor], linewidth=3, label=name)
+    for name in filter(None, dashes):
+        axes[0].plot([], [], color=GREY, linestyle=dashes[name], label=textwrap.fill(name, 70))
+    for panel, cell in zip(axes, cells, strict=True):
+        for (name, factor), runs in cell.lines.items():
+            _band(panel, runs, cell.x, cell.y, log, color=colours[factor], linestyle=dashes[name])
+        panel.set(
+            xscale="linear" if cell.x == "round" else "log", yscale="log" if log else "linear"
+        )
+        drawn = [line.get_xydata() for line in panel.lines if len(line.get_xydata())]
+        if not log and drawn and min(map(len, drawn)) > 12:  # hide the climb from chance level
+            low = min(np.nanmin(xy[xy[:, 0] >= 0.1 * xy[-1, 0], 1]) for xy in drawn)
+            panel.set_ylim(bottom=low - 0.05 * (panel.get_ylim()[1] - low))
+        label(panel, _COSTS[cell.x], cell.y_name, cell.title)
+    return figure
+
+
+def _band(panel: Axes, runs: Sequence[Run], x: str, y: str, log: bool, **look: object) -> None:
+    """The finished runs' mean, geometric on a log axis, in a band from the lowest to the highest."""
+    runs = [run for run in runs if len(run.curve(y))]
+    for run in (run for run in runs if not run.finished):
+        panel.plot(run.curve(y), linewidth=0.6, marker="x", markevery=[-1], **look)
+    if finished := [run.metrics for run in runs if run.finished]:
+        rows = pd.concat(finished, ignore_index=True).dropna(subset=y)
+        rows = rows[(rows[y] > 0 if log else True) & (rows["round"] >= (x != "round"))]
+        position, values = rows.groupby("round")[x].mean(), rows.groupby("round")[y]
+        mean = np.exp(np.log(rows[y]).groupby(rows["round"]).mean()) if log else values.mean()
+        panel.plot(position, mean, linewidth=1.4, marker="." if len(mean) < 12 else "", **look)
+        panel.fill_between(position, values.min(), values.max(), fc=look["color"], alpha=0.15)
+
+
+def _against_centralized(section: Section) -> Figure:
+    """A row for each pair of the first seed: both losses, and the differences that they hide."""
+    pairs = list(sweep_frames.twins_of(section))
+    pairs = [pair for pair in pairs if pair.fedavg.seed == min(p.fedavg.seed for p in pairs)]
+    figure, axes = panels(3 * len(pairs))
+    for i, (title, fedavg, centralized, prediction) in enumerate(pairs):
+        for panel, loss in zip(axes[3 * i :], sweep_frames.LOSSES, strict=False):
+            others = [(centralized.curve(loss), "--", ORANGE, "centralized")] if centralized else []
+            if prediction is not None:
+                others.append((prediction[f"fedavg_{loss}"], "-", GREY, "predicted FedAvg"))
+                others.append((prediction[f"flow_{loss}"], ":", "black", "Eq. 39"))
+            panel.plot(fedavg.curve(loss), color=style.PALETTE[3], linewidth=4, label="FedAvg")
+            for curve, dashes, colour, name in others:
+                panel.plot(curve, dashes, color=colour, linewidth=1.2, label=name)
+                if loss == "train_loss":
+                    apart = (curve - fedavg.curve(loss)).abs().dropna().iloc[1:]
+                    axes[3 * i + 2].semilogy(apart, dashes, color=colour)
+            label(panel, "round", loss.replace("_", " "), title)
+        label(axes[3 * i + 2], "round", "|train loss − FedAvg's|", title)
+    return figure
+
+
+def _splits(section: Section, runs: list[Run]) -> Figure:
     """Each split's map for its first seed. Other seeds' follow while there is room."""
-    maps: dict[tuple[str, bytes], tuple[Run, np.ndarray]] = {}
-    for run in sorted(runs, key=lambda run: (run.seed, split_name(run))):
-        counts = np.asarray(run.class_counts)
-        maps.setdefault((split_name(run), counts.tobytes()), (run, counts))
-    room = min(max(len({name for name, _ in maps}), _FEW_MAPS), _MOST_MAPS)
-    shown = sorted(list(maps.values())[:room], key=lambda pair: split_name(pair[0]))
+    maps: dict[tuple[str, bytes], Run] = {}
+    for run in sorted(runs, key=lambda run: run.seed):
+        maps.setdefault((section.key(run).split, np.asarray(run.class_counts).tobytes()), run)
+    room = min(max(len({split for split, _ in maps}), _FEW_MAPS), _MOST_MAPS)
+    shown = sorted(list(maps.items())[:room], key=lambda item: item[0][0])
     figure, axes = panels(len(shown), 4)
-    for panel, (run, counts) in zip(axes, shown, strict=False):
-        image = panel.imshow(counts, cmap="Greys", vmin=0, aspect="auto", interpolation="nearest")
+    for panel, ((split, _), run) in zip(axes, shown, strict=True):
+        image = panel.imshow(run.class_counts, "Greys", vmin=0, aspect="auto", interpolation="none")
         figure.colorbar(image, ax=panel, label="examples")
         for axis, key in ((panel.xaxis, "class_names"), (panel.yaxis, "client_names")):
-            names = [drawable(name, f"no. {i}") for i, name in enumerate(getattr(run.config, key))]
+            names = [style.drawable(name, i) for i, name in enumerate(getattr(run.config, key))]
             step = math.ceil(len(names) / 12)
             turn = 45 if key == "class_names" and max(map(len, names)) > 2 else 0
             axis.set_ticks(range(0, len(names), step), names[::step], rotation=turn, fontsize=8)
         panel.grid(False)
         groups = "class" if run.settings["task"] == "classification" else "target"
-        label(panel, groups, "client", f"{split_name(run)}, seed {run.seed}")
+        label(panel, groups, "client", f"{split}, seed {run.seed}")
     return figure

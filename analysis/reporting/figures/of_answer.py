@@ -5,171 +5,100 @@ import textwrap
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from matplotlib.axes import Axes
+import pandas as pd
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullLocator
 
 from analysis.inference.conclusions import Conclusions
-from analysis.inference.gaps import Gap
 from analysis.inference.intervals import Interval
-from analysis.reporting.figures.style import GREY, ORANGE, drawable, limit_name, literal, width_axis
+from analysis.inference.sweep_frames import with_ends
+from analysis.reporting import tables
+from analysis.reporting.figures import gallery
+from analysis.reporting.figures.style import BLUE, GREEN, GREY, drawable, label, literal, panels
 from analysis.reporting.text import phrases
 from analysis.ways import Method
-from tff_wide.machine import format_bytes
 
-_SPLIT, _CONTROL, _MET = "#332288", "#44AA99", "#117733"
 _MOST_NAMED = 16  # clients
+CAPTIONS = {
+    "options": "Each option's gain over the one on the line at 0, and its traffic.",
+    "client_gains": "Each client's gain over training alone. It is clear if its bar leaves out 0.",
+    "answer": "A width meets the bound if its gap's whole interval is in the shaded area.",
+}
 
 
-def draw(found: Conclusions) -> Iterator[tuple[str, str, Figure]]:
-    """(name, caption, figure) for each that the runs allow."""
-    if found.base and len(found.options) > 1:
-        base = phrases.inside(phrases.name(found.base.arm))
-        yield "options", f"Each option's gain over {base}, and its traffic.", _options(found)
-    if found.clients:
-        caption = (
-            "Each client's gain over training alone. It is clear if its interval leaves out 0."
-        )
-        yield "client_gains", caption, _clients(found)
-    if found.verdict.focus:
-        caption = (
-            "Above: the score at each width, in the last 5% of rounds. Below: the gap. A width "
-            "meets the bound if its whole interval is in the shaded area."
-        )
-        yield "answer", caption, _widths(found)
-
-
-def _plain(panel: Axes) -> None:
-    panel.spines[["top", "right"]].set_visible(False)
-
-
-def _errors(gain: Interval) -> list[list[float]] | None:
-    if math.isnan(gain.low):
-        return None
-    return [[100 * (gain.value - gain.low)], [100 * (gain.high - gain.value)]]
+def draw(answer: Conclusions) -> Iterator[tuple[str, Figure]]:
+    """Each figure that the runs allow, with its name among `CAPTIONS`."""
+    if len(answer.options) > 1:
+        yield "options", _options(answer)
+    if answer.clients:
+        yield "client_gains", _clients(answer)
+    if answer.verdict.focus:
+        yield "answer", _gap(answer)
 
 
 def _reach(gains: Sequence[Interval]) -> tuple[float, float]:
     """Limits in points that show every value. A very long interval runs off the edge."""
-    known = [gain for gain in gains if math.isfinite(gain.value)]
-    halves = [gain.high - gain.value for gain in known if gain.high > gain.value]
-    usual = 2 * float(np.median(halves)) if halves else 0
-    low = min([0, *(np.fmin(g.value, np.fmax(g.low, g.value - usual)) for g in known)])
-    high = max([0, *(np.fmax(g.value, np.fmin(g.high, g.value + usual)) for g in known)])
-    margin = 0.06 * (high - low) or 0.01
-    return 100 * (low - margin), 100 * (high + margin)
+    value, low, high = np.array([(0, 0, 0), *(g for g in gains if math.isfinite(g.value))]).T
+    usual = 2 * np.median((high - value)[high > value]) if (high > value).any() else 0
+    bottom = np.fmin(value, np.fmax(low, value - usual)).min()
+    top = np.fmax(value, np.fmin(high, value + usual)).max()
+    margin = max(0.06 * (top - bottom), 1e-4)
+    return 100 * (bottom - margin), 100 * (top + margin)
 
 
-def _options(found: Conclusions) -> Figure:
-    options, metric = found.options, found.question.metric
-    figure = Figure((7.2, 0.9 + 0.36 * len(options)), layout="constrained")
-    gains, traffic = figure.subplots(1, 2, sharey=True, width_ratios=(3, 1.2))
-    for row, option in enumerate(options):
-        pooled, sent = option.arm.way.method is Method.POOLED, option.cost("bytes_communicated")
-        colour = _MET if option is found.recommended else GREY if pooled else _SPLIT
-        errors = None if option is found.base else _errors(option.gain)
-        look = {"fmt": "o", "color": colour, "markerfacecolor": colour if option.seeds > 1 else "w"}
-        gains.errorbar(100 * option.gain.value, row, xerr=errors, capsize=3, **look)
-        sent = 0 if pooled or math.isnan(sent) else sent
-        bars = traffic.barh(row, sent, 0.5, color=colour, alpha=0.6)
-        text = "all the data" if pooled else format_bytes(sent) if sent else "none"
-        traffic.bar_label(bars, [text], padding=3, fontsize=8)
+def _options(answer: Conclusions) -> Figure:
+    options, metric = answer.options, answer.question.metric
+    figure, (panel,) = panels(1)
+    figure.set_size_inches(7.2, 0.9 + 0.36 * len(options))
     names = [phrases.name(o.arm) + " (one seed)" * (o.seeds == 1) for o in options]
-    names = [textwrap.fill(name, 38) for name in names]
-    gains.set_yticks(range(len(options)), names, fontsize=9)
-    for label, option in zip(gains.get_yticklabels(), options, strict=True):
-        if option is found.recommended:
-            label.set(color=_MET, fontweight="bold")
-    gains.axvline(0, color="black", linewidth=0.6)
-    gains.grid(axis="y", alpha=0.25, linewidth=0.5)
-    gains.set(xlim=_reach([option.gain for option in options]), ylim=(len(options) - 0.5, -0.5))
-    gains.set_xlabel(f"gain in test {metric.title}, {metric.gap_unit}")
-    traffic.set(xlabel="traffic of a run", xlim=(0, 2 * traffic.get_xlim()[1]))
-    traffic.xaxis.set_major_locator(NullLocator())
-    traffic.tick_params(left=False)
-    traffic.spines[["top", "right", "bottom"]].set_visible(False)
-    _plain(gains)
+    panel.set_yticks(
+        range(len(options)), [literal(textwrap.fill(n, 38)) for n in names], fontsize=9
+    )
+    for row, option in enumerate(options):
+        colour = GREY if option.arm.way.method is Method.POOLED else BLUE
+        if option is answer.recommended:
+            panel.get_yticklabels()[row].set(color=(colour := GREEN), fontweight="bold")
+        value, low, high = 100 * np.array(option.gain)
+        panel.hlines(row, low, high, colour)
+        panel.plot(value, row, "o", color=colour)
+    traffic = panel.secondary_yaxis("right")
+    traffic.set_ticks(range(len(options)), list(map(tables.traffic, options)), fontsize=9)
+    traffic.set_ylabel("traffic of a run")
+    panel.axvline(0, color="black", linewidth=0.6)
+    panel.set(xlim=_reach([option.gain for option in options]), ylim=(len(options) - 0.5, -0.5))
+    label(panel, f"gain in test {metric.title}, {metric.gap_unit}", "")
     return figure
 
 
-def _clients(found: Conclusions) -> Figure:
-    metric = found.question.metric
-    order = sorted(found.clients, key=lambda client: np.nan_to_num(client.gain.value))
+def _clients(answer: Conclusions) -> Figure:
+    metric, series = answer.question.metric, list(answer.clients.items())
+    order = sorted(series[0][1], key=lambda client: np.nan_to_num(client.gain.value))
     places, few = {client.number: i for i, client in enumerate(order)}, len(order) <= _MOST_NAMED
-    figure = Figure((7.2, 3.6), layout="constrained")
-    panel = figure.subplots()
-    series = [
-        (found.base, found.clients, _SPLIT),
-        (found.recommended, found.recommended_clients, _MET),
-    ]
-    series = [own for own in series if own[1]]
-    for i, (option, clients, colour) in enumerate(series):
-        assert option
-        shift = (0.24 if few else 0.4) * (i - (len(series) - 1) / 2)
-        clients = [client for client in clients if client.number in places]
-        x = np.array([places[client.number] for client in clients]) + shift
+    figure, (panel,) = panels(1)
+    figure.set_figwidth(7.2)
+    for i, ((arm, clients), colour) in enumerate(zip(series, (BLUE, GREEN), strict=False)):
+        x = [places.get(c.number, math.nan) + 0.3 * (i - (len(series) - 1) / 2) for c in clients]
         value, low, high = 100 * np.array([client.gain for client in clients]).T
         panel.vlines(x, low, high, colour, linewidth=1.5 if few else 0.8, alpha=1 if few else 0.45)
-        name = phrases.name(option.arm)
-        panel.plot(x, value, "o", color=colour, markersize=6 if few else 3, label=name)
+        panel.plot(x, value, "o", color=colour, markersize=6 if few else 3, label=phrases.name(arm))
     panel.axhline(0, color="black", linewidth=0.6)
-    names = [drawable(client.name, f"no. {client.number}") for client in order] if few else []
+    names = [drawable(client.name, client.number) for client in order] if few else []
     turned = {"rotation": 40, "ha": "right"} if sum(map(len, names)) > 60 else {}
     panel.set_xticks(range(len(names)), names, **turned)
-    panel.set_ylim(_reach([client.gain for _, clients, _ in series for client in clients]))
-    panel.set_xlim(-0.7, len(order) - 0.3)
-    panel.set_xlabel("client" if few else f"the {len(order)} clients, in the order of their gains")
-    panel.set_ylabel(f"gain in {metric.title}, {metric.gap_unit}")
-    figure.legend(loc="outside upper center", frameon=False, fontsize=9)
-    _plain(panel)
+    panel.set_ylim(_reach([client.gain for _, clients in series for client in clients]))
+    label(
+        panel, "clients, in the order of their gains", f"gain in {metric.title}, {metric.gap_unit}"
+    )
     return figure
 
 
-def _widths(found: Conclusions) -> Figure:
-    gaps = [gap for gap in found.verdict.gaps if gap.seeds]
-    finite, limits = ([g for g in gaps if math.isinf(g.width_factor) is i] for i in (False, True))
-    figure = Figure((5.0, 4.8), layout="constrained")
-    upper, lower = figure.subplots(2)
-    for panel in (upper, lower):
-        _plain(panel)
-        places = width_axis(panel, [gap.width_factor for gap in gaps])
-    metric = found.question.metric
-    for name, field, style in (
-        ("non-IID clients", "score", {"color": _SPLIT, "marker": "o"}),
-        ("IID control", "control_score", {"color": _CONTROL, "marker": "s", "fillstyle": "none"}),
-    ):
-        for own, line in ((finite, "-"), (limits, "none")):
-            x = [places[gap.width_factor] for gap in own]
-            y = [metric.scale * getattr(gap, field) for gap in own]
-            upper.plot(x, y, linestyle=line, label=name if line == "-" else None, **style)
-    upper.set_ylabel(", ".join(filter(None, (f"test {metric.title}", metric.unit))))
-    upper.margins(y=0.15)
-    upper.tick_params(labelbottom=False)
-    _gaps(lower, found, finite, limits, places)
-    figure.align_ylabels()
-    figure.legend(loc="outside upper center", ncols=2, frameon=False, fontsize=9)
-    for gap in limits[:1]:
-        kernel = limit_name(gap.runs[0].config.limit_kernel)
-        figure.supxlabel(literal(f"∞ is {kernel}"), fontsize=8, color=GREY)
+def _gap(answer: Conclusions) -> Figure:
+    question, verdict = answer.question, answer.verdict
+    gaps = {gap.width_factor: verdict.interval(gap) for gap in verdict.gaps if gap.seeds}
+    table = pd.DataFrame(gaps.values(), columns=with_ends("gap"))
+    table = table.assign(x=list(gaps), line="gap", measure=question.gap_of)
+    figure, bound = gallery.gap(table, question.metric), 100 * question.max_gap
+    bottom, top = _reach([*gaps.values(), Interval(question.max_gap, math.nan, math.nan)])
+    (panel,) = figure.axes
+    panel.axhspan(bottom, bound, color=GREEN, alpha=0.12, lw=0, label=f"under {question.bound}")
+    panel.set_ylim(bottom, top)
     return figure
-
-
-def _gaps(
-    panel: Axes,
-    found: Conclusions,
-    finite: list[Gap],
-    limits: list[Gap],
-    places: dict[float, float],
-) -> None:
-    question, intervals = found.question, {g: found.verdict.interval(g) for g in finite + limits}
-    x, y = [places[gap.width_factor] for gap in finite], [100 * gap.mean for gap in finite]
-    panel.plot(x, y, color=_SPLIT, linewidth=1)
-    for gap, interval in intervals.items():
-        place, colour = places[gap.width_factor], _SPLIT if gap in finite else ORANGE
-        panel.errorbar(place, 100 * gap.mean, _errors(interval), fmt="o", color=colour, capsize=3)
-    bound = 100 * question.max_gap
-    panel.axhline(0, color="black", linewidth=0.6)
-    panel.axhline(bound, color=_MET, linewidth=1.2, label=f"bound on the gap: {question.bound}")
-    bottom, top = _reach([*intervals.values(), Interval(question.max_gap, math.nan, math.nan)])
-    panel.axhspan(bottom, bound, color=_MET, alpha=0.07, linewidth=0)
-    panel.set(ylim=(bottom, top), xlabel="width factor", ylabel=f"gap, {question.metric.gap_unit}")

@@ -1,30 +1,167 @@
-"""Commands that a reader can paste, to repeat or extend what a folder holds.
+"""What to do next, and the commands that do it.
 
-One is None where the data or the model was a Python object.
+A command is None where the data or a part was a Python object.
 """
 
 import math
-import re
 import shlex
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
-from analysis.inference.conclusions import Conclusions
+from analysis import ways
+from analysis.inference import intervals, test_noise
+from analysis.inference.conclusions import Caution, Conclusions
+from analysis.inference.verdict import Reason
+from analysis.reporting.text.of_cautions import BETTER_METRICS
 from analysis.results.load import Run, hashable
 from analysis.results.question import AGGREGATE
 from analysis.results.variants import KERNEL, RATES, SPACINGS
 from analysis.settings import Settings
-from analysis.ways import Method
-from tff_wide import losses
-from tff_wide.metrics import choose
+from tff_wide import losses, metrics
 
 _DEFAULTS = {name: hashable(value) for name, value in Settings().resolved().items()}
-_OF_A_CELL = ("width_factor", "seed", "fold", "shuffle_clients", "threads", "checkpoint_every")
-_OF_A_CELL += KERNEL  # type: ignore[assignment]
-_IN_MEMORY = ("--dataset=<", "--test_dataset=<", "--model=<")
-_LISTS = ("ignore_columns", "missing_values")
-_MENDING = "--(?:ignore_columns|missing_values|group_column|standardize_targets)"
-_ADVISED = re.compile(rf"(?:'{_MENDING}[^']*'(?:\"'\"'[^']*')*|{_MENDING}\S*?)(?=[.,;]?(?:\s|$))")
+_OF_A_CELL = {"width_factor", "seed", "fold", "shuffle_clients", "threads", "checkpoint_every"}
+_MAY_BE_OBJECTS = {"dataset", "test_dataset", "model", "algorithm", "aggregator", "loss"}
+_MAY_BE_OBJECTS |= {"partition", "probes"}  # an object is stored as <its name>
+_FEWEST_SEEDS = 3
+
+
+class Step(NamedTuple):
+    """Something to do, and the command that does it if there is one."""
+
+    text: str
+    command: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.text}: {self.command}" if self.command else f"{self.text}."
+
+
+def next_steps(answer: Conclusions) -> list[Step]:
+    if Caution.MIRRORED_LABELS in answer.cautions:
+        text = "Run a study in a new folder, on held-out rows that flatter no model"
+        steps = [Step(text, study(answer, elsewhere=True))]
+    else:
+        steps = _after_a_study(answer) if answer.problem.stored else _after_a_sweep(answer)
+    if Caution.RARE_LABEL in answer.cautions:
+        better = _report(answer, "--metric=auc", "--gap_of=aggregate")
+        steps.insert(0, Step(f"Judge by {BETTER_METRICS}", better))
+    if answer.verdict.reason is Reason.TOO_NOISY:
+        bound = answer.verdict.smallest_bound
+        if 0 < bound < answer.question.metric.largest_gap:
+            text = f"These runs do support a bound of {answer.question.in_words(bound)}"
+            steps.append(Step(text, _report(answer, f"--max_gap={bound:g}")))
+    return steps
+
+
+def _after_a_study(answer: Conclusions) -> list[Step]:
+    """All the advice that changes a flag comes with one command, which holds all of it."""
+    stored, asked = answer.problem.stored, answer.section.study
+    assert stored and asked
+    text, flag = _remedy(answer)
+    steps, changes = [Step(text)] if text and not flag else [], {text: [flag]} if flag else {}
+    if fixes := _fixes(answer):
+        changes = {"Follow the data's warnings, where they are right": fixes} | changes
+    # A study stops when it is complete, so too many minutes cost nothing.
+    least, most = stored.minutes_left or (asked.minutes, asked.minutes)
+    minutes = math.ceil(max(min(most, 10 * least), 2 * asked.minutes)) + 1
+    more = [] if stored.complete else [f"--minutes={minutes}", *asked.machines]
+    if changes:
+        text, flags = ". ".join(changes), [flag for flags in changes.values() for flag in flags]
+        command = study(answer, *flags, *more, elsewhere=bool(fixes))
+        steps.append(Step(text if command else f"{text} ({' '.join(flags)})", command))
+    if more and (fixes or not changes):
+        start = "Or give" if changes else "Mend the crash, and give" if stored.failures else "Give"
+        text = f"{start} the study more minutes, and it goes on from here"
+        steps.append(Step(text, study(answer, *more)))
+    return steps
+
+
+def _after_a_sweep(answer: Conclusions) -> list[Step]:
+    """More seeds or widths join the sweep. For all else there is a study."""
+    verdict, (text, flag) = answer.verdict, _remedy(answer)
+    seeds = max([_FEWEST_SEEDS, *(len({r.seed for r in a.splits}) for a in answer.problem.widths)])
+    if verdict.crossing:
+        return [Step(text, _sweep(answer, seeds, math.ceil(verdict.crossing.value)))]
+    if verdict.reason is Reason.TOO_FEW_RUNS:
+        text, command = (
+            f"Run {seeds} seeds of a non-IID split and of its control",
+            _sweep(answer, seeds),
+        )
+        return [
+            Step(text if command else f"{text}, as with --grid=partition=iid,dirichlet", command)
+        ]
+    if verdict.reason is Reason.TOO_NOISY:
+        if not _needs_rows(answer):
+            return [Step("Add seeds", _sweep(answer, 2 * seeds))]
+        return [Step(text, study(answer, flag) if flag else None)]
+    text += ". A study tunes the rate and the length, and tries other remedies" if text else ""
+    return [Step(text, study(answer, *_fixes(answer)))] if text else []
+
+
+def _fixes(answer: Conclusions) -> list[str]:
+    return [warning.fix for warning in answer.problem.warnings if warning.fix]
+
+
+def _remedy(answer: Conclusions) -> tuple[str, str]:
+    """What could settle the verdict, and the flag of a study that does it. Either may be empty."""
+    verdict, gap, stored = answer.verdict, answer.verdict.subject, answer.problem.stored
+    is_blind = verdict.reason is Reason.NOT_LEARNED and Caution.RARE_LABEL in answer.cautions
+    if gap is None or verdict.measured or is_blind:  # then another metric is the first step
+        return "", ""
+    if verdict.reason is Reason.NOT_LEARNED:
+        return "Check the label, the inputs and the model, and any rate or rounds you gave", ""
+    if verdict.reason is Reason.DIVERGED:
+        return "Lower the rate, set --clip_norm, or scale the inputs and targets", ""
+    if _needs_rows(answer):
+        return _more_rows(answer)
+    seeds = max(2 * gap.seeds, _FEWEST_SEEDS)
+    if verdict.first_look:  # each of --seeds is on all the folds
+        seeds = max(seeds // test_noise.count_folds(gap.runs), 2 * _FEWEST_SEEDS)
+    more_seeds = "Run the study with more --seeds", f"--seeds={seeds}"
+    if stored and not stored.complete:  # more minutes add no seeds to those that the user fixed
+        is_stuck = verdict.reason is Reason.TOO_NOISY and not stored.first_look
+        return more_seeds if is_stuck else ("", "")
+    if (asked := answer.section.study) and gap in answer.cautions.get(Caution.STILL_IMPROVING, []):
+        name = "rounds" if "rounds" in map(_name_of, asked.flags) else "max_rounds"
+        longer = f"--{name}={4 * gap.runs[0].config.rounds}"
+        return "Train longer, as the scores were still improving", longer
+    if verdict.crossing:
+        widths = {*(g.width_factor for g in verdict.finite), math.ceil(verdict.crossing.value)}
+        return "Run that width to check it", grid_flag("width_factor", sorted(widths))
+    if verdict.reason not in (Reason.GAP_GROWS, Reason.GAP_REMAINS):
+        return more_seeds
+    if any(option.arm.way in ways.REMEDIES for option in answer.options):
+        return "Width does not close this gap, so choose among the options", ""
+    return "Try fewer local steps or another algorithm, with --local_steps or --algorithm", ""
+
+
+def _needs_rows(answer: Conclusions) -> bool:
+    """Whether the test rows leave the verdict open, and not the seeds."""
+    verdict, gap, bound = answer.verdict, answer.verdict.subject, answer.question.max_gap
+    if verdict.reason is not Reason.TOO_NOISY or gap is None:
+        return False
+    of_rows = verdict.resolution(gap)
+    of_seeds = intervals.mean_interval(gap.values, tail=verdict.tail(gap.seeds)).high - gap.mean
+    # A study stops adding seeds where the rows would leave the verdict open anyway.
+    slack = 3 if verdict.first_look and answer.problem.complete else 1
+    return of_rows >= min(bound, abs(bound - gap.mean)) and of_seeds <= slack * of_rows
+
+
+def _more_rows(answer: Conclusions) -> tuple[str, str]:
+    gap, bound = answer.verdict.subject, answer.question.max_gap
+    assert gap
+    resolution, settings = answer.verdict.resolution(gap), gap.runs[0].settings
+    if resolution < bound / 2:
+        return "The gap is close to the bound, so only more test rows or width can tell", ""
+    rows = test_noise.count_rows(gap.runs) * (2 * resolution / bound) ** 2
+    wanted = f"about {float(f'{rows:.1g}'):,.0f}"
+    if test_noise.count_folds(gap.runs) > 1:
+        return f"Every row is a test row already, and this bound takes {wanted} rows", ""
+    text = f"Score on more test rows: {wanted} would resolve it"
+    if settings["test_seed"] is None or settings["time_column"] or settings["test_per_class"]:
+        return text, ""
+    return f"{text}, and with folds every row is one", "--folds=5"
 
 
 def as_flags(values: Mapping[str, object]) -> list[str]:
@@ -38,87 +175,81 @@ def grid_flag(name: str, values: Iterable[object]) -> str:
     return f"--grid={name}={','.join(texts)}"
 
 
-def advised(warnings: Iterable[str]) -> list[str]:
-    """The first flag that each of the data's warnings advises, where it gives one whole."""
-    found = (shlex.split(match[0])[0] for text in warnings if (match := _ADVISED.search(text)))
-    return [flag for flag in found if "=" in flag or flag == "--standardize_targets"]
-
-
-def report(found: Conclusions, *changes: str) -> str | None:
-    """Asks the same folder another question."""
-    section = found.section
-    folder = section.study.output_dir if section.study else section.path
-    return _line("report", _changed([*_asked(found), f"--output_dir={folder}"], changes))
-
-
-def study(found: Conclusions, *changes: str, elsewhere: bool = False) -> str | None:
+def study(answer: Conclusions, *changes: str, elsewhere: bool = False) -> str | None:
     """The study itself or, for a sweep, a study of its data and model, with some flags changed.
 
     `elsewhere` gives it a new folder, for changes that the stored runs do not fit.
     """
-    if stored := found.section.study:
-        flags = [*stored.flags, *stored.grid, *_asked(found)]
-        folder = stored.output_dir.rstrip("/") + "_2" * elsewhere
-    elif runs := found.setting.runs:
-        flags = [*_flags(runs[0], (*_OF_A_CELL, *RATES, "rounds", *SPACINGS)), *_asked(found)]
-        folder = f"{found.section.path.resolve()}_study"
+    if stored := answer.section.study:
+        flags, folder = (
+            [*stored.flags, *stored.grid],
+            stored.output_dir.rstrip("/") + "_2" * elsewhere,
+        )
     else:
-        return None
-    return _line("study", [*_changed(flags, changes), f"--output_dir={folder}"])
-
-
-def sweep(found: Conclusions, *, seeds: int, more_widths: Collection[int] = ()) -> str | None:
-    """Adds seeds or widths to a sweep."""
-    arms = [arm for arm in found.setting.widths if math.isfinite(arm.width_factor)]
-    if not arms:
-        return None
-    first, runs = arms[0].splits[0], [run for arm in arms for run in arm.splits]
-    axes: dict[str, Iterable[object]] = {
-        "width_factor": sorted({*(arm.width_factor for arm in arms), *more_widths}),
-        "eta0" if first.settings["eta0"] else "learning_rate": sorted({run.rate for run in runs}),
-    }
-    if all(run.settings["shuffle_clients"] for arm in arms for run in arm.controls):
-        axes["shuffle_clients"] = ["false", "true"]
-    else:
-        axes["partition"] = ["iid", first.settings["partition"]]
-    if (folds := sorted({run.replicate.fold for run in runs})) != [0]:
-        axes["fold"] = folds
-    rest = {"seed": lowest} if (lowest := min(run.seed for run in runs)) else {}
-    flags = [*_flags(first, (*_OF_A_CELL, *axes)), *(grid_flag(*axis) for axis in axes.items())]
-    return _line(
-        "sweep", flags + as_flags(rest | {"seeds": seeds, "output_dir": found.section.path})
-    )
+        flags = _flags(answer.problem.runs[0], {*_OF_A_CELL, *KERNEL, *RATES, "rounds", *SPACINGS})
+        folder = f"{answer.section.path.resolve()}_study"
+    return _line("study", *flags, *_asked(answer), *changes, f"--output_dir={folder}")
 
 
 def train(run: Run) -> str | None:
     """Trains a run again, to the same weights."""
     flags = _flags(run, ("checkpoint_every", *SPACINGS))
-    return _line("train", [*flags, "--output_dir=runs/recommended"])
+    return _line("train", *flags, "--output_dir=runs/recommended")
 
 
-def load(found: Conclusions, run: Run) -> str:
+def load(answer: Conclusions) -> str:
     """The Python that opens the recommended run."""
-    section, chosen = found.section, found.recommended
-    folder = Path(section.study.output_dir if section.study else section.path)
-    arguments = [repr((folder / run.path.relative_to(section.path)).as_posix())]
+    assert answer.recommended
+    arm, run = answer.recommended.arm, answer.recommended.arm.runs[0]
+    arguments = [
+        repr((Path(_folder(answer)) / run.path.relative_to(answer.section.path)).as_posix())
+    ]
     if run.config.model_hash and not run.config.keras_model:
         model = run.settings["model"]
         arguments.append(f"model={model.strip('<>') if model.startswith('<') else repr(model)}")
-    if chosen and chosen.arm.way.method is not Method.FEDERATED:
+    if arm.way.method is not ways.Method.FEDERATED:
         arguments.append(f"client={run.config.client_names[0]!r}")
     return f"analysis.load_model({', '.join(arguments)}).predict(rows)"
 
 
-def _asked(found: Conclusions) -> list[str]:
-    question, section = found.question, found.section
-    values: dict[str, object] = {"max_gap": f"{question.max_gap:g}"}
-    tasks = {section.study.task} if section.study else {r.settings["task"] for r in section.started}
-    rare = section.study and "rare_label" in found.cautions  # a new study would choose another
-    if rare or not all(question.metric is choose(None, task) for task in tasks):
-        values["metric"] = question.metric.name
-    if question.gap_of != AGGREGATE or (section.study and section.study.gap_of != AGGREGATE):
-        values["gap_of"] = question.gap_of
-    return as_flags(values)
+def _report(answer: Conclusions, *changes: str) -> str | None:
+    return _line("report", *_asked(answer), f"--output_dir={_folder(answer)}", *changes)
+
+
+def _sweep(answer: Conclusions, seeds: int, *more_widths: int) -> str | None:
+    arms = [arm for arm in answer.problem.widths if math.isfinite(arm.width_factor)]
+    if not (runs := [run for arm in arms for run in arm.splits]):
+        return None
+    settings = runs[0].settings
+    axes: dict[str, Iterable[object]] = {
+        "width_factor": sorted({*(arm.width_factor for arm in arms), *more_widths}),
+        "eta0" if settings["eta0"] else "learning_rate": sorted({run.rate for run in runs}),
+    }
+    if all(run.settings["shuffle_clients"] for arm in arms for run in arm.controls):
+        axes["shuffle_clients"] = ["false", "true"]
+    else:
+        axes["partition"] = ["iid", settings["partition"]]
+    if (folds := sorted({run.replicate.fold for run in runs})) != [0]:
+        axes["fold"] = folds
+    flags = _flags(runs[0], {*_OF_A_CELL, *KERNEL, *axes}) + [grid_flag(*a) for a in axes.items()]
+    flags += [f"--seed={lowest}"] if (lowest := min(run.seed for run in runs)) else []
+    return _line("sweep", *flags, f"--seeds={seeds}", f"--output_dir={_folder(answer)}")
+
+
+def _folder(answer: Conclusions) -> str | Path:
+    return answer.section.study.output_dir if answer.section.study else answer.section.path
+
+
+def _asked(answer: Conclusions) -> list[str]:
+    question, study = answer.question, answer.section.study
+    flags = [f"--max_gap={question.max_gap:g}"]
+    usual = metrics.choose(None, study.task if study else answer.problem.runs[0].settings["task"])
+    is_rare = study and Caution.RARE_LABEL in answer.cautions  # a new study would choose another
+    if is_rare or question.metric is not usual:
+        flags.append(f"--metric={question.metric.name}")
+    if question.gap_of != AGGREGATE or (study and study.gap_of != AGGREGATE):
+        flags.append(f"--gap_of={question.gap_of}")
+    return flags
 
 
 def _flags(run: Run, without: Collection[str]) -> list[str]:
@@ -129,21 +260,17 @@ def _flags(run: Run, without: Collection[str]) -> list[str]:
     return as_flags({name: value for name, value in changed.items() if name not in without})
 
 
-def _changed(flags: Iterable[str], changes: Iterable[str]) -> list[str]:
-    """A change replaces the flag or the grid's axis of its name, and adds to a list of columns."""
-
-    def name_of(flag: str) -> str:
-        return flag.removeprefix("--").removeprefix("grid=").partition("=")[0]
-
-    merged = {name_of(flag): flag for flag in flags}
-    for change in changes:
-        name = name_of(change)
-        adds = name in _LISTS and name in merged
-        merged[name] = f"{merged[name]},{change.partition('=')[2]}" if adds else change
-    return list(merged.values())
+def _name_of(flag: str) -> str:
+    return flag.removeprefix("--").removeprefix("grid=").partition("=")[0]
 
 
-def _line(command: str, flags: list[str]) -> str | None:
-    if any(flag.startswith(_IN_MEMORY) for flag in flags):
-        return None
-    return shlex.join(["tff-wide", command, *flags])
+def _line(command: str, *flags: str) -> str | None:
+    """A later flag replaces the flag or the grid's axis of its name, or adds to a list of columns."""
+    merged: dict[str, str] = {}
+    for flag in flags:
+        name = _name_of(flag)
+        if name in _MAY_BE_OBJECTS and "<" in flag:
+            return None
+        adds = name in ("ignore_columns", "missing_values") and name in merged
+        merged[name] = f"{merged[name]},{flag.partition('=')[2]}" if adds else flag
+    return shlex.join(["tff-wide", command, *merged.values()])

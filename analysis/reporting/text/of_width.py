@@ -1,176 +1,197 @@
-"""The verdict on width in plain words: what it is, what width does, and what remains."""
+"""What width does, in plain words: an answer's verdict, and the findings of any section."""
 
 import math
-from pathlib import PurePath
+from collections.abc import Iterator, Mapping, Sequence
 
-from analysis.inference import gaps, test_noise
+import pandas as pd
+
+from analysis.inference import gaps, sweep_frames, test_noise
 from analysis.inference.conclusions import Conclusions
-from analysis.inference.gaps import Gap, mean_cost, mean_score
+from analysis.inference.gaps import Gap
+from analysis.inference.intervals import Interval
 from analysis.inference.verdict import FARTHEST, Reason
-from analysis.reporting.text import of_sweep, phrases
-from analysis.results.question import Question
+from analysis.reporting.text.phrases import Units, factors, joined
+from analysis.results import arms
+from analysis.results.group import Section, grouped
 from tasks.wording import counted
 from tff_wide.machine import format_bytes
 
-_WHOSE = {
-    "aggregate": "the gap",
-    "local": "the local models' gap",
-    "last_client": "the last client's gap",
-}
-_NAMES = {
-    "mnist5k": "5,000 MNIST digits",
-    "fnn": "fully connected network",
-    "cnn": "convolutional network",
-    "resnet": "residual network",
-    "linear": "linear model",
-}
+SIZE_NOTE = (
+    "The control has clients of equal size, so any difference in size is part of the gap. "
+    "--grid=shuffle_clients=false,true gives a control that keeps the sizes."
+)
+_WHOSE = {"local": "the local models' gap", "last_client": "the last client's gap"}
 
 
-def subject(found: Conclusions) -> str:
-    """What the answer is about: the data, the model and the clients."""
-    name, run = found.setting.name, next(iter(found.setting.runs), None)
-    name = name.removesuffix("natural") + "split as in the data" * name.endswith("natural")
-    if run is None:
-        return name
-    data, model = (PurePath(run.settings[flag]).name for flag in ("dataset", "model"))
-    data = "data given in Python" if data.startswith("<") else _NAMES.get(data, data)
-    model = f"your own model, {model.strip('<>')}" if model not in _NAMES else _NAMES[model]
-    clients = counted(run.settings["clients"], "client") if run.settings["clients"] else ""
-    return " · ".join(filter(None, (data, model, clients, name)))
-
-
-def held_out(found: Conclusions) -> str:
-    """What the test rows are, and so what a score means."""
-    focus = found.verdict.focus
-    if not (focus and (meaning := focus.runs[0].config.held_out)):
-        return ""
-    folds, rows = test_noise.count_folds(focus.runs), test_noise.count_rows(focus.runs)
-    return f"{meaning} There are {rows:,}{f', in {folds} folds' * (folds > 1)}."
-
-
-def goal(question: Question) -> str:
-    return f"{_WHOSE[question.gap_of]} under {question.bound} of {question.metric.title}"
-
-
-def verdict(found: Conclusions) -> str:
+def verdict(answer: Conclusions) -> str:
     """The verdict in one sentence."""
-    verdict, gap, question = found.verdict, found.verdict.subject, found.question
+    verdict, gap, question = answer.verdict, answer.verdict.subject, answer.question
+    units, metric = Units.of(question), question.metric
+    goal = f"{_WHOSE.get(question.gap_of, 'the gap')} under {question.bound} of {metric.title}"
     if verdict.reason is Reason.UNFINISHED:
-        so_far = [
-            f"{phrases.amount(gap.mean, question)} at {phrases.factors([gap.width_factor])}"
-            for gap in verdict.finite
-            if gap.seeds
-        ]
-        text = f"It cannot yet tell which width keeps {goal(question)}"
-        if not so_far:
-            return f"{text}, as no gap has been measured."
-        rounds = verdict.focus.runs[0].settings["rounds"] if verdict.focus else 0
+        if not verdict.focus:
+            return f"It cannot yet tell which width keeps {goal}, as no gap has been measured."
+        ran = (gap for gap in verdict.finite if gap.seeds)
+        so_far = joined([f"{units.amount(g.mean)} at {factors([g.width_factor])}" for g in ran])
         return (
-            f"{text}. So far, from one seed and {rounds} rounds, the gap is "
-            f"{phrases.joined(so_far)}, which longer runs and more seeds may change."
+            f"It cannot yet tell which width keeps {goal}. So far, from one seed and "
+            f"{verdict.focus.runs[0].config.rounds} rounds, the gap is {so_far}, which longer runs "
+            "and more seeds may change."
         )
     if gap is None:
         return (
-            f"Too few runs have finished to tell which width keeps {goal(question)}: a gap needs "
-            "a non-IID run and its IID control at a finite width."
+            f"Too few runs have finished to tell which width keeps {goal}: a gap needs a non-IID "
+            "run and its IID control at a finite width."
         )
-    size, at = (
-        phrases.interval(verdict.interval(gap), question),
-        phrases.factors([gap.width_factor]),
-    )
+    size, at = units.interval(verdict.interval(gap)), factors([gap.width_factor])
     if verdict.measured:
         return (
-            f"{at.capitalize()} is the smallest tried that keeps {goal(question)} with 95% "
-            f"confidence: it is {size} over {counted(gap.seeds, 'seed')}."
+            f"{at.capitalize()} is the smallest tried that keeps {goal} with 95% confidence: it is "
+            f"{size} over {counted(gap.seeds, 'seed')}."
         )
     if crossing := verdict.crossing:
         farthest = FARTHEST * gap.width_factor
         high = f"{crossing.high:.3g}" if crossing.high <= farthest else f"over {farthest}"
         return (
-            f"No tried width keeps {goal(question)}, but a power law through them gets there at "
-            f"width factor {math.ceil(crossing.value)} (95% interval {crossing.low:.3g} to "
-            f"{high}), which is extrapolated, not measured."
+            f"No tried width keeps {goal}, but a power law through them gets there at width factor "
+            f"{math.ceil(crossing.value)} (95% interval {crossing.low:.3g} to {high}), which is "
+            "extrapolated, not measured."
         )
-    no_width = f"No width is shown to keep {goal(question)}"
-    if verdict.reason is Reason.DIVERGED:
-        seeds = counted(gap.diverged + gap.seeds, "seed")
-        return f"{no_width}: at {at}, training diverged for {gap.diverged} of {seeds}."
-    if verdict.reason is Reason.NOT_LEARNED:
-        metric = question.metric
-        own, guess = mean_score(gap.runs, metric.column()), found.constant
-        own = found.base.score if found.base and gap is verdict.focus else own
-        return (
-            f"{no_width}, because the model has not learned: at {at} its {metric.title} of "
-            f"{phrases.score(own, metric)} does not clearly beat a constant guess "
-            f"({phrases.score(guess, metric)})."
-        )
-    if verdict.reason is Reason.TOO_FEW_RUNS:
-        return f"{no_width} yet: at {at} it is {size} from one seed, which gives no interval."
-    if verdict.reason is Reason.GAP_GROWS:
-        return f"{no_width}: it grows with width, to {size} at {at}."
-    if verdict.reason is Reason.GAP_REMAINS:
-        return f"No tried width keeps {goal(question)}: at {at}, {size} remain."
-    rows, finest = (
-        test_noise.count_rows(gap.runs),
-        phrases.amount(verdict.resolution(gap), question),
-    )
+    score = gaps.mean_score(gap.runs, metric.column())
+    score = answer.base.score if answer.base and gap is verdict.focus else score
+    rows, finest = test_noise.count_rows(gap.runs), units.amount(verdict.resolution(gap))
     limit = f", and {counted(rows, 'test row')} resolve no gap finer than about {finest}"
-    return (
-        f"The data cannot tell whether any width keeps {goal(question)}: at {at} it is {size} over "
-        f"{gap.seeds} seeds{limit if rows else ''}."
-    )
+    no_width = f"No width is shown to keep {goal}"
+    assert verdict.reason
+    return {
+        Reason.DIVERGED: f"{no_width}: at {at}, training diverged for {gap.diverged} of "
+        f"{counted(gap.diverged + gap.seeds, 'seed')}.",
+        Reason.NOT_LEARNED: f"{no_width}, because the model has not learned: at {at} its "
+        f"{metric.title} of {units.score(score)} does not clearly beat a constant guess "
+        f"({units.score(answer.constant)}).",
+        Reason.TOO_FEW_RUNS: f"{no_width} yet: at {at} it is {size} from one seed, which gives no "
+        "interval.",
+        Reason.GAP_GROWS: f"{no_width}: it grows with width, to {size} at {at}.",
+        Reason.GAP_REMAINS: f"No tried width keeps {goal}: at {at}, {size} remain.",
+        Reason.TOO_NOISY: f"The data cannot tell whether any width keeps {goal}: at {at} it is "
+        f"{size} over {gap.seeds} seeds{limit if rows else ''}.",
+    }[verdict.reason]
 
 
 def cost(gap: Gap) -> str:
     config = gap.runs[0].config
     return (
         f"It has n = {config.width} and {config.parameters:,} parameters, and a run costs "
-        f"{format_bytes(mean_cost(gap.runs, 'bytes_communicated'))} of traffic and "
-        f"{mean_cost(gap.runs, 'train_flops'):.2g} FLOPs."
+        f"{format_bytes(gaps.mean_cost(gap.runs, 'bytes_communicated'))} of traffic and "
+        f"{gaps.mean_cost(gap.runs, 'train_flops'):.2g} FLOPs."
     )
 
 
-def effect(found: Conclusions) -> str:
-    """What width does to the gap, from the narrowest to the widest."""
-    sound, question = [gap for gap in found.verdict.finite if gap.sound], found.question
-    if len(sound) < 2:
-        return ""
-    narrow, wide = sound[0], sound[-1]
-    fall = gaps.rise(wide, narrow)
-    if fall.low > 0:
-        change = f"so width removes {phrases.interval(fall, question)}"
-    else:
-        change = "so width adds to it" if fall.high < 0 else "a change that is within the noise"
-    return (
-        f"From width factor {narrow.width_factor} to {wide.width_factor}, the gap goes from "
-        f"{phrases.number(narrow.mean, question)} to {phrases.amount(wide.mean, question)}, "
-        f"{change}."
-    )
+def effect(answer: Conclusions) -> list[str]:
+    """What width does to an answer's gap, and why some widths have no interval."""
+    kept = [gap for gap in answer.verdict.gaps if gap.sound or math.isinf(gap.width_factor)]
+    said = list(_effect(kept, Units.of(answer.question))) if answer.verdict.settled else []
+    if answer.passed_over:
+        every = ",".join(str(gap.width_factor) for gap in answer.verdict.gaps)
+        said.append(
+            f"At {factors(gap.width_factor for gap in answer.passed_over)} there is one seed and no "
+            f"interval, as a narrower width meets the bound. --grid=width_factor={every} gives each "
+            "width an interval."
+        )
+    return said
 
 
-def passed_over(found: Conclusions) -> str:
-    if not (widths := [gap.width_factor for gap in found.passed_over]):
-        return ""
-    every = ",".join(str(gap.width_factor) for gap in found.verdict.gaps)
-    return (
-        f"At {phrases.factors(widths)} there is one seed and no interval, as a narrower width "
-        f"meets the bound. --grid=width_factor={every} gives each width an interval."
-    )
+def _effect(widths: Sequence[Gap], units: Units) -> Iterator[str]:
+    """The gap from the narrowest width to the widest, and at infinite width."""
+    finite = [gap for gap in widths if gap.seeds and math.isfinite(gap.width_factor)]
+    if len(finite) > 1:
+        narrow, wide = finite[0], finite[-1]
+        fall, change = gaps.rise(wide, narrow), "a change that is within the noise"
+        if math.isnan(fall.low):
+            change = "but one seed gives no interval"
+        elif fall.low > 0:
+            change = f"so width removes {units.interval(fall)}"
+        elif fall.high < 0:
+            change = "so width adds to it"
+        yield (
+            f"From width factor {narrow.width_factor} to {wide.width_factor}, the gap goes from "
+            f"{units.number(narrow.mean)} to {units.amount(wide.mean)}, {change}."
+        )
+    for gap in (gap for gap in widths if gap.seeds and gap not in finite):
+        yield (
+            f"At infinite width ({gap.runs[0].config.limit_kernel}) the gap is "
+            f"{units.amount(gap.mean)}. That much stays with no width error at all, from local steps "
+            "and client sampling, at this rate and length and without clipping. It is a reference, "
+            "not a floor: a finite network learns features, and can beat it."
+        )
 
 
-def remains(found: Conclusions) -> list[str]:
-    """The gap that is left at the width to use, and at infinite width."""
-    verdict, focus, question = found.verdict, found.verdict.focus, found.question
-    if focus is None or not verdict.settled:
-        return []
-    at = phrases.factors([focus.width_factor])
-    if not (focus.learned or focus.control_learned):
-        return [f"At {at} the model has not learned, so its gap means nothing."]
-    gap = verdict.interval(focus)
-    unclear = "" if gap.low > 0 or gap.high < 0 else ", which cannot be told from zero"
-    limits = (own for own in verdict.gaps if math.isinf(own.width_factor) and own.seeds)
-    return [f"At {at} the gap is {phrases.interval(gap, question)}{unclear}."] + [
-        f"At infinite width ({own.runs[0].config.limit_kernel}) the gap is "
-        f"{phrases.interval(verdict.interval(own), question)}. {of_sweep.LIMIT_NOTE}"
-        for own in limits
-    ]
+def findings(section: Section, tables: Mapping[str, pd.DataFrame], answered: bool) -> list[str]:
+    """What a section's tables show. An answer gives the gaps in its own words."""
+    units, said = Units(section.metric), []
+    if "targets" in tables:
+        said += _targets(tables["targets"], units)
+    if section.study:
+        return said
+    for row in tables["authors"].itertuples() if "authors" in tables else ():
+        paper = f", where the paper has {row.paper:.1%}" if math.isfinite(row.paper) else ""
+        said.append(
+            f"{_about(row.variant, row.split, factors([row.width_factor]))}: By round "
+            f"{row.rounds:,} the last client's model drops {units.amount(row.drop)} "
+            f"({row.relative:.1%} of its IID accuracy){paper}."
+        )
+    paired = {key: arm for key, arm in arms.arms_of(section).items() if arm.pairs}
+    for names in {} if answered else dict.fromkeys(key[:2] for key in paired):
+        curve = (arm for key, arm in paired.items() if key[:2] == names)
+        widths = [Gap.of(arm, units.metric, units.metric.column()) for arm in curve]
+        said += [f"{_about(*names)}: {sentence}" for sentence in _effect(widths, units)]
+    if not all(c.settings["shuffle_clients"] for arm in paired.values() for c, _ in arm.pairs):
+        said.append(SIZE_NOTE)
+    if "slopes" in tables:
+        said += _slopes(tables["slopes"])
+    if tables.keys() & {"gaps", "slopes", "centralized", "traffic"}:
+        return said
+    for key, runs in grouped(section.finished, section.key).items():
+        score = units.score(gaps.mean_score(runs, units.metric.column()))
+        about = _about(key.variant, key.split, factors([key.width_factor]))
+        said.append(f"{about}: The final test {units.metric.title} is {score}.")
+    return said
+
+
+def _about(variant: str, split: str, width: str = "") -> str:
+    """Such as "With the dirichlet α=0.1 split and algorithm=fedprox"."""
+    return "With " + joined(list(filter(None, (f"the {split} split", variant, width))))
+
+
+def _targets(table: pd.DataFrame, units: Units) -> Iterator[str]:
+    goal = f"a test {units.metric.title} of {units.score(table['target'].iloc[0])}"
+    for (variant, split, factor), runs in table.groupby(["variant", "split", "width_factor"]):
+        good = runs[runs["reached"]]
+        text = f"never reaches {goal} in {runs['last_round'].max()} rounds"
+        if len(good):
+            text = f"reaches {goal} by round {good['round'].mean():.0f}"
+            if pd.notna(traffic := good["bytes_communicated"].mean()):
+                text += f", after {format_bytes(traffic)} of traffic"
+            if len(runs) > 1:
+                text += f" (the mean of the {len(good)} of {len(runs)} runs that do)"
+        yield f"{_about(variant, split, f'width factor {factor:g}')}: Training {text}."
+
+
+def slope_verdict(slope: Interval) -> str:
+    """How an exponent's interval lies to the paper's −½."""
+    if math.isnan(slope.low):
+        return "exponents from one seed"
+    if slope.high < -0.5:
+        return "falling faster than n^−½"
+    if slope.low > -0.5:
+        return "growing with width" if slope.low > 0 else "slower than n^−½"
+    return "consistent with n^−½" if slope.high < 0 else "too uncertain to tell, so add seeds"
+
+
+def _slopes(table: pd.DataFrame) -> list[str]:
+    judged: dict[str, list[str]] = {}
+    for row in table[table["quantity"] != "residual_decay"].itertuples():
+        verdict = slope_verdict(Interval(row.slope, row.slope_low, row.slope_high))
+        name = f"{sweep_frames.QUANTITIES[row.quantity]} ({row.slope:.2f})"
+        judged.setdefault(f"{_about(row.variant, row.split)}, {verdict}", []).append(name)
+    return [f"{lead}: {'; '.join(names)}." for lead, names in judged.items()]

@@ -1,7 +1,8 @@
 """Numbers, lists and names as every sentence and table writes them."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 from analysis import ways
 from analysis.inference.intervals import Interval
@@ -12,63 +13,59 @@ from tff_wide.metrics import Metric
 MISSING = "–"
 
 
-def joined(words: Sequence[str], last: str = "and") -> str:
+def shown(value: float, form: Callable[[float], str]) -> str:
+    """A number as text, or a dash if it does not exist."""
+    text = form(value) if math.isfinite(value) else MISSING
+    return "−" + text[1:] if text.startswith("-") else text
+
+
+def bracketed(estimate: Interval, form: Callable[[float], str], unit: str = "") -> str:
+    """Such as "0.8 points (0.1 to 1.5)", without the brackets where there is no interval."""
+    value, low, high = (shown(number, form) for number in estimate)
+    return value + unit + ("" if math.isnan(estimate.low) else f" ({low} to {high})")
+
+
+class Units(NamedTuple):
+    """Writes a metric's scores, and its gaps with so many decimals."""
+
+    metric: Metric
+    decimals: int = 2
+
+    @classmethod
+    def of(cls, question: Question) -> "Units":
+        return cls(question.metric, 1 if question.max_gap >= 0.01 else 2)
+
+    def score(self, value: float) -> str:
+        metric = self.metric
+        return shown(metric.scale * value, lambda score: f"{score:z{metric.form}}{metric.unit}")
+
+    def number(self, gap: float) -> str:
+        return shown(100 * gap, f"{{:z.{self.decimals}f}}".format)
+
+    def amount(self, gap: float) -> str:
+        return f"{self.number(gap)} {self.metric.gap_unit}"
+
+    def interval(self, gap: Interval) -> str:
+        return bracketed(gap, self.number, f" {self.metric.gap_unit}")
+
+
+def joined(words: Sequence[str]) -> str:
     """Such as "1, 4 and 16"."""
-    return f" {last} ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
-
-
-def factor(width_factor: float) -> str:
-    return str(width_factor).replace("inf", "∞")
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
 def factors(width_factors: Iterable[float]) -> str:
     """Such as "width factors 1 and 4"."""
-    names = list(map(factor, width_factors))
+    names = [str(factor).replace("inf", "∞") for factor in width_factors]
     return f"width factor{'s' * (len(names) > 1)} {joined(names)}"
-
-
-def score(value: float, metric: Metric) -> str:
-    if not math.isfinite(value):
-        return MISSING
-    text = format(metric.scale * value, "z" + metric.form) + metric.unit
-    return text.replace("-", "−", text.startswith("-"))
-
-
-def number(gap: float, question: Question) -> str:
-    """A gap in points or percent, with more digits for a bound under one point."""
-    return format(100 * gap, "z.1f" if question.max_gap >= 0.01 else "z.2f").replace("-", "−")
-
-
-def amount(gap: float, question: Question) -> str:
-    """Such as "0.8 points"."""
-    return f"{number(gap, question)} {question.metric.gap_unit}"
-
-
-def span(gap: Interval, question: Question) -> str:
-    """Such as " (0.1 to 1.5)", or nothing where there is no interval."""
-    if math.isnan(gap.low):
-        return ""
-    return f" ({number(gap.low, question)} to {number(gap.high, question)})"
-
-
-def interval(gap: Interval, question: Question) -> str:
-    """Such as "0.8 points (0.1 to 1.5)"."""
-    return amount(gap.value, question) + span(gap, question)
-
-
-def cell(gap: Interval, question: Question) -> str:
-    """`interval` without its unit, for a table."""
-    return (
-        number(gap.value, question) + span(gap, question) if math.isfinite(gap.value) else MISSING
-    )
 
 
 def shared_name(arm: Arm) -> str:
     """The name of the shared model that an arm trains, or that its personal models go on from."""
     way, run = arm.base if arm.way is ways.PERSONAL else arm.way, arm.splits[0]
-    title = way.title or run.method.title
+    title = way.title or run.title
     if way in ways.MESSAGES:
-        title = f"{run.method.title} {inside(title)}"
+        title = f"{run.title} {inside(title)}"
     if "prox_mu" in way.values:
         title += f" (μ = {run.settings['prox_mu']:g})"
     has_width = way is not ways.TREES and run.settings["model"] != "linear"
@@ -77,21 +74,20 @@ def shared_name(arm: Arm) -> str:
 
 def name(arm: Arm) -> str:
     """Such as "SCAFFOLD at width factor 4"."""
-    if arm.way is ways.PERSONAL:
-        return f"{arm.way.title} from {inside(shared_name(arm))}"
-    return shared_name(arm)
+    is_personal = arm.way is ways.PERSONAL
+    return f"{arm.way.title} from {inside(shared_name(arm))}" if is_personal else shared_name(arm)
 
 
 def inside(name: str) -> str:
-    """A name as it stands inside a sentence. One with two capitals is a proper name."""
-    first = name.partition(" ")[0]
-    if first == "Linear":
+    """A name as it stands inside a sentence. Only a way's title is no proper name."""
+    if name == ways.LINEAR.title:
         return f"the {name.lower()}"
-    return name[0].lower() + name[1:] if first[1:].islower() else name
+    is_a_way = name.startswith(tuple(way.title for way in ways.WAYS.values() if way.title))
+    return name[0].lower() + name[1:] if is_a_way else name
 
 
 def duration(minutes: float) -> str:
-    """Roughly."""
+    """Such as "3 hours"."""
     for unit, size in (("days", 1440), ("hours", 60), ("minutes", 1)):
         if minutes >= 1.5 * size:
             return f"{minutes / size:,.0f} {unit}"

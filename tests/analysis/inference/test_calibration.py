@@ -9,7 +9,7 @@ from analysis.inference import intervals, test_noise
 from analysis.inference.gaps import Gap
 from analysis.inference.intervals import Noise
 from analysis.inference.verdict import Kind, Verdict
-from analysis.results.outputs import Outputs
+from analysis.results.load import Outputs
 from analysis.studies import looks
 from analysis.studies.request import FEWEST_SEEDS, MOST_SEEDS
 from tff_wide.losses import MSE

@@ -10,11 +10,9 @@ import pytest
 
 import analysis
 from analysis import Settings, UserError
-from analysis.inference import constant_guess
-from analysis.results import load
 from tasks.task import load_task
 from tests.analysis.stored import SPLIT, add_run, add_sweep, write_run
-from tff_wide.metrics import LOSS
+from tff_wide.notices import Notice
 from tff_wide.storage import files, manifest
 from tff_wide.storage.run_folder import RunFolder
 from tff_wide.storage.status import State, Status
@@ -110,7 +108,7 @@ def test_a_copied_folder_is_no_second_seed(tmp_path):
         ({"score": lambda round_: 0.7 + round_ / 200}, ["still_improving"]),
         ({"score": lambda round_: 0.95 - round_ / 400}, ["overfitting"]),
         ({"rows": 184}, ["small_test_set"]),
-        ({"warnings": ["An id is an input."]}, ["data_warning"]),
+        ({"warnings": [Notice("row_number", "An id is an input.")]}, ["data_warning"]),
     ],
 )
 def test_each_caution_comes_alone(options, cautions, tmp_path):
@@ -175,8 +173,7 @@ def test_runs_are_grouped_by_their_hashes_and_not_by_spelling(tmp_path):
     add_sweep(tmp_path, {1: 0.05}, values=own, family_hash="a", model_hash="a1")
     spelt = {"dataset": "./d.csv", "model": "./mine.py:build"}
     add_sweep(tmp_path, {2: 0.05}, values=spelt, family_hash="a", model_hash="a2")
-    add_sweep(tmp_path, {3: 0.05}, values=own, model_hash="a3")  # of format 1
-    assert [width.width_factor for width in advise(tmp_path).widths] == [1, 2, 3]
+    assert [width.width_factor for width in advise(tmp_path).widths] == [1, 2]
     add_sweep(tmp_path, {4: 0}, values=own, family_hash="b", model_hash="b4")
     add_sweep(tmp_path, {8: 0}, values=own, family_hash="a", model_hash="a8", data_hash="1")
     found = [[w.width_factor for w in a.widths] for a in analysis.recommend_width(tmp_path, 0.02)]
@@ -203,16 +200,6 @@ def test_the_gap_of_a_loss_is_relative_and_may_exceed_one(tmp_path):
     advice = advise(tmp_path, 2, metric="loss")
     assert (advice.kind, advice.widths[0].gap) == ("measured", pytest.approx(0.5))
     assert "200 percent of loss" in advice.text
-
-
-def test_the_constant_of_an_old_regression_comes_from_its_deciles(tmp_path):
-    targets = np.random.default_rng(0).normal(150, 20, 5000)
-    names = [f"≥ {edge:.3g}" for edge in np.quantile(targets, np.arange(10) / 10)]
-    path = add_run(tmp_path, 0.9, {}, class_names=names)
-    files.write_arrays(path / "partition.npz", class_counts=np.full((1, 10), 500))
-    (run,) = load.load_runs(tmp_path)
-    run.settings["task"], run.metrics.loc[0, "test_loss"] = "regression", 150**2 / 2
-    assert constant_guess.constant_score(run, LOSS) == pytest.approx(targets.var() / 2, rel=0.1)
 
 
 def test_noisy_seeds_call_for_seeds_and_not_for_rows(tmp_path):

@@ -11,8 +11,8 @@ import pytest
 import analysis
 from analysis import Settings
 from analysis.inference import sweep_frames
-from analysis.reporting.text import of_sweep
-from analysis.results import centralized, group, load, publish
+from analysis.reporting.text import of_width
+from analysis.results import group, load, publish
 from tests.analysis.stored import SPLIT, add_run, add_sweep
 from tff_wide.storage import files
 
@@ -77,7 +77,7 @@ def test_size_is_said_to_be_part_of_the_gap_unless_the_control_keeps_it(
 ):
     control = SPLIT | {"shuffle_clients": True} if shuffled else {}
     add_sweep(tmp_path, {1: 0.05}, seeds=1, control=control)
-    assert (of_sweep.SIZE_NOTE in analysis.report(tmp_path).findings) is not shuffled
+    assert (of_width.SIZE_NOTE in analysis.report(tmp_path).findings) is not shuffled
 
 
 def test_a_target_gives_the_first_round_or_says_never(tmp_path, undrawn):
@@ -98,7 +98,7 @@ def test_a_budget_that_pays_for_no_row_leaves_that_cost_empty(tmp_path, undrawn)
             table = pd.read_csv(path / "metrics.csv")
             table["train_flops"] *= 1 + seed  # as when a seed's split leaves a client empty
             table.to_csv(path / "metrics.csv", index=False)
-    assert "at equal rounds" in analysis.report(tmp_path).findings[0]
+    assert "<td>90.00% (90.00% to 90.00%)</td>" in analysis.report(tmp_path).path.read_text("utf-8")
     assert pd.read_csv(tmp_path / "costs.csv")["equal_compute"].isna().all()
 
 
@@ -145,4 +145,4 @@ def test_a_prediction_is_attached_only_to_its_own_run(facts, changes, initial, a
     files.write_json(path / "prediction.json", {"settings": settings, **facts})
     header = "round,fedavg_train_loss,fedavg_test_loss,flow_train_loss,flow_test_loss"
     (path / "prediction.csv").write_text(f"{header}\n0,1,{initial},1,{initial}\n")
-    assert (centralized.prediction_of(run) is not None) is attached
+    assert (sweep_frames.prediction_of(run) is not None) is attached

@@ -108,7 +108,7 @@ def test_slopes_and_the_decay_rate(tmp_path):
         for seed in (0, 1):
             extra = {"ntk_drift": (1 + seed) * k**-0.75}
             add(tmp_path, 0.9, width_factor=k, seed=seed, extra=extra)
-    table = sweep_frames.slope_table(section(tmp_path)).set_index("quantity")
+    table = sweep_frames.tables(section(tmp_path))["slopes"].set_index("quantity")
     assert table.loc["ntk_drift", "slope"] == pytest.approx(-0.75)
     assert table.loc["residual_decay", "widest"] == pytest.approx(0.05)
 

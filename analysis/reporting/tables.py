@@ -1,0 +1,139 @@
+"""Tables as people read them, with text in every cell: a section's, and those under an answer."""
+
+from collections.abc import Callable
+
+import pandas as pd
+
+from analysis import ways
+from analysis.inference.conclusions import Conclusions
+from analysis.inference.intervals import Interval
+from analysis.inference.options import Option
+from analysis.inference.sweep_frames import BUDGETS, QUANTITIES, with_ends
+from analysis.reporting.text import phrases
+from analysis.reporting.text.phrases import MISSING, Units, bracketed, shown
+from analysis.results.arms import Arm
+from tff_wide.machine import format_bytes
+
+HEADINGS = {
+    "gaps": "The gap in the final rounds, with the seeds' noise only",
+    "authors": "Fig. 1's drop in accuracy, as its authors measure it",
+    "traffic": "The final score and its price, each with its best rate",
+    "slopes": "Exponents of the width",
+    "centralized": "FedAvg against centralized training",
+    "costs": "Test score at equal cost, each with its best rate",
+    "targets": "The first evaluated round that reaches the target",
+    "clients": "The final model on each client's own test rows",
+}
+_KEYS = ["setting", "variant", "split", "measure", "quantity", "width_factor", "rate", "seeds"]
+_KEYS += ["seed", "client"]
+
+
+def readable(table: pd.DataFrame, units: Units) -> pd.DataFrame:
+    """One of `sweep_frames.tables`, with each interval in its estimate's cell."""
+    metric, digits, whole = units.metric, "{:.5g}".format, "{:,.0f}".format
+    forms: dict[str, tuple[str, Callable[[float], str]]] = {
+        "iid": (f"IID {metric.title}", units.score),
+        "non_iid": (f"non-IID {metric.title}", units.score),
+        "paper": ("the paper's drop, %", units.number),
+        "drop": ("last client's drop, points", units.number),
+        "gap": (f"{'aggregate ' * ('drop' in table)}gap, {metric.gap_unit}", units.number),
+        "relative": ("relative, %", units.number),
+        "slope": ("slope", "{:z.2f}".format),
+        "score": (metric.title, units.score),
+        "best": (f"best {metric.title}", units.score),
+        "bytes_communicated": ("traffic", format_bytes),
+        "train_flops": ("FLOPs", "{:.2g}".format),
+        "bytes_budget": ("budget of traffic", format_bytes),
+        "compute_budget": ("budget of FLOPs", "{:.2g}".format),
+        **{f"equal_{budget}": (f"at equal {budget}", units.score) for budget in BUDGETS},
+        **{n: (n, whole) for n in ("round", "rounds_budget", "train_examples", "test_examples")},
+        **{n: (n, digits) for n in table.filter(regex="_loss$|^parameter_|^narrowest|^widest")},
+    }
+    cells = table.filter(_KEYS).astype(str).replace({"quantity": QUANTITIES})
+    for column in table.columns.intersection(list(forms)):
+        title, form = forms[column]
+        estimates = table.reindex(columns=with_ends(column)).to_numpy(float)
+        cells[title] = [bracketed(Interval(*estimate), form) for estimate in estimates]
+    return cells.loc[:, (cells != "").any()].rename(columns=lambda name: name.replace("_", " "))
+
+
+def _rate(arm: Arm) -> str:
+    if arm.rate is None:
+        return MISSING
+    is_scaled = arm.way is not ways.PERSONAL and any(run.settings["eta0"] for run in arm.splits)
+    return f"η₀ = {arm.rate:g}" if is_scaled else f"{arm.rate:g}"
+
+
+def _seeds(finished: int, diverged: int) -> str:
+    return f"{finished}, and {diverged} diverged" if diverged else str(finished)
+
+
+def traffic(option: Option) -> str:
+    unmetered = {ways.Method.POOLED: "all the data", ways.Method.ALONE: "none"}
+    sent = shown(option.cost("bytes_communicated"), format_bytes)
+    return unmetered.get(option.arm.way.method, sent)
+
+
+def widths(answer: Conclusions) -> pd.DataFrame:
+    """Each width's gap, and the scores between which it lies."""
+    units = Units.of(answer.question)
+    return pd.DataFrame(
+        {
+            "width factor": str(gap.width_factor).replace("inf", "∞"),
+            "IID": units.score(gap.control_score),
+            "non-IID": units.score(gap.score),
+            f"gap, {units.metric.gap_unit}": bracketed(answer.verdict.interval(gap), units.number),
+            "rate": _rate(answer.arm_of(gap)),
+            "seeds": _seeds(gap.seeds, gap.diverged),
+        }
+        for gap in answer.verdict.gaps
+    )
+
+
+def options(answer: Conclusions) -> pd.DataFrame:
+    """Each way of training: its score, its gain and its price."""
+    units = Units.of(answer.question)
+    gains = {o.arm: bracketed(o.gain, units.number) for o in answer.options if o is not answer.base}
+    return pd.DataFrame(
+        {
+            "option": phrases.name(option.arm) + " (recommended)" * (option is answer.recommended),
+            units.metric.title: units.score(option.score),
+            f"gain, {units.metric.gap_unit}": gains.get(option.arm, MISSING),
+            "traffic": traffic(option),
+            "FLOPs": shown(option.cost("train_flops"), "{:.2g}".format),
+            "rate": _rate(option.arm),
+            "seeds": _seeds(option.seeds, option.arm.diverged),
+        }
+        for option in answer.options
+    )
+
+
+def clients(answer: Conclusions) -> pd.DataFrame:
+    """Each client by name: alone, under the user's own training, and as recommended."""
+    units, rows = Units.of(answer.question), dict[int, dict[str, str]]()
+    for name, gains in zip(("federated", "recommended"), answer.clients.values(), strict=False):
+        for number, client, train_rows, test_rows, alone, score, gain in gains:
+            row = rows.setdefault(number, {"client": client, "alone": units.score(alone)})
+            row |= {"training rows": f"{train_rows:,}", "test rows": f"{test_rows:,}"}
+            row[name] = units.score(score)
+            standing = ": gains" if gain.low > 0 else ": loses" if gain.high < 0 else ""
+            row[f"{name} against alone"] = units.interval(gain) + standing
+    return pd.DataFrame(rows.values()).fillna(MISSING)
+
+
+def search(answer: Conclusions) -> pd.DataFrame:
+    """The rates that a study tried, with their validation scores."""
+    problem, units = answer.problem, Units.of(answer.question)
+    stored = {(a.way, a.width_factor): a for a in (problem.stored.arms if problem.stored else [])}
+    return pd.DataFrame(
+        {
+            "training": phrases.name(arm),
+            "chosen rate": _rate(arm),
+            "rates tried": "; ".join(
+                f"{rate:g}: {'diverged' if score is None else units.score(score)}"
+                for rate, score in stored[arm.way.id, arm.width_factor].tried
+            ),
+        }
+        for arm in (*problem.widths, *problem.others)
+        if stored and len(arm.rates) > 1 and arm.splits
+    )
