@@ -71,7 +71,7 @@ class Variants:
         return len({values[name] for values in runs.values() if name in values}) > 1
 
     def key(self, run: Run, ignoring: Collection[str] = (), **changes: object) -> Key:
-        """A run's key, without some settings in its variant, or with some of its split's changed."""
+        """A run's key, without some settings in its variant, or with its split changed."""
         values = self._values.get(run, run.settings)
         names = [n for n in self._varying if n not in ignoring and values.get(n) is not None]
         split = split_title(run.settings | {"partition": values["partition"]} | changes)

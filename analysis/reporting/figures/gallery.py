@@ -185,7 +185,7 @@ def _curves(cells: Sequence[_Curves], log: bool, columns: int) -> Figure:
 
 
 def _band(panel: Axes, runs: Sequence[Run], x: str, y: str, log: bool, **look: object) -> None:
-    """The finished runs' mean, geometric on a log axis, in a band from the lowest to the highest."""
+    """The finished runs' mean, geometric on a log axis, in a band from lowest to highest."""
     runs = [run for run in runs if len(run.curve(y))]
     for run in (run for run in runs if not run.finished):
         panel.plot(run.curve(y), linewidth=0.6, marker="x", markevery=[-1], **look)

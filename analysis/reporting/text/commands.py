@@ -95,7 +95,8 @@ def _after_a_sweep(answer: Conclusions) -> list[Step]:
         if not _needs_rows(answer):
             return [Step("Add seeds", _sweep(answer, 2 * seeds))]
         return [Step(text, study(answer, flag) if flag else None)]
-    text += ". A study tunes the rate and the length, and tries other remedies" if text else ""
+    if verdict.reason in (Reason.DIVERGED, Reason.GAP_GROWS, Reason.GAP_REMAINS):
+        text = "A study tunes the rate and the length, and tries more width and other remedies"
     return [Step(text, study(answer, *_fixes(answer)))] if text else []
 
 
@@ -265,7 +266,7 @@ def _name_of(flag: str) -> str:
 
 
 def _line(command: str, *flags: str) -> str | None:
-    """A later flag replaces the flag or the grid's axis of its name, or adds to a list of columns."""
+    """A later flag replaces the flag or grid axis of its name, or adds to a list of columns."""
     merged: dict[str, str] = {}
     for flag in flags:
         name = _name_of(flag)

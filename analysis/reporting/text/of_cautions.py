@@ -53,7 +53,7 @@ def cautions(answer: Conclusions) -> Iterator[str]:
     if Caution.RARE_LABEL in answer.cautions and (counts := answer.class_counts) is not None:
         yield (
             f"One class has {counts.max() / counts.sum():.0%} of the rows, so accuracy hardly sees "
-            f"the others, and its gap can be small while theirs is large. Judge by {BETTER_METRICS}."
+            f"the others, and its gap can be small while theirs is large."
         )
     if warnings := [warning.text for warning in answer.problem.warnings]:
         rest = len(warnings) - _MOST_WARNINGS

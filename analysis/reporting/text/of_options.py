@@ -142,8 +142,8 @@ def client_tallies(answer: Conclusions) -> Iterator[str]:
         every, rest = counted(len(clients), "client"), len(clients) - len(better) - len(worse)
         if rest == len(clients):
             yield (
-                f"With {inside(name(arm))}, none of the {every} has enough test rows to say whether "
-                "it does better than alone."
+                f"With {inside(name(arm))}, none of the {every} has enough test rows to say "
+                "whether it does better than alone."
             )
         else:
             yield (

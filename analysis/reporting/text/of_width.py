@@ -94,9 +94,9 @@ def effect(answer: Conclusions) -> list[str]:
     if answer.passed_over:
         every = ",".join(str(gap.width_factor) for gap in answer.verdict.gaps)
         said.append(
-            f"At {factors(gap.width_factor for gap in answer.passed_over)} there is one seed and no "
-            f"interval, as a narrower width meets the bound. --grid=width_factor={every} gives each "
-            "width an interval."
+            f"At {factors(gap.width_factor for gap in answer.passed_over)} there is one seed and "
+            f"no interval, as a narrower width meets the bound. --grid=width_factor={every} gives "
+            "each width an interval."
         )
     return said
 
@@ -120,9 +120,9 @@ def _effect(widths: Sequence[Gap], units: Units) -> Iterator[str]:
     for gap in (gap for gap in widths if gap.seeds and gap not in finite):
         yield (
             f"At infinite width ({gap.runs[0].config.limit_kernel}) the gap is "
-            f"{units.amount(gap.mean)}. That much stays with no width error at all, from local steps "
-            "and client sampling, at this rate and length and without clipping. It is a reference, "
-            "not a floor: a finite network learns features, and can beat it."
+            f"{units.amount(gap.mean)}. That much stays with no width error at all, from local "
+            "steps and client sampling, at this rate and length and without clipping. It is a "
+            "reference, not a floor: a finite network learns features, and can beat it."
         )
 
 
