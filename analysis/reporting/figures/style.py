@@ -6,15 +6,12 @@ import math
 import textwrap
 import warnings
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-
-from tff_wide.storage import files
 
 # Paul Tol's colour-blind-safe "muted" scheme.
 PALETTE = ("#332288", "#CC6677", "#117733", "#88CCEE", "#DDCC77", "#AA4499", "#44AA99", "#882255")
@@ -96,12 +93,6 @@ def render(figure: Figure) -> dict[str, bytes]:
         figure.savefig(png, format="png", dpi=130)
         figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
     return {"png": png.getvalue(), "pdf": pdf.getvalue()}
-
-
-def save(figure: Figure, stem: Path) -> None:
-    """Writes stem.png and stem.pdf."""
-    for suffix, content in render(figure).items():
-        files.write_bytes(stem.with_name(f"{stem.name}.{suffix}"), content)
 
 
 def spectrum(eigenvalues: Mapping[str, np.ndarray]) -> Figure:

@@ -122,7 +122,7 @@ def test_the_report_escapes_names_and_imports_no_tensorflow(tmp_path):
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
     page = (tmp_path / "report.html").read_text()
     assert "<script" not in page and "&lt;script&gt;" in page
-    assert page.count("<img") == page.count('src="data:image/png') == 5
+    assert page.count("<img") == page.count('src="data:image/png') == 6
     assert (
         page.index("Width factor 3")
         < page.index("2 of 14 runs did not finish")
