@@ -22,6 +22,7 @@ from typing import Any
 
 import numpy as np
 import psutil
+from google.protobuf import message, text_format
 
 from tff_wide import machine
 from tff_wide.errors import UserError
@@ -175,7 +176,7 @@ def _users_modules(folders: list[str], named: str = "") -> dict[str, Path]:
 
 def _is_library(module: str) -> bool:
     package = module.partition(".")[0]
-    file = str(getattr(sys.modules.get(module), "__file__", ""))
+    file = str(getattr(sys.modules.get(module, sys.modules.get(package)), "__file__", ""))
     installed = file.startswith(_STANDARD_LIBRARY) or re.search("(site|dist)-packages", file)
     known = package in (*_OUR_PACKAGES, *sys.builtin_module_names)
     return known or (package != "__main__" and bool(installed))
@@ -220,12 +221,16 @@ def _contents(value: Any) -> list[object]:
             return [getattr(value, wrapped)]
     if inspect.ismethod(value):
         return [value.__func__, value.__self__]
-    if hasattr(value, "__array__") and hasattr(value, "shape"):  # also a tensor or a DataFrame
-        array = np.asarray(value)
+    if isinstance(value, np.ndarray) or hasattr(value, "numpy") or hasattr(value, "to_numpy"):
+        array = np.asarray(value.numpy() if hasattr(value, "numpy") else value)
         return [array.shape, array.tolist() if array.dtype.hasobject else array.tobytes()]
+    if isinstance(value, message.Message):  # a TFF computation, whose functions are numbered
+        return sorted(re.sub(r"_\d+", "", text_format.MessageToString(value)).splitlines())
     if hasattr(value, "get_config"):  # Keras numbers its objects' names, and caches in private
+        if getattr(value, "built", False):
+            return [type(value), value.get_weights()]
         public = {n: v for n, v in vars(value).items() if n != "name" and not n.startswith("_")}
-        return [type(value), public, vars(value).get("_fn_kwargs"), getattr(value, "weights", None)]
+        return [type(value), public, vars(value).get("_fn_kwargs")]
     try:
         state = value.__reduce_ex__(4)
     except Exception:  # such as a lock or an open file
@@ -254,7 +259,8 @@ def _function_contents(function: FunctionType) -> list[object]:
                 (_, level), (_, members) = steps[index - 2 : index]
                 outside[name] = __import__(name, function.__globals__, None, members, level)
     for (operation, name), following in itertools.pairwise(steps):  # a log or a counter is state
-        if operation == "STORE_GLOBAL" or following == ("LOAD_ATTR", "append"):
+        is_log = operation in ("LOAD_GLOBAL", "LOAD_DEREF") and following == ("LOAD_ATTR", "append")
+        if is_log or operation in ("STORE_GLOBAL", "STORE_DEREF"):
             outside.pop(name, None)
     names = sorted({name for code in codes for name in code.co_names})
     modules = [value for value in outside.values() if isinstance(value, ModuleType)]
@@ -273,7 +279,9 @@ def _instructions(code: CodeType) -> list[tuple[str, Any]]:
     offsets, steps = [step.offset for step in kept], []
     for step in kept:
         argument = code.co_consts[step.arg or 0] if step.opcode in dis.hasconst else step.argval
-        if step.opcode in dis.hasjrel:
+        if step.opcode in dis.haslocal:
+            argument = step.arg
+        elif step.opcode in dis.hasjrel:
             argument = bisect.bisect_left(offsets, step.argval)
         steps.append((step.opname.replace("LOAD_METHOD", "LOAD_ATTR"), argument))
     return steps

@@ -174,3 +174,15 @@ def test_a_notebooks_part_has_the_same_hash_after_use_and_in_a_worker():
         [sys.executable, "-c", script], input=cloudpickle.dumps(parts), capture_output=True
     )
     assert worker.stdout.decode().split() == hashes, worker.stderr
+
+
+@pytest.mark.tff
+def test_a_tff_factory_and_a_keras_loss_are_hashed_by_their_values():
+    from tff_wide.backend import tf, tff
+
+    def hashes(value):
+        clipped = tff.aggregators.clipping_factory(value, tff.aggregators.MeanFactory())
+        parts = clipped, tff.aggregators.SecureSumFactory(value), tf.keras.losses.Huber(value)
+        return {source_hash(InMemory.of(part), "loss") for part in parts}
+
+    assert hashes(1.0) == hashes(1.0) and len(hashes(1.0) | hashes(2.0)) == 6

@@ -25,16 +25,14 @@ def architecture(model: Model, kinds: Collection[str]) -> str | None:
     calls = [call for layer in layers for call in adapter.calls(layer)]
     tensors = tf.nest.flatten([call.outputs for call in calls])
     numbers = {id(part): i for i, part in enumerate([*layers, *model.weights, *tensors])}
-    wiring: list[tuple] = [
-        (call.operation, call.args, call.kwargs) for call in calls if not call.is_input
-    ]
+    wiring: list[tuple] = [(call.operation, call.arguments) for call in calls]
     wiring += [
         (x, list(x.layers), None if is_a(x, "Sequential") else list(x.outputs))
         for x in layers
         if is_a(x, "Model")
     ]
     wiring += [(layer, list(layer.weights), layer.trainable) for layer in layers]
-    wiring += [(None, found.weights, None) for found in regularizers(model)]
+    wiring += [(None, term.weights) for term in regularizers(model)]
     parts = tf.nest.flatten(wiring)
     if not all(id(part) in numbers or isinstance(part, bool | None) for part in parts):
         return None

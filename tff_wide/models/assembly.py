@@ -1,28 +1,23 @@
 """From settings to a checked `Network`: the one way in for training and for analysis."""
 
+import hashlib
 import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from tff_wide import backend
+from tff_wide import backend, user_code
 from tff_wide.data import FederatedData
 from tff_wide.errors import DamagedError, UserError
-from tff_wide.models import (
-    convolutions,
-    first_release,
-    hashing,
-    keras_models,
-    layer_checks,
-    model_warnings,
-    stored_layers,
-)
+from tff_wide.models import checks, convolutions, keras_models, model_warnings, stored_layers
 from tff_wide.models.adapters import Model
-from tff_wide.models.fingerprint import differs, fingerprint
+from tff_wide.models.fingerprint import agree, fingerprint
+from tff_wide.models.keras_models import Shape
 from tff_wide.models.layer_kinds import all_layers
 from tff_wide.models.network import Network
-from tff_wide.models.output_head import Head
+from tff_wide.models.size_counts import count_parameters
+from tff_wide.notices import Notice
 from tff_wide.settings import FAMILIES, ModelSettings, TrainingSettings
 from tff_wide.storage.config import RunConfig
 from tff_wide.storage.files import Json
@@ -40,7 +35,7 @@ class Assembled(NamedTuple):
     network: Network
     model_hash: str | None = None
     family_hash: str | None = None
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[Notice, ...] = ()
     fingerprint: list[float] | None = None
     keras_model: Json | None = None
 
@@ -51,193 +46,127 @@ def assemble(
     stored: RunConfig | None = None,
     initial: Arrays | None = None,
 ) -> Assembled:
-    """The network of a new run or, given its config and its θ⁰, the one that a run began with.
+    """Returns the network of a new run, or that of a stored run with its θ⁰, n and hashes.
 
     Args:
         settings: The run, with its loss decided. Its `input_scaling`, if it has one, is checked.
         data: The scaled data.
-        stored: The config of the run to go on with. If it is of another model, the result is
-            that of a new run, so its hash differs from the stored one.
-        initial: That run's initial_weights.npz, or None if it was lost.
+        stored: The config of the run to go on with.
+        initial: That run's initial_weights.npz. If it was lost, θ⁰ is drawn again.
 
     Raises:
-        UserError: If the model cannot be built, or a new run would train it wrongly.
+        UserError: If the model cannot be built, would train wrongly, or is not the stored run's.
     """
-    shapes = data.input_shape, data.outputs
-    model = keras_models.build_model(settings, *shapes)
-    if settings.model in FAMILIES:
-        if stored is None:
-            return Assembled(_new_network(settings, data, model))
-        _load(model, initial)
-        return Assembled(_stored_network(settings, model, data.input_shape, stored))
-    model_hash = todays_hash = _hash(settings, model, stored)
-    if stored and stored.model_hash in {model_hash, first_release.digest(model)} - {None}:
-        network = _as_begun(settings, data, model, stored, initial, model_hash)
-        model_hash = stored.model_hash
-        if differs(network.model, data.input_shape, stored.fingerprint):
-            raise _another_model(settings)
+    shape, is_users = data.input_shape, settings.model not in FAMILIES
+    source = user_code.source_hash(settings.model, "model") if is_users else None
+    model = keras_models.build_model(settings, shape, data.outputs)
+    fits = initial is None or _load(model, initial)
+    if stored:
+        width, fast = stored.width, stored.fast_convolutions
     else:
-        network = _checked_network(settings, data, model)
-    narrowest = _narrowest(settings, *shapes)
-    warnings = model_warnings.about_width(settings, model, narrowest, data.input_shape)
-    warnings += model_warnings.about_initialization(settings, model)
-    warnings += model_warnings.about_training(settings, model)
-    warnings += model_warnings.about_layout(model, data.input_shape)
-    for sentence in warnings:
-        _LOG.warning(sentence)
-    family_hash = None if narrowest is None else hashing.digest(narrowest)
-    outputs = fingerprint(network.model, data.input_shape)
-    layers = stored_layers.describe(network.model) if model_hash == todays_hash else None
-    return Assembled(network, model_hash, family_hash, warnings, outputs, layers)
+        on_cpu = backend.device().startswith("CPU")  # cuDNN has fast convolutions of its own
+        width, fast = None, on_cpu and convolutions.suit(model, data.x_train, settings.batch_size)
+    if not is_users:
+        return Assembled(Network(model, shape, width=width, fast_convolutions=fast))
+
+    logits = settings.criterion.logits
+    scaling = getattr(settings, "input_scaling", "none")
+    checks.check_network(Network(model, shape), data, scaling, logits)
+    numbers = _fingerprint(settings, model, shape)
+    family_hash: str | None = _sha256(source, getattr(settings, "model_args", None))
+    model_hash: str | None = _sha256(family_hash, settings.width_factor, shape, data.outputs)
+    if stored:
+        _require_same(settings, model, numbers, stored, fits)
+        model_hash, family_hash = stored.model_hash, stored.family_hash
+    network = Network(model, shape, logits=logits, width=width, fast_convolutions=fast)
+    warnings = tuple(model_warnings.about(settings, model, shape, data.outputs))
+    for warning in warnings:
+        _LOG.warning(warning.text)
+    layers = stored_layers.describe(model)
+    return Assembled(network, model_hash, family_hash, warnings, numbers, layers)
 
 
-def model_hashes(
+def stored_model(
     settings: ModelSettings,
-    input_shape: tuple[int, ...],
-    outputs: int,
-    stored: Sequence[float] | None = None,
-) -> set[str]:
-    """The hashes that a run of this model may hold: today's and the first release's.
-
-    A built-in model has none, and neither has one whose fingerprint is not the `stored` one.
-    """
-    if settings.model in FAMILIES:
-        return set()
-    if stored and differs(
-        keras_models.construct(settings, input_shape, outputs), input_shape, stored
-    ):
-        return set()
-    sketch = keras_models.sketch_model(settings, input_shape, outputs)
-    return set(filter(None, (hashing.digest(sketch), first_release.digest(sketch))))
-
-
-def restore(
-    settings: TrainingSettings,
-    input_shape: tuple[int, ...],
+    input_shape: Shape,
     outputs: int,
     stored: RunConfig,
-    arrays: Arrays,
-) -> Network:
-    """A stored run's network, whose `predict` gives the outputs that training saw.
-
-    Args:
-        settings: The run's settings, with the model to rebuild.
-        input_shape: The shape of one example.
-        outputs: The columns of the run's targets.
-        stored: The run's config.
-        arrays: A weight file of the run. `network.model` and `initial_weights()` hold them.
+    arrays: Arrays | None = None,
+) -> Model:
+    """Builds the model that `settings` name, with these weights, if it is the stored run's.
 
     Raises:
-        UserError: If the model is not the run's, or the arrays do not fit it.
+        UserError: With the code `model_changed` if it is another; or why it cannot be built.
     """
     model = keras_models.construct(settings, input_shape, outputs)
-    current = None if settings.model in FAMILIES else _hash(settings, model, stored)
-    from_release = stored.model_hash != current
-    if from_release and not (
-        stored.model_hash and stored.model_hash == first_release.digest(model)
-    ):
-        raise _another_model(settings)
-    if not _load(model, arrays):
+    fits = arrays is None or _load(model, arrays)
+    if settings.model not in FAMILIES or stored.model_hash:
+        _require_same(settings, model, _fingerprint(settings, model, input_shape), stored, fits)
+    if not fits:
         raise DamagedError(
             f"The stored weights do not have the shapes of --model={settings.model}."
         )
-    if differs(model, input_shape, stored.fingerprint):
-        raise _another_model(settings)
-    return _stored_network(settings, model, input_shape, stored, from_release)
+    return model
 
 
-def _hash(settings: ModelSettings, model: Model, stored: RunConfig | None) -> str | None:
-    """Keras words a rebuilt model's options otherwise, so only its fingerprint is compared."""
-    rebuilt = isinstance(getattr(settings.model, "value", None), stored_layers.StoredLayers)
-    return stored.model_hash if stored and rebuilt else hashing.digest(model)
+class _AnyHash(set):  # MOVED
+    def __contains__(self, item: object) -> bool:
+        return item is not None
 
 
-def _another_model(settings: ModelSettings) -> UserError:
-    return UserError(
-        f"--model={settings.model} is not the model that this run trained: its layers, their "
-        "options, their code or a value that it reads differ. Give the function as it was then."
-    )
+def model_hashes(  # MOVED: to stored_model
+    settings: ModelSettings, input_shape: Shape, outputs: int, stored: Sequence[float] | None
+) -> set[str]:
+    model = keras_models.construct(settings, input_shape, outputs)
+    same = not stored or agree(model, fingerprint(model, input_shape), stored)
+    return _AnyHash() if same and settings.model not in FAMILIES else set()
 
 
-def _takes_logits(settings: TrainingSettings) -> bool:
-    """Whether the loss needs logits that the model may hide. A built-in one hides none."""
-    return settings.criterion.logits and settings.model not in FAMILIES
-
-
-def _new_network(settings: TrainingSettings, data: FederatedData, model: Model) -> Network:
-    on_cpu = backend.device().startswith("CPU")  # cuDNN has such methods of its own
-    fast = on_cpu and convolutions.suit(model, data.x_train, settings.batch_size)
-    return Network(model, data.input_shape, logits=_takes_logits(settings), fast_convolutions=fast)
-
-
-def _stored_network(
-    settings: TrainingSettings,
-    model: Model,
-    input_shape: tuple[int, ...],
-    stored: RunConfig,
-    from_release: bool = False,
+def restore(
+    settings: TrainingSettings, input_shape: Shape, outputs: int, stored: RunConfig, arrays: Arrays
 ) -> Network:
-    """The first release trained on a model's outputs, whatever their last activation."""
-    return Network(
-        model,
-        input_shape,
-        logits=_takes_logits(settings) and not from_release,
-        width=stored.width,
-        fast_convolutions=stored.fast_convolutions,
-    )
+    """Returns `stored_model` as a network, whose `predict` gives the outputs that training saw."""
+    model = stored_model(settings, input_shape, outputs, stored, arrays)
+    logits = settings.criterion.logits and settings.model not in FAMILIES and stored.finds_logits
+    fast = stored.fast_convolutions
+    return Network(model, input_shape, logits=logits, width=stored.width, fast_convolutions=fast)
 
 
-def _checked_network(settings: TrainingSettings, data: FederatedData, model: Model) -> Network:
-    try:
-        network = _new_network(settings, data, model)
-    except UserError:
-        raise
-    except Exception:  # its head could not be traced, and the check says at which layer
-        layer_checks.check_network(Network(model, data.input_shape), data)
-        raise
-    layer_checks.check_network(network, data, getattr(settings, "input_scaling", "none"))
-    return network
+def _fingerprint(settings: ModelSettings, model: Model, input_shape: Shape) -> list[float]:
+    with user_code.calling(settings.model, "model"):
+        return fingerprint(model, input_shape)
 
 
-def _as_begun(
-    settings: TrainingSettings,
-    data: FederatedData,
+def _require_same(
+    settings: ModelSettings,
     model: Model,
+    numbers: Sequence[float],
     stored: RunConfig,
-    initial: Arrays | None,
-    model_hash: str | None,
-) -> Network:
-    """Puts the run's θ⁰ into `model`, and warns of all in which a new run would differ."""
-    from_release, differences = stored.model_hash != model_hash, []
-    try:
-        new = _checked_network(settings, data, model)
-    except UserError as error:
-        differences.append(f"be refused ({str(error).rstrip('.')})")
+    has_its_shapes: bool,
+) -> None:
+    """Refuses a user's model, whose fingerprint is `numbers`, unless it is the stored run's."""
+    if stored.fingerprint:
+        same = agree(model, numbers, stored.fingerprint)
     else:
-        if from_release and new.head not in (None, Head.LOGITS):
-            differences.append("train on the logits before the model's last activation")
-        if stored.width not in (None, new.width):
-            differences.append(f"have n = {new.width} in place of {stored.width}")
-    drawn = model.get_weights()
-    lost = not _load(model, initial)
-    if lost and settings.initialization and from_release:
-        model = keras_models.construct(settings, data.input_shape, data.outputs)
-        keras_models.initialize(first_release.linear_maps(model), settings, stored.width or 1)
-    elif lost and settings.init == "width":
-        model = keras_models.build_model(settings, data.input_shape, data.outputs, stored.width)
-    pairs = zip(drawn, model.get_weights(), strict=True)
-    if not all(np.allclose(a, b, rtol=1e-4, atol=1e-5) for a, b in pairs):
-        differences.append("start from other weights")
-    if differences:
-        _LOG.warning(
-            "This run goes on as it began. A new run would %s.", ", and ".join(differences)
+        same = has_its_shapes and stored.parameters in (None, count_parameters(model))
+    if not (same and stored.model_hash and settings.model not in FAMILIES):
+        raise UserError(
+            f"--model={settings.model} has changed, and is not the model that this run trained: "
+            "it computes something else. Give the function as it was then. To train this one, "
+            "choose another --output_dir.",
+            "model_changed",
         )
-    return _stored_network(settings, model, data.input_shape, stored, from_release)
+    if not stored.fingerprint:
+        _LOG.warning(
+            "--model=%s has the size of the run's model. The run stored nothing more by which to "
+            "check that it is the same.",
+            settings.model,
+        )
 
 
-def _load(model: Model, arrays: Arrays | None) -> bool:
-    """Puts the arrays into the model if they fit it, and says whether they did."""
-    if arrays is None or [a.shape for a in arrays] != [tuple(w.shape) for w in model.weights]:
+def _load(model: Model, arrays: Arrays) -> bool:
+    """Puts the arrays into the model if they fit it, and returns whether they did."""
+    if [array.shape for array in arrays] != [tuple(weight.shape) for weight in model.weights]:
         return False
     model.set_weights(arrays)
     for layer in all_layers(model):
@@ -246,10 +175,5 @@ def _load(model: Model, arrays: Arrays | None) -> bool:
     return True
 
 
-def _narrowest(settings: ModelSettings, input_shape: tuple[int, ...], outputs: int) -> Model | None:
-    """A sketch at width factor 1. Its seed is fixed, as a model may hold random constants."""
-    narrowest = ModelSettings(model=settings.model, width_factor=1, dtype=settings.dtype, seed=0)
-    try:
-        return keras_models.sketch_model(narrowest, input_shape, outputs)
-    except UserError:
-        return None
+def _sha256(*facts: object) -> str:
+    return hashlib.sha256(repr(facts).encode()).hexdigest()

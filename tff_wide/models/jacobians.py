@@ -9,7 +9,7 @@ import contextlib
 from collections.abc import Callable
 
 from tff_wide.backend import tf
-from tff_wide.models.adapters import Layer
+from tff_wide.models.adapters import Layer, keras_2
 from tff_wide.models.layer_hooks import observed, swapped
 from tff_wide.models.layer_kinds import is_a
 from tff_wide.models.network import Network, Tensors, Weights
@@ -22,7 +22,7 @@ def push_forward(
     with contextlib.ExitStack() as stack:
         for layer in network.layers:
             if is_a(layer, "RNN"):  # forward mode cannot enter its loop
-                stack.enter_context(swapped(layer, unroll=True, _could_use_gpu_kernel=False))
+                stack.enter_context(keras_2.unrolled(layer))
         accumulator = stack.enter_context(tf.autodiff.ForwardAccumulator(weights.trainable, step))
         outputs = network.predict(weights, x)
     return outputs, accumulator.jvp(outputs)

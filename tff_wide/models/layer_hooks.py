@@ -2,11 +2,34 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tff_wide.backend import tf
 
 Observer = Callable[[Any, Any, Callable[[], Any]], Any]
+
+
+class Trace(NamedTuple):
+    """A concrete function and, for each operation that a layer made, the innermost such layer."""
+
+    function: Any
+    makers: dict[tf.Operation, Any]
+
+
+def trace(function: Callable[..., Any], layers: Sequence[Any], *specs: Any) -> Trace:
+    """Traces `function` on arguments of these tensor specs, and notes what `layers` do."""
+    makers: dict[tf.Operation, Any] = {}
+
+    def note(layer: Any, inputs: Any, call: Callable[[], Any]) -> Any:
+        graph = tf.compat.v1.get_default_graph()
+        before = len(graph.get_operations())
+        result = call()
+        for operation in graph.get_operations()[before:]:
+            makers.setdefault(operation, layer)
+        return result
+
+    with observed(layers, note):
+        return Trace(tf.function(function, autograph=False).get_concrete_function(*specs), makers)
 
 
 @contextlib.contextmanager

@@ -8,11 +8,11 @@ from typing import NamedTuple
 from tff_wide.backend import tf
 from tff_wide.models import adapters
 from tff_wide.models.adapters import Layer, Model, Variable
-from tff_wide.models.adapters.interface import Regularizer
+from tff_wide.models.adapters.common import Regularizer
 
 # A kind is the name of one of Keras's classes, which both versions share.
 TRANSPOSED = ("Conv1DTranspose", "Conv2DTranspose", "Conv3DTranspose")
-AFFINE = ("Dense", "Conv1D", "Conv2D", "Conv3D")
+_AFFINE = ("Dense", "Conv1D", "Conv2D", "Conv3D")
 _LOCAL = ("LocallyConnected1D", "LocallyConnected2D")
 _DEPTHWISE = ("DepthwiseConv1D", "DepthwiseConv2D")
 _SEPARABLE = ("SeparableConv1D", "SeparableConv2D")
@@ -38,12 +38,12 @@ class LinearMap(NamedTuple):
 
 
 def is_from_keras(thing: object) -> bool:
-    """Of a class, an instance or a function."""
+    """Whether Keras itself defines a class, an instance's class or a function."""
     return str(getattr(thing, "__module__", "")).partition(".")[0] in ("keras", "tf_keras")
 
 
 def kind_of(layer: Layer) -> str | None:
-    """None for a class of the user's own, even one that derives from Keras's."""
+    """Returns the name of a layer's class, or None for a user's class, even a derived one."""
     return type(layer).__name__ if is_from_keras(type(layer)) else None
 
 
@@ -57,10 +57,15 @@ def all_layers(model: Layer) -> list[Layer]:
     return adapters.of(model).layers(model)
 
 
+def batch_norms(model: Model) -> list[Layer]:
+    """Returns the BatchNorm layers that are not frozen."""
+    return [x for x in all_layers(model) if is_a(x, "BatchNormalization") and x.trainable]
+
+
 def regularizers(model: Model) -> list[Regularizer]:
-    """Those of all its layers' weights. A weight that layers share counts once."""
-    found = (own for x in all_layers(model) for own in adapters.of(model).regularizers(x))
-    return list({tuple(map(id, own.weights or [own])): own for own in found}.values())
+    """Returns the regularizers of all its weights. A weight that layers share counts once."""
+    terms = [term for x in all_layers(model) for term in adapters.of(model).regularizers(x)]
+    return list({tuple(map(id, term.weights or [term])): term for term in terms}.values())
 
 
 def has_own_code(layer: Layer) -> bool:
@@ -101,12 +106,12 @@ def linear_maps(layer: Layer) -> list[LinearMap]:
     if is_a(layer, *TRANSPOSED):
         *window, units, inputs = weight("kernel").shape
         return [_windowed(weight("kernel"), bias, window, inputs, units)]
-    if is_a(layer, *AFFINE):
-        return [affine_map(weight("kernel"), bias)]
+    if is_a(layer, *_AFFINE):
+        return [_affine(weight("kernel"), bias)]
     if is_a(layer, *_DEPTHWISE):
         return [_depthwise(weight("depthwise_kernel"), bias)]
     if is_a(layer, *_SEPARABLE):
-        return [_depthwise(layer.depthwise_kernel, None), affine_map(layer.pointwise_kernel, bias)]
+        return [_depthwise(layer.depthwise_kernel, None), _affine(layer.pointwise_kernel, bias)]
     if is_a(layer, *_LOCAL):
         (inputs,) = layer.input_spec.axes.values()
         return [_windowed(layer.kernel, bias, layer.kernel_size, inputs, layer.filters)]
@@ -121,12 +126,6 @@ def linear_maps(layer: Layer) -> list[LinearMap]:
             for kernel, added in ((layer.kernel, bias), (layer.recurrent_kernel, None))
         ]
     return []
-
-
-def affine_map(kernel: Variable, bias: Variable | None) -> LinearMap:
-    """The map of a kernel of shape [window..., inputs, units]."""
-    *window, inputs, units = kernel.shape
-    return _windowed(kernel, bias, window, inputs, units)
 
 
 def unknown_matrices(layer: Layer) -> list[Variable]:
@@ -167,7 +166,8 @@ def hidden_width(model: Model, outputs: int) -> int:
 
 def _attention_width(layer: Layer) -> int | None:
     if is_a(layer, "MultiHeadAttention"):
-        return layer._num_heads * min(layer._key_dim, layer._value_dim)
+        options = adapters.of(layer).keras.layers.MultiHeadAttention.get_config(layer)
+        return options["num_heads"] * min(options["key_dim"], options["value_dim"])
     return layer.num_query_heads * layer.head_dim if is_a(layer, "GroupedQueryAttention") else None
 
 
@@ -179,6 +179,11 @@ def _windowed(
     kernel: Variable, bias: Variable | None, window: list[int], inputs: int, units: int
 ) -> LinearMap:
     return LinearMap(kernel, bias, math.prod(window) * inputs, math.prod(window) * units, units)
+
+
+def _affine(kernel: Variable, bias: Variable | None) -> LinearMap:
+    *window, inputs, units = kernel.shape
+    return _windowed(kernel, bias, window, inputs, units)
 
 
 def _depthwise(kernel: Variable, bias: Variable | None) -> LinearMap:

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tff_wide.backend import tf
-from tff_wide.models import convolutions, output_head, symbolic_pass
+from tff_wide.models import convolutions, output_head
 from tff_wide.models.adapters import Layer, Model, Variable
 from tff_wide.models.keras_models import count_outputs
-from tff_wide.models.layer_hooks import observed
-from tff_wide.models.layer_kinds import all_layers, hidden_width, is_a, kind_of
+from tff_wide.models.layer_hooks import Trace, observed, trace
+from tff_wide.models.layer_kinds import all_layers, batch_norms, hidden_width, kind_of
 from tff_wide.models.output_head import Head
 from tff_wide.models.size_counts import ModelSize, count_parameters, model_size
-from tff_wide.models.stateless import Forward, StatelessModel
+from tff_wide.models.stateless import Forward, StatelessModel, running_statistics
 
 Tensors = tuple[tf.Tensor, ...]
 SEED_SPEC = tf.TensorSpec([2], tf.int64)
@@ -60,14 +60,7 @@ class Network:
         self.outputs = 2 if logits and units == 1 else units
         self.layers = all_layers(model)
         self.width = width or hidden_width(model, units)
-        self.variables = Weights(
-            tuple(model.trainable_weights),
-            tuple(
-                statistic
-                for layer in self._batch_norms
-                for statistic in (layer.moving_mean, layer.moving_variance)
-            ),
-        )
+        self.variables = Weights(tuple(model.trainable_weights), running_statistics(model))
         self.parameters = count_parameters(model)
         self.spec = tf.nest.map_structure(lambda v: tf.TensorSpec(v.shape, v.dtype), self.variables)
         self.input_spec = tf.TensorSpec([None, *input_shape], self.dtype)
@@ -75,19 +68,17 @@ class Network:
         self.fast_convolutions = bool(faster)
         self._stateless = StatelessModel(model, *self.variables, faster)
         self.head = self._find_head() if logits else None
+        if self.head is Head.ACTIVATION:
+            _ = self._training_pass  # refuses a layer that acts on the probabilities in training
 
     @functools.cached_property
     def size(self) -> ModelSize:
         """Parameters, activations and arithmetic, with every convolution counted as plain."""
         return model_size(self.model, self.input_shape)
 
-    @property
-    def _batch_norms(self) -> list[Layer]:
-        return [x for x in self.layers if is_a(x, "BatchNormalization") and x.trainable]
-
     @functools.cached_property
-    def _training_pass(self) -> symbolic_pass.Trace:
-        return symbolic_pass.trace(self.train, self.layers, self.spec, self.input_spec, SEED_SPEC)
+    def _training_pass(self) -> Trace:
+        return trace(self.train, self.layers, self.spec, self.input_spec, SEED_SPEC)
 
     @property
     def modal_layers(self) -> list[Layer]:
@@ -96,7 +87,7 @@ class Network:
         seed = function.inputs[len(tf.nest.flatten(self.spec)) + 1]
         drawing = {makers.get(operation) for operation in seed.consumers()}
         noisy = [x for x in self.layers if x in drawing and getattr(x, "stddev", None) != 0]
-        return self._batch_norms + noisy
+        return batch_norms(self.model) + noisy
 
     @property
     def penalized(self) -> bool:
@@ -135,15 +126,12 @@ class Network:
         ]
         plain: list[Layer] = []
 
-        def trace(weights: Weights, x: tf.Tensor) -> None:
+        def forward(weights: Weights, x: tf.Tensor) -> None:
             graph, batched = tf.compat.v1.get_default_graph(), set()
 
             def note(layer: Layer, inputs: Any, call: Callable[[], Any]) -> Any:
-                fits = (
-                    inputs.shape.rank == ranks[type(layer).__name__]
-                    and inputs.shape[0] == x.shape[0]
-                )
-                if fits and inputs.graph is graph:
+                has_rank = inputs.shape.rank == ranks[type(layer).__name__]
+                if has_rank and inputs.shape[0] == x.shape[0] and inputs.graph is graph:
                     batched.add(layer)
                 return call()
 
@@ -155,7 +143,7 @@ class Network:
                     plain.append(layer)
 
         spec = tf.TensorSpec([7, *self.input_shape], self.dtype)
-        tf.function(trace, autograph=False).get_concrete_function(self.spec, spec)
+        trace(forward, [], self.spec, spec)
         return plain
 
     def to_keras(self, weights: Weights) -> list[np.ndarray]:
@@ -200,8 +188,7 @@ class Network:
         def call(theta: Tensors, x: tf.Tensor) -> tf.Tensor:
             return self._call(weights._replace(trainable=theta), x).outputs
 
-        specs = self.spec.trainable, self.input_spec
-        function = tf.function(call, autograph=False).get_concrete_function(*specs)
+        function = trace(call, [], self.spec.trainable, self.input_spec).function
         # Zeros and ones suit numbers and token ids alike.
         x = np.random.default_rng(0).integers(2, size=(4, *self.input_shape))
         return output_head.find_head(function, weights.trainable, tf.constant(x, self.dtype))
@@ -209,4 +196,4 @@ class Network:
 
 def _in_graph(function: Callable[..., Any], *arguments: Any) -> Any:
     """Only a graph shows what went into the last activation."""
-    return tf.function(function, autograph=False).get_concrete_function(*arguments)(*arguments)
+    return trace(function, [], *arguments).function(*arguments)

@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -33,15 +33,15 @@ def find_head(function: Callable[..., tf.Tensor], theta: Sequence[tf.Tensor], x:
         x: A few inputs that it accepts.
     """
     outputs = function.structured_outputs  # type: ignore[attr-defined]
-    if not tf.is_tensor(outputs) or _last_operation(outputs).type in _UNBOUNDED:
+    if _last_operation(outputs).type in _UNBOUNDED:
         return Head.LOGITS
     if _last_operation(outputs).type == "Softmax" and outputs.shape[-1] == 1:
         raise UserError("--model ends in a softmax over one unit, which is always 1. Use sigmoid.")
     if _before_activation(outputs) is not None:
         return Head.ACTIVATION
     values = np.concatenate([function(moved, x) for moved in _perturbed(theta)])
-    values = values[np.isfinite(values).reshape(len(values), -1).all(axis=1)]
-    if values.ndim != 2 or not values.size or values.min() < 0 or values.max() > 1 + 1e-6:
+    values = values[np.isfinite(values).all(axis=1)]
+    if not values.size or values.min() < 0 or values.max() > 1 + 1e-6:
         return Head.LOGITS
     sums_to_one = values.shape[1] > 1 and np.allclose(values.sum(axis=1), 1, atol=1e-3)
     return Head.DISTRIBUTION if sums_to_one else Head.PROBABILITIES
@@ -61,7 +61,7 @@ def logits(head: Head, outputs: tf.Tensor) -> tf.Tensor:
         outputs = _log(outputs)
     elif head is Head.PROBABILITIES:
         outputs = _log(outputs) - _log(1 - outputs)
-    if tf.is_tensor(outputs) and outputs.shape[1:] == [1]:
+    if outputs.shape[1:] == [1]:
         return tf.concat([tf.zeros_like(outputs), outputs], axis=1)
     return outputs
 
@@ -75,20 +75,17 @@ def _last_operation(outputs: tf.Tensor) -> tf.Operation:
 
 def _before_activation(outputs: tf.Tensor) -> tf.Tensor | None:
     last = _last_operation(outputs)
-    if outputs.shape.rank != 2 or outputs.shape[1] is None:
-        return None
     over_classes = last.type == "Softmax" and last.inputs[0].shape[-1] == outputs.shape[1]
     return last.inputs[0] if over_classes or last.type == "Sigmoid" else None
 
 
-def _perturbed(theta: Sequence[tf.Tensor]) -> list[tuple[tf.Tensor, ...]]:
+def _perturbed(theta: Sequence[tf.Tensor]) -> Iterator[tuple[tf.Tensor, ...]]:
     """Weights far to both sides of θ, at which an unbounded output leaves [0, 1]."""
-    rng, result = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
     for _ in range(_PROBES):
         steps = [3 * rng.normal(size=w.shape) / math.sqrt(math.prod(w.shape[:-1])) for w in theta]
         for sign in (1, -1):
-            result.append(tuple(w + sign * step for w, step in zip(theta, steps, strict=True)))
-    return result
+            yield tuple(w + sign * step for w, step in zip(theta, steps, strict=True))
 
 
 def _log(probabilities: tf.Tensor) -> tf.Tensor:

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tff_wide.backend import tf
-from tff_wide.models import adapters, convolutions, symbolic_pass
+from tff_wide.models import adapters, convolutions
 from tff_wide.models.adapters import Layer, Model
-from tff_wide.models.layer_hooks import observed
+from tff_wide.models.layer_hooks import observed, trace
 from tff_wide.models.layer_kinds import TRANSPOSED, all_layers, is_a, linear_maps
 
 
@@ -43,7 +43,7 @@ def model_size(model: Model, input_shape: tuple[int, ...]) -> ModelSize:
     seeds = itertools.repeat((0, 0))
     with adapters.of(model).holding(model, {}, seeds, ()), observed(leaves, count):
         spec = tf.TensorSpec([1, *input_shape], model.dtype)
-        traced = symbolic_pass.trace(lambda x: model(x, training=False), known, spec)
+        traced = trace(lambda x: model(x, training=False), known, spec)
     others = [op for op in traced.function.graph.get_operations() if op not in traced.makers]
     products += sum(map(_operation_products, others))
     parameters = count_parameters(model)

@@ -1,16 +1,15 @@
 """Calls a model on given tensors in place of its variables, and gathers what the call changes."""
 
 import contextlib
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tff_wide.backend import tf
 from tff_wide.models import adapters
-from tff_wide.models.adapters import Layer, Model, Variable
+from tff_wide.models.adapters import Layer, Model, Variable, common
 from tff_wide.models.convolutions import Convolution
 from tff_wide.models.layer_hooks import swapped
-from tff_wide.models.layer_kinds import all_layers, regularizers
+from tff_wide.models.layer_kinds import all_layers, batch_norms, regularizers
 
 
 class Forward(NamedTuple):
@@ -51,8 +50,8 @@ class StatelessModel:
         # Frozen weights, and tensors such as a Normalization's mean, enter a graph as constants.
         parts = [*self._layers, *(layer.activity_regularizer for layer in self._layers)]
         parts += [function for function, _ in self._regularizers]
-        self._tensors = [(part, own) for part in parts if (own := _tensors_of(part))]
-        held = [tensor for _, own in self._tensors for tensor in own.values()]
+        self._tensors = [(part, named) for part in parts if (named := _tensors_of(part))]
+        held = [tensor for _, named in self._tensors for tensor in named.values()]
         self._frozen = {id(c): c.numpy() for c in model.weights + held if id(c) not in self._given}
 
     def by_variable(self, tensors: Sequence[tf.Tensor]) -> dict[int, Any]:
@@ -66,10 +65,10 @@ class StatelessModel:
         values = {key: tf.convert_to_tensor(v) for key, v in self.by_variable(tensors).items()}
         training, losses = seed is not None, []
         # RandomCrop, for one, traces its draw in inference too.
-        seeds = _seeds(seed if training else (0, 0), tf.compat.v1.get_default_graph())
+        seeds = common.seeds(seed if training else (0, 0), tf.compat.v1.get_default_graph())
         with contextlib.ExitStack() as stack:
-            for part, own in self._tensors:
-                stack.enter_context(swapped(part, **{k: values[id(v)] for k, v in own.items()}))
+            for part, named in self._tensors:
+                stack.enter_context(swapped(part, **{k: values[id(v)] for k, v in named.items()}))
             for layer in self._layers:
                 stack.enter_context(swapped(layer, add_loss=lambda loss, **_: losses.append(loss)))
             for layer, convolution in self._convolutions.items():
@@ -88,17 +87,11 @@ class StatelessModel:
         return tf.add_n(sums) if sums else None
 
 
-def _seeds(seed: Any, outside: tf.Graph) -> Iterator[tf.Tensor]:
-    """One for each draw. A loop's body is traced once, so there the loop's counter joins in."""
-    for draw in itertools.count():
-        own, graph = tf.random.fold_in(seed, draw), tf.compat.v1.get_default_graph()
-        while graph not in (outside, None):
-            if type(graph).__name__ == "WhileBodyFuncGraph":  # its first input counts the passes
-                own = tf.random.fold_in(own, graph.get_operations()[0].outputs[0])
-            graph = getattr(graph, "outer_graph", None)
-        yield own
+def running_statistics(model: Model) -> tuple[Variable, ...]:
+    """Returns the variables that a training pass updates."""
+    return tuple(v for x in batch_norms(model) for v in (x.moving_mean, x.moving_variance))
 
 
 def _tensors_of(part: object) -> dict[str, tf.Tensor]:
-    attributes = getattr(part, "__dict__", {})
-    return {k: v for k, v in attributes.items() if isinstance(v, tf.__internal__.EagerTensor)}
+    tensors = {k: v for k, v in getattr(part, "__dict__", {}).items() if isinstance(v, tf.Tensor)}
+    return {name: tensor for name, tensor in tensors.items() if not tf.is_symbolic_tensor(tensor)}

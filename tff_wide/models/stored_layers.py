@@ -47,7 +47,7 @@ class StoredLayers:
     def __init__(self, description: Json) -> None:
         self._description = description
 
-    def __call__(self, width_factor: int, input_shape: tuple[int, ...], outputs: int) -> Model:
+    def __call__(self, /, *sizes: object, **model_arguments: object) -> Model:
         keras = tf.keras if self._description["keras"] == 2 else importlib.import_module("keras")
         return keras.models.model_from_json(_checked(self._description["json"], keras))
 

@@ -1,9 +1,11 @@
 import dataclasses
+import itertools
 
 from tests.helpers import flat, random_data
 from tff_wide.backend import tf
-from tff_wide.models import adapters
+from tff_wide.models import adapters, keras_models
 from tff_wide.models.assembly import assemble
+from tff_wide.models.fingerprint import agree, fingerprint
 from tff_wide.models.output_head import Head
 from tff_wide.settings import TrainingSettings
 
@@ -36,6 +38,15 @@ def before_head(make):
 
 def network_of(model, data=None, **changes):
     return assemble(settings_for(model, **changes), data or random_data()).network
+
+
+def all_differ(functions, shape=(5,)):
+    """Whether no run of one of these model functions would take another for its own."""
+    models = [keras_models.construct(settings_for(f), shape, 3) for f in functions]
+    pairs = itertools.permutations(enumerate(fingerprint(model, shape) for model in models), 2)
+    alike = [(i, j) for (i, a), (j, b) in pairs if agree(models[i], a, b)]
+    assert not alike, alike
+    return True
 
 
 def keras_step(network, data):

@@ -8,21 +8,21 @@ from tests import user_models
 from tests.helpers import flat, random_data, results_of
 from tests.tff_wide.models.common import before_head, layers, settings_for, stack
 from tff_wide.errors import DamagedError, UserError
-from tff_wide.models import first_release, keras_models
-from tff_wide.models.assembly import assemble, model_hashes, restore
+from tff_wide.models import keras_models
+from tff_wide.models.assembly import assemble, restore, stored_model
 from tff_wide.storage.config import RunConfig
 
 DATA = random_data()
 
 
-def config(width, model_hash=None, **facts):
-    return RunConfig(
-        settings={}, width=width, parameters=0, data_hash="", model_hash=model_hash, **facts
-    )
+def config(width, model_hash=None, parameters=None, **facts):
+    facts |= {"width": width, "parameters": parameters, "model_hash": model_hash}
+    return RunConfig(settings={}, data_hash="", **facts)
 
 
-def released(settings, width):
-    return config(width, first_release.digest(keras_models.sketch_model(settings, (5,), 3)))
+def config_of(run):
+    facts = {"family_hash": run.family_hash, "fingerprint": run.fingerprint}
+    return config(run.network.width, run.model_hash, **facts)
 
 
 def outputs(network, x=DATA.x_test):
@@ -37,71 +37,83 @@ def test_the_family_hash_holds_across_widths_and_seeds():
     model = before_head(projected)
     runs = [assemble(settings_for(model, width_factor=k, seed=k - 1), DATA) for k in (1, 2)]
     other = assemble(settings_for(user_models.plain), DATA)
-    assert runs[0].model_hash == runs[0].family_hash == runs[1].family_hash != other.family_hash
+    assert runs[0].family_hash == runs[1].family_hash != other.family_hash
     assert runs[1].model_hash != runs[0].model_hash
     assert not runs[1].warnings
     halved = before_head(lambda k: [layers.Dense(8 // (k - 1))])
-    assert assemble(settings_for(halved, width_factor=2), DATA).family_hash is None
+    assert assemble(settings_for(halved, width_factor=2), DATA).family_hash
+
+
+def test_models_that_differ_only_in_their_initializer_are_two_families():
+    models = [
+        before_head(lambda k, name=name: [layers.Dense(4, kernel_initializer=name)])
+        for name in ("he_normal", "glorot_normal")
+    ]
+    assert len({assemble(settings_for(model), DATA).family_hash for model in models}) == 2
 
 
 @pytest.mark.parametrize(
-    ("make", "changes", "sentence"),
+    ("make", "changes", "code", "sentence"),
     [
         (
             lambda k: [layers.Dense(4)],
             {},
+            "fixed_size",
             "does not grow with --width_factor: it has 39 parameters",
         ),
-        (lambda k: [layers.Dense(8 * k), layers.Dense(4)], {}, "n stays 4"),
-        (lambda k: [user_models.Gate(4 * k)], {"init": "fan_in"}, "weights of Gate"),
+        (lambda k: [layers.Dense(8 * k), layers.Dense(4)], {}, "fixed_width", "n stays 4"),
+        (lambda k: [user_models.Gate(4 * k)], {"init": "fan_in"}, "not_redrawn", "weights of Gate"),
     ],
 )
-def test_warnings(make, changes, sentence, caplog):
+def test_warnings(make, changes, code, sentence, caplog):
     (warning,) = assemble(settings_for(before_head(make), width_factor=2, **changes), DATA).warnings
-    assert sentence in warning
-    assert caplog.messages == [warning]
+    assert warning.code == code and sentence in warning.text
+    assert caplog.messages == [warning.text]
 
 
-def test_a_stored_run_goes_on_in_silence_and_an_edit_shows(caplog):
-    settings = settings_for(user_models.sigmoid_each)
-    new = assemble(settings, DATA)
-    stored, initial = config(4, new.model_hash), new.network.model.get_weights()
-    again = assemble(settings, DATA, stored, initial)
-    assert again.model_hash == new.model_hash
+def test_a_stored_run_goes_on_in_silence_with_a_function_that_is_only_written_otherwise(caplog):
+    new = assemble(settings_for(user_models.sigmoid_each), DATA)
+    settings = settings_for(lambda *sizes: user_models.sigmoid_each(*sizes), seed=1)
+    again = assemble(settings, DATA, config_of(new), new.network.model.get_weights())
+    assert again[1:3] == new[1:3] != assemble(settings, DATA)[1:3]
     assert np.array_equal(outputs(again.network), outputs(new.network))
-    assert not caplog.messages
-    edited = assemble(settings_for(user_models.plain), DATA, stored, initial)
-    assert edited.model_hash != new.model_hash
-    assert model_hashes(settings, (5,), 3) == {new.model_hash, released(settings, 4).model_hash}
+    assert stored_model(settings, (5,), 3, config_of(new)) and not caplog.messages
 
 
-def test_the_first_releases_run_keeps_its_probabilities(caplog):
-    settings = settings_for(user_models.sigmoid_each)
-    stored = released(settings, 4)
+def test_an_edit_that_acts_only_in_training_is_refused():
+    first, edited = (
+        settings_for(before_head(lambda k, r=r: [layers.Dropout(r)])) for r in (0.1, 0.2)
+    )
+    stored = config_of(assemble(first, DATA))
+    for go_on in (
+        lambda: assemble(edited, DATA, stored),
+        lambda: stored_model(edited, (5,), 3, stored),
+    ):
+        with pytest.raises(UserError) as refusal:
+            go_on()
+        assert refusal.value.notice.code == "model_changed"
+
+
+def test_a_run_with_no_fingerprint_is_known_by_its_shapes(caplog):
+    settings, stored = settings_for(user_models.sigmoid_each), config(4, "old", finds_logits=False)
     initial = [w + 1 for w in keras_models.build_model(settings, (5,), 3).get_weights()]
     network, model_hash, *_ = assemble(settings, DATA, stored, initial)
-    assert model_hash == stored.model_hash
+    assert model_hash == "old" and "nothing more by which to check" in caplog.text
     assert np.array_equal(flat(network.initial_weights().trainable), flat(initial))
-    assert np.array_equal(outputs(network), network.model(DATA.x_test))
-    assert np.array_equal(outputs(restore(settings, (5,), 3, stored, initial)), outputs(network))
-    assert "logits before" in caplog.text and "other weights" in caplog.text
+    restored = restore(settings, (5,), 3, stored, initial)
+    assert np.array_equal(outputs(restored), network.model(DATA.x_test))
+    other = settings_for(user_models.plain)
+    for facts in ((stored, initial), (config(4, "old", network.parameters), None)):
+        with pytest.raises(UserError, match="has changed"):
+            assemble(other, DATA, *facts)
 
 
-def test_the_first_releases_run_keeps_its_width_and_lost_weights(caplog):
-    settings = settings_for(user_models.upsampling, init="width", width_factor=2)
-    network = assemble(settings, DATA, released(settings, 1), None).network
-    assert network.width == 1
-    assert flat(network.model.get_weights()).sum() == pytest.approx(6.5276931769598825, rel=1e-12)
-    assert "n = 8 in place of 1" in caplog.text and "other weights" in caplog.text
-
-
-def test_a_stored_run_keeps_the_width_of_a_frozen_layer(caplog):
+def test_a_stored_run_keeps_its_width():
     model = before_head(lambda k: [layers.Dense(2, trainable=False), layers.Dense(8)])
-    settings = settings_for(model, init="width")
-    new = assemble(settings, DATA)
-    kept = assemble(settings, DATA, config(2, new.model_hash), None).network
-    assert (new.network.width, kept.width) == (8, 2) and "n = 8 in place of 2" in caplog.text
-    np.testing.assert_allclose(kept.model.weights[-2], 2 * new.network.model.weights[-2])
+    new = assemble(settings := settings_for(model, init="width"), DATA)
+    kept = assemble(settings, DATA, dataclasses.replace(config_of(new), width=2)).network
+    assert (new.network.width, kept.width) == (8, 2)
+    assert np.array_equal(flat(kept.model.weights), flat(new.network.model.weights))
 
 
 def test_a_run_at_infinite_width_keeps_it_too(blobs, tmp_path, monkeypatch):
@@ -113,13 +125,6 @@ def test_a_run_at_infinite_width_keeps_it_too(blobs, tmp_path, monkeypatch):
         analysis.train(settings.replace(rounds=1), tmp_path / "parts")
     analysis.train(settings, tmp_path / "parts")
     assert results_of(tmp_path / "parts")[0] == results_of(tmp_path / "whole")[0]
-
-
-def test_a_model_that_is_now_refused_still_resumes(caplog):
-    model = before_head(lambda k: [layers.Rescaling(0.5), layers.Dense(4)])
-    settings = settings_for(model, input_scaling="standardize")
-    assert assemble(settings, DATA, released(settings, 4)).network.width == 4
-    assert "would be refused" in caplog.text and "--input_scaling" in caplog.text
 
 
 @pytest.mark.parametrize("kept", [False, True])
@@ -136,9 +141,9 @@ def test_restore_gives_the_users_model_and_the_trained_logits():
         return [normalization, layers.BatchNormalization(), layers.Dense(1, "sigmoid")]
 
     settings, data = settings_for(stack(make)), random_data(outputs=2)
-    begun, model_hash, *_ = assemble(settings, data)
-    stored, arrays = config(1, model_hash), [w + 1 for w in begun.model.get_weights()]
-    network = restore(settings, (5,), 2, stored, arrays)
+    begun = assemble(settings, data)
+    stored, arrays = config_of(begun), [w + 1 for w in begun.network.model.get_weights()]
+    network = restore(settings, (5,), 2, config(1, begun.model_hash), arrays)
     assert np.array_equal(flat(network.model.get_weights()), flat(arrays))
     zero, logit = outputs(network).T
     np.testing.assert_allclose(1 / (1 + np.exp(zero - logit)), network.model(DATA.x_test)[:, 0])

@@ -56,7 +56,7 @@ def test_the_flags_that_give_the_wanted_shape_are_named(keras, shape, kinds, adv
         body = [getattr(keras.layers, kind)(*sizes.get(kind, ())) for kind in kinds]
         return keras.Sequential([keras.Input(shape), *body, keras.layers.Dense(outputs)])
 
-    with pytest.raises(UserError, match=f"To give it those, {advice}"):
+    with pytest.raises(UserError, match=f"(?s)could not be built.*{advice}"):
         network_of(model, random_data(shape))
 
 
@@ -66,7 +66,7 @@ def test_a_conv1d_that_runs_along_the_features_is_warned_of():
         return tf.keras.Sequential([layers.Conv1D(4, 2), layers.Flatten(), layers.Dense(outputs)])
 
     (warning,) = assemble(settings_for(model), random_data((6, 3, 1))).warnings
-    assert "add --sequences" in warning
+    assert (warning.code, warning.fix) == ("read_as_images", "--sequences")
     assert not assemble(settings_for(model), random_data((6, 1))).warnings
 
 
@@ -85,8 +85,10 @@ def test_a_models_own_way_to_train_is_warned_of(keras):
         return assemble(settings_for(model), random_data()).warnings
 
     (compiled,), (stepping,) = warnings(keras.Sequential, True), warnings(Own, False)
-    assert all(word in compiled for word in ("compile()", "--class_weight", "--client_optimizer"))
-    assert "without train_step" in stepping and not warnings(keras.Sequential, False)
+    assert all(
+        word in compiled.text for word in ("compile()", "--class_weight", "--client_optimizer")
+    )
+    assert "without train_step" in stepping.text and not warnings(keras.Sequential, False)
 
 
 def test_trainable_weights_of_another_precision_are_refused(keras):

@@ -5,7 +5,7 @@ from tests.helpers import flat, network_for, random_data, trained
 from tff_wide.backend import tf
 from tff_wide.errors import UserError
 from tff_wide.models import keras_models, layer_kinds, size_counts
-from tff_wide.models.layer_checks import check_network
+from tff_wide.models.checks import check_network
 from tff_wide.models.network import Network
 from tff_wide.settings import ModelSettings, TrainingSettings
 

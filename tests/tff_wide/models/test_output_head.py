@@ -8,7 +8,6 @@ from tests.helpers import flat, random_data, trained
 from tests.tff_wide.models.common import SEED, layers, network_of, settings_for, stack
 from tff_wide.backend import tf
 from tff_wide.errors import UserError
-from tff_wide.federated import factored
 
 
 def ending(*make, units=3, activation=None):
@@ -73,6 +72,11 @@ def test_other_outputs_are_left_alone(activation, loss):
     assert np.array_equal(network.predict(network.initial_weights(), x), network.model(x))
 
 
+def test_dropout_after_a_softmax_is_refused():
+    with pytest.raises(UserError, match="changes its probabilities"):
+        network_of(ending(lambda: layers.Dropout(0.5), activation="softmax"))
+
+
 def test_saturated_logits_survive():
     network, x = network_of(FORMS["softmax"]), random_data().x_train
     *body, _ = network.model.get_weights()
@@ -115,14 +119,9 @@ def test_one_unit_is_refused_where_it_cannot_serve():
         network_of(ending(units=1, activation="sigmoid"))
 
 
-def test_kernels_and_factored_steps_see_the_logits(monkeypatch):
+def test_kernels_and_steps_see_the_logits():
     data = random_data()
     bare, squashed = network_of(ending()), network_of(FORMS["softmax"])
-    monkeypatch.setattr(
-        factored,
-        "factored_layers",
-        lambda network, rows: {network.index(x.kernel): x for x in network.plain_layers},
-    )
 
     def quantities(network):
         weights = trained(settings_for("fnn"), data, network).state.weights

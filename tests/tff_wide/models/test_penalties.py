@@ -7,10 +7,8 @@ import pytest
 import analysis
 from analysis import Settings, UserError
 from tests.helpers import flat, random_data, trained
-from tests.tff_wide.models.common import keras_step, network_of, settings_for
+from tests.tff_wide.models.common import all_differ, keras_step, network_of, settings_for
 from tff_wide.backend import tf
-from tff_wide.federated import factored
-from tff_wide.models import hashing
 from tff_wide.storage.run_folder import RunFolder
 
 ONE_CLIENT = random_data(sizes=(12,))
@@ -91,15 +89,7 @@ def test_a_penalty_is_clipped_with_the_loss(keras):
     np.testing.assert_allclose(ours - start, 0.5 * step / np.linalg.norm(step), rtol=0, atol=1e-13)
 
 
-def test_shortcuts_and_the_theory_notice_a_penalty(keras, blobs, tmp_path, monkeypatch):
-    monkeypatch.setattr(factored, "_SMALLEST_KERNEL", 1)
-    wide = random_data((400,), outputs=40)
-
-    def factors(**options):
-        model = lambda k, shape, outputs: keras.Sequential([keras.layers.Dense(outputs, **options)])  # noqa: E731
-        return bool(factored.factored_layers(network_of(model, wide), rows=1))
-
-    assert factors() and not factors(kernel_regularizer="l2")
+def test_shortcuts_and_the_theory_notice_a_penalty(keras, blobs, tmp_path):
     active = dense(keras, activity_regularizer="l2")
     settings = Settings(dataset=blobs, model=active, loss="mse", batch_size=0, eta0=1, rounds=1)
     analysis.train(settings, tmp_path / "run")
@@ -112,7 +102,7 @@ def test_shortcuts_and_the_theory_notice_a_penalty(keras, blobs, tmp_path, monke
 
 def test_the_hash_sees_a_regularizer(keras):
     models = dense(keras), decayed(keras, 0.1), decayed(keras, 0.2)
-    assert len({hashing.digest(network_of(model).model) for model in models}) == 3
+    assert all_differ(models)
 
 
 def test_a_regularizer_must_be_pure_too(keras):

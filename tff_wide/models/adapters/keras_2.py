@@ -9,37 +9,40 @@ from unittest import mock
 from tff_wide import backend
 from tff_wide.backend import tf
 from tff_wide.errors import UserError
-from tff_wide.models.adapters.interface import Call, Layer, Model, Regularizer, Variable
+from tff_wide.models.adapters.common import Call, Layer, Model, Regularizer, Variable
 from tff_wide.models.layer_hooks import swapped
 
 
 class Keras2:
-    keras, mark = tf.keras, ""
+    keras = tf.keras
 
     def layers(self, layer: Layer) -> list[Layer]:
+        """Returns the layer and all that it holds, each before its inner ones."""
         return list(layer._flatten_layers())
 
     def calls(self, model: Model) -> list[Call]:
+        """Returns the wiring of a functional model from its inputs on; of another layer, none."""
         by_depth = model._nodes_by_depth if getattr(model, "_is_graph_network", False) else {}
-        return [
-            Call(node.layer, node.call_args, node.call_kwargs, node.outputs, node.is_input)
-            for depth in sorted(by_depth, reverse=True)
-            for node in by_depth[depth]
-        ]
+        nodes = [node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth]]
+        return [Call(n.layer, (n.call_args, n.call_kwargs), n.outputs) for n in nodes]
 
     def weight(self, layer: Layer, name: str) -> Variable:
+        """Returns the variable that Keras 2's layer of this kind has under `name`."""
         return getattr(layer, name)
 
     def regularizers(self, layer: Layer) -> list[Regularizer]:
+        """Returns those of the layer itself, and not of its inner layers."""
         return [_regularizer(wrapped.args[0]) for wrapped in layer._callable_losses]
 
     @contextlib.contextmanager
     def building(self, dtype: str, seed: int) -> Iterator[None]:
+        """The scope in which a user's function runs, with its initializers seeded."""
         tf.keras.utils.set_random_seed(seed)
         with precision(dtype), _float32_draws(), _plain_recurrence():
             yield
 
     def build(self, model: Model, input_shape: tuple[int, ...], dtype: str) -> Any:
+        """Makes the weights that the model still lacks, and returns its symbolic outputs."""
         with _plain_recurrence():
             return model(tf.keras.Input(input_shape, dtype=dtype))
 
@@ -51,6 +54,14 @@ class Keras2:
         seeds: Iterator[tf.Tensor],
         statistics: Sequence[Variable],
     ) -> Iterator[None]:
+        """The scope in which a call of the model reads and changes no state of its own.
+
+        Args:
+            model: A built model.
+            values: By a variable's `id`, the tensor that is read in its place.
+            seeds: One for each random draw.
+            statistics: The variables that the call may update. Their new values go to `values`.
+        """
         changing = {id(variable) for variable in statistics}
         with _plain_recurrence(), contextlib.ExitStack() as stack:
             for layer in self.layers(model):
@@ -65,6 +76,14 @@ class Keras2:
                     held |= _updates_into(values, layer)
                 stack.enter_context(swapped(layer, **held))
             yield
+
+
+KERAS_2 = Keras2()
+
+
+def unrolled(rnn: Layer) -> contextlib.AbstractContextManager[None]:
+    """Returns a scope in which a recurrent layer of either version runs with no loop or cuDNN."""
+    return swapped(rnn, unroll=True, _could_use_gpu_kernel=False)
 
 
 @contextlib.contextmanager
@@ -132,15 +151,8 @@ def _float32_draws() -> contextlib.AbstractContextManager[object]:
     generator = vars(inspect.getmodule(tf.keras.backend.dropout))["RandomGenerator"]
     draw = generator.random_uniform
 
-    def random_uniform(
-        self: Any,
-        shape: Any,
-        minval: Any = 0.0,
-        maxval: Any = None,
-        dtype: Any = None,
-        nonce: Any = None,
-    ) -> tf.Tensor:
-        return draw(self, shape, minval, maxval, dtype or "float32", nonce)
+    def random_uniform(self: Any, *args: Any, **options: Any) -> tf.Tensor:
+        return draw(self, *args, **({} if len(args) > 3 else {"dtype": "float32"}) | options)
 
     # An initializer names its dtype, so θ⁰ is not affected.
     return mock.patch.object(generator, "random_uniform", random_uniform)

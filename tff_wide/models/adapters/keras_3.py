@@ -8,12 +8,14 @@ import keras
 
 from tff_wide.backend import tf
 from tff_wide.errors import UserError
-from tff_wide.models.adapters.interface import Call, Layer, Model, Regularizer, Variable
+from tff_wide.models.adapters.common import Call, Layer, Model, Regularizer, Variable
 from tff_wide.user_code import USE_TENSORFLOW
+
+_SEED = "seed_generator_state"
 
 
 class Keras3:
-    keras, mark = keras, "Keras 3"
+    keras = keras
 
     def layers(self, layer: Layer) -> list[Layer]:
         """Keras's own recursion turns nested layers round."""
@@ -22,19 +24,16 @@ class Keras3:
 
     def calls(self, model: Model) -> list[Call]:
         by_depth = model._nodes_by_depth if isinstance(model, keras.Function) else {}
-        return [
-            Call(n.operation, n.arguments.args, n.arguments.kwargs, n.outputs, n.is_input)
-            for depth in sorted(by_depth, reverse=True)
-            for n in by_depth[depth]
-        ]
+        nodes = [node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth]]
+        return [Call(n.operation, (n.arguments.args, n.arguments.kwargs), n.outputs) for n in nodes]
 
     def weight(self, layer: Layer, name: str) -> Variable:
         """Under LoRA, `kernel` is a sum. A depthwise convolution has just `kernel`."""
         return next(vars(layer)[key] for key in (f"_{name}", name, "kernel") if key in vars(layer))
 
     def regularizers(self, layer: Layer) -> list[Regularizer]:
-        own = [*layer._trainable_variables, *layer._non_trainable_variables]
-        return [Regularizer(v.regularizer, (v,)) for v in own if v.regularizer is not None]
+        held = [*layer._trainable_variables, *layer._non_trainable_variables]
+        return [Regularizer(v.regularizer, (v,)) for v in held if v.regularizer is not None]
 
     @contextlib.contextmanager
     def building(self, dtype: str, seed: int) -> Iterator[None]:
@@ -87,7 +86,7 @@ class _Scope(keras.StatelessScope):
         self._changing = {id(variable) for variable in statistics}
 
     def get_current_value(self, variable: Variable) -> tf.Tensor | None:
-        if not _is_seed(variable):
+        if variable.name != _SEED:
             return self._values.get(id(variable))
         if self._seed is None:
             self._seed = tf.cast(next(self._seeds), variable.dtype)
@@ -95,7 +94,7 @@ class _Scope(keras.StatelessScope):
 
     def add_update(self, update: tuple[Variable, tf.Tensor]) -> None:
         variable, value = update
-        if _is_seed(variable):
+        if variable.name == _SEED:
             self._seed = None
         elif id(variable) in self._changing:
             self._values[id(variable)] = value
@@ -104,10 +103,6 @@ class _Scope(keras.StatelessScope):
                 f"it assigns to its variable {variable.name!r}, but a client update cannot have "
                 "hidden state"
             )
-
-
-def _is_seed(variable: Variable) -> bool:
-    return variable.name == "seed_generator_state"
 
 
 @contextlib.contextmanager

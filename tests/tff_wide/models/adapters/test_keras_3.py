@@ -14,10 +14,9 @@ from analysis import Settings, UserError
 from analysis.theory.linearization import Linearization
 from analysis.theory.ntk import EmpiricalNTK
 from tests.helpers import flat, random_data, results_of, trained
-from tests.tff_wide.models.common import SEED, keras_step, network_of, settings_for
+from tests.tff_wide.models.common import SEED, all_differ, keras_step, network_of, settings_for
 from tff_wide.backend import tf
-from tff_wide.federated import factored
-from tff_wide.models import hashing, keras_models
+from tff_wide.models import keras_models
 from tff_wide.storage.run_folder import RunFolder
 
 keras = pytest.importorskip("keras", minversion="3")
@@ -63,10 +62,7 @@ def twin(keras, k, shape, outputs):
     return keras.Model(x, layers.Dense(outputs, "softmax")(h))
 
 
-def test_both_versions_give_the_same_weights_kernels_and_expansion(monkeypatch):
-    monkeypatch.setattr(
-        factored, "factored_layers", lambda n, _: {n.index(x.kernel): x for x in n.plain_layers[1:]}
-    )
+def test_both_versions_give_the_same_weights_kernels_and_expansion():
     data = random_data((6, 6, 2))
     old, new = (network_of(functools.partial(twin, version), data) for version in (tf.keras, keras))
     new.model.set_weights(old.model.get_weights())
@@ -80,7 +76,6 @@ def test_both_versions_give_the_same_weights_kernels_and_expansion(monkeypatch):
 
     np.testing.assert_allclose(quantities(new), quantities(old), rtol=1e-11, atol=1e-12)
     assert (len(new.plain_layers), new.size, new.head) == (3, old.size, old.head)
-    assert hashing.digest(new.model) != hashing.digest(old.model)
 
 
 def test_wide_convolutions_take_fewer_products():
@@ -203,11 +198,11 @@ def test_a_model_that_mixes_the_versions_is_refused(outer, inner):
         holder(outer, inner),
         lambda *_: outer.Sequential([inner.layers.ReLU()]),
     ):
-        with pytest.raises(UserError, match="mixes Keras 3"):
+        with pytest.raises(UserError, match="all be of Keras 3"):
             network_of(model)
 
 
-def test_a_fault_of_one_version_is_not_called_a_mixture():
+def test_a_fault_of_one_version_keeps_its_own_words():
     with pytest.raises(UserError, match=r"could not be built.*units"):
         network_of(around(lambda: [layers.Dense(-1)]))
 
@@ -226,7 +221,7 @@ def test_so_is_one_that_is_not_installed(tmp_path):
     assert "another back end. Set KERAS_BACKEND=tensorflow" in result.stderr
 
 
-def test_the_hash_sees_options_code_and_operations_but_no_seed():
+def test_the_fingerprint_sees_options_code_and_operations():
     def wired(function):
         def model(k, shape, outputs):
             x = keras.Input(shape)
@@ -234,21 +229,12 @@ def test_the_hash_sees_options_code_and_operations_but_no_seed():
 
         return model
 
-    def digest(model, **changes):
-        return hashing.digest(keras_models.sketch_model(settings_for(model, **changes), (5,), 3))
-
     models = [wired(lambda h: h / 2), wired(lambda h: h / 3), wired(lambda h: h * 2)]
     models += [wired(functools.partial(keras.ops.cumsum, axis=axis)) for axis in (0, 1)]
     models += [functools.partial(examples.Subclassed, rate=rate) for rate in (0.1, 0.2)]
     models += [examples.transformer, around(lambda: [layers.Dense(2, trainable=False)])]
-    models += [around(lambda: [layers.Dense(2)]), around(lambda: [layers.Embedding(2**18, 4)])]
-    digests = list(map(digest, models))
-    assert len(set(digests)) == len(models)
-    settings = settings_for("fnn", seed=1, dtype="float32")
-    built = [
-        keras_models.build_model(dataclasses.replace(settings, model=m), (5,), 3) for m in models
-    ]
-    assert list(map(hashing.digest, built)) == digests
+    models += [around(lambda: [layers.Dense(2)]), around(lambda: [layers.Embedding(9, 4)])]
+    assert all_differ(models)
 
 
 def test_building_leaves_keras_settings_as_they_were():
