@@ -8,8 +8,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pandas as pd
 
-from tasks import repeating_ids
-from tasks.columns import dates
+from tasks.read import dates, repeating_ids
 from tasks.settings import TaskSettings
 from tasks.source import Column, Source
 from tasks.split.held_out import Chosen
@@ -161,12 +160,7 @@ def _of_columns(source: Source, classification: bool) -> Iterator[Notice]:
                 f"read as {counted(len(column.levels), 'unordered level')}. {dates.ADVICE}.",
             )
         elif source.groups is None and _is_repeating_id(column, source.x_train[:, position]):
-            yield Notice(
-                "repeating_id",
-                f"The column {column.name!r} looks like an id that repeats, and is an input. "
-                + repeating_ids.advice(column.name),
-                f"--group_column={column.name}",
-            )
+            yield repeating_ids.warning(column.name, "column", "is an input")
         elif column.levels is not None:
             yield from _of_categories(column.name, column.levels)
         else:

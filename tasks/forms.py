@@ -1,17 +1,12 @@
-"""One record for each form of `--dataset`: what it matches, and what reads it."""
+"""Tells the form of `--dataset` by its name, and the flags that suit it. It opens no file."""
 
-import dataclasses
+import enum
 import functools
 import importlib.util
 import os
-import pkgutil
 import re
-from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
-from tasks.reading import Files, Reading
-from tff_wide.errors import UserError
 from tff_wide.fields import InMemory
 
 FORMS = (
@@ -26,185 +21,96 @@ TABLE_FLAGS = (
 )
 
 
-def _real_path(name: str) -> str:
-    return os.path.realpath(os.path.expanduser(name))
+class Form(enum.Enum):
+    """What a name stands for."""
+
+    OBJECT = "a Python object"
+    FUNCTION = "package.module:function"
+    EMBEDDED = "mnist5k"
+    PUBLIC = "a set that TFDS ships"
+    REGISTERED = "any other bare name, which the user's program may have registered with TFDS"
+    FOLDER = "a folder, or a pattern such as sites/*.csv"
+    UNKNOWN = "a path with none of these endings"
+    TEXT = r"\.(csv|tsv|data|test|txt)(\.gz)?"
+    WORKBOOK = r"\.xls[xm]"
+    PARQUET = r"\.(parquet|pq)"
+    ARCHIVE = r"\.npz"
+    LEAF = r"\.json"
+    IMAGE = r"\.(png|jpe?g|bmp|gif|tiff?|webp|p[gp]m)"
 
 
-@dataclasses.dataclass(frozen=True)
-class Reader:
-    """A form of data.
-
-    Attributes:
-        matches: Whether a name or an object has this form. It opens nothing.
-        function: In `tasks.readers`, as `module:function`, so that pandas loads only when it is
-            needed. It takes the name or the object and a `Reading`. It gives a `Table`,
-            `Examples`, a `Source`, a `Pair`, or data in another form, which is read in turn.
-        kind: What a file of this form counts as in a folder.
-        ignores: Flags that have no effect on it.
-        refuses: Flags that show that the user meant other data.
-        place: The same text for all spellings of its name.
-    """
-
-    matches: Callable[[Any], bool]
-    function: str
-    kind: str | None = None
-    ignores: tuple[str, ...] = ()
-    refuses: tuple[str, ...] = ()
-    place: Callable[[str], str] = _real_path
-
-    def read(self, given: object, reading: Reading) -> object:
-        """What `function` gives. A path that cannot be opened is the user's error."""
-        read = pkgutil.resolve_name(f"tasks.readers.{self.function}")
-        if not isinstance(given, str):
-            return read(given, reading)
-        try:
-            return read(given, reading)
-        except OSError as error:
-            absent = isinstance(error, FileNotFoundError)
-            cause = "there is no such file" if absent else error.strerror or error
-            raise UserError(
-                f"{reading.named(error.filename or given)} cannot be read: {cause}."
-            ) from error
+TABLES = (Form.TEXT, Form.WORKBOOK, Form.PARQUET)
+PUBLIC_SETS = (Form.EMBEDDED, Form.PUBLIC, Form.REGISTERED)
+# The flags that have no effect on a form, and those which show that the user meant other data.
+IGNORED = {
+    Form.EMBEDDED: ("data_dir", "sequences", "image_size"),
+    Form.PUBLIC: ("sequences", "image_size"),
+    Form.REGISTERED: ("sequences", "image_size"),
+    Form.TEXT: ("data_dir", "sequences", "image_size"),
+    Form.WORKBOOK: ("data_dir", "sequences", "image_size", "encoding"),
+    Form.PARQUET: ("data_dir", *TEXT_FLAGS),
+    Form.ARCHIVE: ("data_dir", "image_size"),
+    Form.LEAF: ("data_dir", "image_size"),
+}
+REFUSED = {
+    Form.EMBEDDED: (*TABLE_FLAGS, "test_dataset"),
+    Form.PUBLIC: (*TABLE_FLAGS, "test_dataset"),
+    Form.ARCHIVE: tuple(flag for flag in TABLE_FLAGS if flag != "group_column"),
+}
 
 
-def _named(test: Callable[[str], object]) -> Callable[[Any], bool]:
-    return lambda given: isinstance(given, str) and bool(test(given))
+def form_of(name: str) -> Form:
+    """The form of a setting's value. A public set's name comes before a folder's."""
+    if isinstance(name, InMemory):
+        return Form.OBJECT
+    if name == Form.EMBEDDED.value:
+        return Form.EMBEDDED
+    path, has_ending = os.path.expanduser(name), re.search(r"\.[A-Za-z]\w*$", name)
+    public = re.fullmatch(r"(\w+)(/[\w.=,-]+)?(:[\d.*]+)?", name)  # TFDS's name/config:version
+    is_path = has_ending or ("/" in name and os.path.exists(name))
+    if public and not is_path and public[1] in _public_names():
+        return Form.PUBLIC
+    if os.path.isdir(path) or (
+        not public and re.search(r"[*?[]", name) and not os.path.exists(path)
+    ):
+        return Form.FOLDER
+    if form := by_ending(name):
+        return form
+    if is_function(name):
+        return Form.FUNCTION
+    return Form.REGISTERED if public and not is_path else Form.UNKNOWN
 
 
-def _ends(*suffixes: str) -> Callable[[Any], bool]:
-    return _named(lambda name: name.lower().endswith(suffixes))
+def by_ending(name: str) -> Form | None:
+    """The form of a file, if its name has a known ending."""
+    files = (*TABLES, Form.ARCHIVE, Form.LEAF, Form.IMAGE)
+    return next((form for form in files if re.search(f"{form.value}$", name.lower())), None)
 
 
-def _files(kind: str) -> Callable[[Any], bool]:
-    return lambda given: isinstance(given, Files) and given.kind == kind
+def is_function(name: str) -> bool:
+    """Whether a name reads as `package.module:function` or `file.py:function`."""
+    module, _, function = name.rpartition(":")
+    return bool(module) and function.isidentifier()
 
 
-def _is_public(name: str) -> bool:
-    """Whether TFDS ships a set of this name, without its slow import. A folder is ./NAME then."""
-    found = re.fullmatch(r"(\w+)(/[\w.=,-]+)?(:[\d.*]+)?", name)
-    if not found or (found[2] and os.path.exists(name)) or _is_file_name(name):
-        return False
-    return found[1] in _public_names()
+def place(name: str) -> str:
+    """The same text for all spellings of a path, or of a function's module."""
+    form = form_of(name)
+    if form is Form.FUNCTION:
+        module, _, function = name.rpartition(":")
+        file = module if module.endswith(".py") else module.replace(".", "/") + ".py"
+        return f"{os.path.realpath(os.path.expanduser(file))}:{function}"
+    has_no_path = form in (Form.OBJECT, *PUBLIC_SETS)
+    return str(name) if has_no_path else os.path.realpath(os.path.expanduser(name))
 
 
 @functools.cache
 def _public_names() -> set[str]:
+    """The sets that TFDS ships, without its slow import."""
     spec = importlib.util.find_spec("tensorflow_datasets")
     package = Path(spec.origin if spec and spec.origin else "").parent
     return {path.stem for f in ("url_checksums", "datasets") for path in package.glob(f"{f}/*")}
 
 
-def _is_file_name(name: str) -> bool:
-    return bool(re.search(r"\.[A-Za-z]\w*$", name))
-
-
-def _is_pattern(name: str) -> bool:
-    unversioned = re.sub(r":[\d.*]+$", "", name)  # as TFDS takes name:3.*.*
-    return bool(re.search(r"[*?[]", unversioned)) and not os.path.exists(os.path.expanduser(name))
-
-
-def is_function(name: str) -> bool:
-    module, _, function = name.rpartition(":")
-    return bool(module) and function.isidentifier()
-
-
-def _place_of_function(reference: str) -> str:
-    module, _, function = reference.rpartition(":")
-    file = module if module.endswith(".py") else module.replace(".", "/") + ".py"
-    return f"{_real_path(file)}:{function}"
-
-
-def _is_path(name: str) -> bool:
-    looks_like_one = _is_file_name(name) or name.startswith((".", "/", "~")) or name.endswith("/")
-    return looks_like_one or (os.path.isfile(name) and not name.isidentifier())
-
-
-def is_frame(given: object) -> bool:
-    """Whether it is a pandas DataFrame, without importing pandas."""
-    return hasattr(given, "iloc") and getattr(given, "ndim", 0) == 2
-
-
-def _is_sites(given: object) -> bool:
-    if isinstance(given, Mapping):
-        arrays = "x_train" in (str(name).lower() for name in given)
-        return bool(given) and not arrays and all(map(is_frame, given.values()))
-    return (
-        isinstance(given, list | tuple) and len(given) not in (0, 2) and all(map(is_frame, given))
-    )
-
-
-def _is_pair(given: object) -> bool:
-    return isinstance(given, list | tuple) and len(given) == 2
-
-
-_TEXT = [end + gz for end in (".csv", ".tsv", ".data", ".test", ".txt") for gz in ("", ".gz")]
-_IMAGES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
-_IDLE_ON_CELLS = ("data_dir", "sequences", "image_size")
-
-EMBEDDED = Reader(
-    _named(lambda name: name == "mnist5k"),
-    "public_sets:read_mnist5k",
-    ignores=_IDLE_ON_CELLS,
-    refuses=(*TABLE_FLAGS, "test_dataset"),
-    place=str,
-)
-# Any name may be that of a set which the user's program has registered with TFDS.
-REGISTERED = Reader(
-    _named(lambda _: True), "public_sets:read_tfds", ignores=("sequences", "image_size"), place=str
-)
-PUBLIC = dataclasses.replace(REGISTERED, matches=_named(_is_public), refuses=EMBEDDED.refuses)
-TEXT = Reader(_ends(*_TEXT), "text_files:read", "tables", _IDLE_ON_CELLS)
-FUNCTION = Reader(_named(is_function), "python_objects:load", place=_place_of_function)
-OTHER_FILE = Reader(_named(_is_path), "folders:refuse_path")
-ARCHIVE = Reader(
-    _ends(".npz"),
-    "arrays:read_archive",
-    ignores=("data_dir", "image_size"),
-    refuses=tuple(flag for flag in TABLE_FLAGS if flag != "group_column"),
-)
-
-# The first that matches reads it.
-READERS = (
-    EMBEDDED,
-    PUBLIC,
-    Reader(_named(lambda name: os.path.isdir(os.path.expanduser(name))), "folders:read_folder"),
-    Reader(_named(_is_pattern), "folders:read_pattern"),
-    TEXT,
-    Reader(_ends(".xlsx", ".xlsm"), "workbooks:read", "tables", (*_IDLE_ON_CELLS, "encoding")),
-    Reader(
-        _ends(".parquet", ".pq"), "dataframes:read_parquet", "tables", ("data_dir", *TEXT_FLAGS)
-    ),
-    ARCHIVE,
-    Reader(_ends(".json"), "leaf_files:read", "LEAF", ("data_dir", "image_size")),
-    Reader(_ends(*_IMAGES), "folders:read_one_image", "images"),
-    FUNCTION,
-    OTHER_FILE,
-    REGISTERED,
-    Reader(_files("tables"), "sites:read_files"),
-    Reader(_files("images"), "image_folders:read"),
-    Reader(_files("LEAF"), "leaf_files:read"),
-    Reader(lambda given: isinstance(given, os.PathLike), "python_objects:spell_path"),
-    Reader(callable, "python_objects:call"),
-    Reader(is_frame, "dataframes:read_frame"),
-    Reader(_is_sites, "sites:read_frames"),
-    Reader(lambda given: isinstance(given, Mapping), "python_objects:read_dict"),
-    Reader(_is_pair, "python_objects:read_pair"),
-    Reader(
-        lambda given: hasattr(given, "create_tf_dataset_for_client"), "tf_datasets:read_clients"
-    ),
-    Reader(lambda given: hasattr(given, "element_spec"), "tf_datasets:read_dataset"),
-    Reader(lambda _: True, "python_objects:refuse"),
-)
-_HELD = Reader(lambda _: True, "python_objects:unwrap", place=str)
-
-
-def reader_of(given: object) -> Reader:
-    """The record of a setting's value, or of what a reader gave."""
-    if isinstance(given, InMemory):
-        return _HELD
-    return next(reader for reader in READERS if reader.matches(given))
-
-
-def kind_of(file_name: str) -> str | None:
-    """What a file counts as in a folder, by its name alone."""
-    return next((r.kind for r in READERS if r.kind and r.matches(file_name)), None)
+def reader_of(name: str):  # type: ignore[no-untyped-def]  # MOVED
+    return importlib.import_module(__name__)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 
 from tasks import forms
+from tasks.forms import Form
 from tff_wide import fields
 from tff_wide.errors import UserError
 from tff_wide.fields import InMemory, setting
@@ -77,7 +78,7 @@ class ReadSettings(fields.Checked):
         super().__post_init__()
         for name in ("dataset", "test_dataset", "data_dir"):
             _require_local(name, getattr(self, name))
-        for name in forms.reader_of(self.dataset).refuses:
+        for name in forms.REFUSED.get(forms.form_of(self.dataset), ()):
             if getattr(self, name):
                 raise UserError(
                     f"--{name} needs a table such as a .csv, not --dataset={self.dataset}."
@@ -98,7 +99,7 @@ class ReadSettings(fields.Checked):
     def may_start_tensorflow(self) -> bool:
         """Whether reading the data may start TensorFlow's threads."""
         return any(
-            forms.reader_of(given) in (forms.PUBLIC, forms.REGISTERED, forms.FUNCTION)
+            forms.form_of(given) in (Form.PUBLIC, Form.REGISTERED, Form.FUNCTION)
             or (isinstance(given, InMemory) and callable(given.value))
             for given in filter(None, (self.dataset, self.test_dataset))
         )
@@ -109,12 +110,12 @@ class ReadSettings(fields.Checked):
 
         TFDS imports the classes that its folder names, so only its usual folder is trusted.
         """
-        code = [forms.FUNCTION, forms.REGISTERED, *[forms.PUBLIC] * bool(self.data_dir)]
+        code = [Form.FUNCTION, Form.REGISTERED, *([Form.PUBLIC] if self.data_dir else [])]
         return [
             name
             for name in ("dataset", "test_dataset")
             if (given := getattr(self, name))
-            if given.startswith("<") or forms.reader_of(given) in code
+            if given.startswith("<") or forms.form_of(given) in code
         ]
 
     def unread(self) -> dict[str, str]:
@@ -122,10 +123,11 @@ class ReadSettings(fields.Checked):
         causes = {}
         if not (self.date_columns or self.time_column):
             causes["date_order"] = "without --date_columns or --time_column"
-        readers = [forms.reader_of(name) for name in (self.dataset, self.test_dataset) if name]
-        for name in readers[0].ignores:
+        given = filter(None, (self.dataset, self.test_dataset))
+        ignored = [forms.IGNORED.get(forms.form_of(name), ()) for name in given] or [()]
+        for name in ignored[0]:
             shaped = name == "sequences" and len(self.input_shape) == 2
-            if name in readers[-1].ignores and not shaped:
+            if name in ignored[-1] and not shaped:
                 causes[name] = f"on --dataset={self.dataset}"
         return causes
 

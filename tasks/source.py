@@ -153,9 +153,6 @@ class Source:
         x_train = layout.arrange(self.x_train)
         return dataclasses.replace(self, x_train=x_train, x_test=x_test, layout=layout)
 
-    def warned(self, *warnings: Notice) -> "Source":
-        return dataclasses.replace(self, warnings=(*self.warnings, *warnings))
-
     @functools.cached_property
     def clients(self) -> Numbered | None:
         """The client of each row of `x_train`, if the data has ids."""

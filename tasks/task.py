@@ -10,7 +10,7 @@ import numpy as np
 from tasks import data_warnings, forms, summary
 from tasks.encode import labels
 from tasks.encode.encoding import Encoding
-from tasks.readers.read import read_source
+from tasks.read.dispatch import read_source
 from tasks.settings import TaskSettings
 from tasks.source import Source
 from tasks.split import clients, held_out, partitions
@@ -136,7 +136,7 @@ def _federated(
 def _pool(anchors: str, data: FederatedData, encoding: Encoding) -> np.ndarray:
     """The inputs that `--anchors` names."""
     is_path = os.path.exists(os.path.expanduser(anchors))
-    if anchors != "validation" and (not is_path or forms.reader_of(anchors) is forms.FUNCTION):
+    if anchors != "validation" and (not is_path or forms.form_of(anchors) is forms.Form.FUNCTION):
         raise UserError(f"--anchors={anchors} is not noise, validation or a path that exists.")
     try:
         x = data.x_validation if anchors == "validation" else encoding.inputs(anchors)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tasks.encode.inputs import Features, Scaling
-from tasks.readers import rows_to_predict
+from tasks.read import rows_to_predict
 from tasks.settings import TaskSettings
 from tasks.source import Column, Label, Layout, Schema, Source
 from tff_wide import machine

@@ -1,1 +1,6 @@
-"""From a file, a folder, a name or a Python object to cells or arrays."""
+# MOVED
+import sys
+
+from tasks.read import public_sets
+
+sys.modules[f"{__name__}.public_sets"] = public_sets

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from tasks.encode.inputs import Scaling
-from tasks.readers import public_sets
+from tasks.read import public_sets
 from tasks.settings import TaskSettings
 from tasks.task import load_task
 from tff_wide.errors import UserError

@@ -40,9 +40,9 @@ def test_inputs_are_those_of_scikit_learns_pipeline(task):
 
 def test_raw_rows_in_any_form_give_the_inputs_of_training(task, tmp_path):
     TEST.drop(columns="label").to_csv(tmp_path / "new.csv", sep=";", decimal=",", index=False)
-    TEST.to_csv(tmp_path / "new.dat")
+    TEST.to_csv(tmp_path / "new.data")
     for rows in (
-        tmp_path / "new.dat",
+        tmp_path / "new.data",
         TEST.iloc[:, ::-1].rename(columns=str.upper),
         TEST.to_dict("records"),
         TEST.to_dict("list"),

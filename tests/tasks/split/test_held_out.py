@@ -138,8 +138,8 @@ def test_all_folds_give_the_same_warnings():
     frame = pd.concat([noise(60)] * 2 + [noise(1, label=7)])
     tasks = [task_of(frame, folds=3, fold=fold) for fold in range(3)]
     ((repeats, unseen),) = {task.warnings for task in tasks}
-    assert "of the 121 test rows repeat" in repeats
-    assert "class '7' are held out together" in unseen
+    assert "of the 121 test rows repeat" in repeats.text
+    assert "class '7' are held out together" in unseen.text
     assert all("has 1 test row over all folds" in task.summary for task in tasks)
 
 
@@ -193,9 +193,9 @@ def test_arrays_have_groups_and_a_given_test_set_is_checked():
     arrays = {"x_train": rows / 3, "y_train": rows % 2, "group_train": rows // 4}
     assert len(set(task_of(arrays, clients=2).data.rows_test // 4)) == 2
     arrays |= {"x_test": rows[:4] / 7, "y_test": rows[:4] % 2}
-    assert "names no groups" in task_of(arrays).warnings[0]
+    assert task_of(arrays).warnings[0].code == "test_set_without_groups"
     task = task_of(arrays | {"group_test": [9, 9, 10, 10]})
-    assert "2 of the 4 test rows are of groups" in task.warnings[0]
+    assert "2 of the 4 test rows are of groups" in task.warnings[0].text
     assert (list(task.data.rows_test), list(task.data.blocks_test)) == (
         [0, 1, 2, 3],
         [9, 9, 10, 10],

@@ -1,1 +1,0 @@
-"""From the cells of a table to inputs, labels and ids."""

@@ -1,0 +1,83 @@
+"""What every reader is given, and what it may give back in place of a `Table`."""
+
+import dataclasses
+import itertools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from tasks.settings import ReadSettings
+from tasks.source import LABEL_NAMES
+from tff_wide import machine
+from tff_wide.notices import Notice
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    """The purpose for which data is read."""
+
+    settings: ReadSettings
+    flag: str = "dataset"  # that gave the data, for messages
+    predicting: bool = False  # then labels are not needed, and every row counts
+    inputs: tuple[str, ...] = ()  # the columns of the model that predicts
+
+    def named(self, name: object) -> str:
+        """Some data's name in messages, as the user gave it."""
+        return str(name) if self.predicting else f"--{self.flag}={name}"
+
+    @property
+    def wanted(self) -> list[str]:
+        """Names that a table's header is likely to hold."""
+        if self.predicting:
+            return [*self.inputs, *(name.rpartition("[")[0] for name in self.inputs if "[" in name)]
+        given = self.settings
+        label = [given.label_column] if given.label_column else LABEL_NAMES
+        others = (given.client_column, given.group_column, given.time_column, *given.date_columns)
+        return [*label, *filter(None, others)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Examples:
+    """Arrays under the names that a .npz has. One that is not read is None."""
+
+    where: str  # their name in messages
+    arrays: Mapping[str, np.ndarray | None]
+    decoded: bool = False  # from image files, whose folders are classes
+    uses: tuple[str, ...] = ()  # those of a table's flags that were read
+    warnings: tuple[Notice, ...] = ()
+
+
+class Pair(NamedTuple):
+    """A training set and a test set, each in any form."""
+
+    train: object
+    test: object
+
+
+@dataclasses.dataclass(frozen=True)
+class Files:
+    """Files of one kind, each with the names of its folders and its stem."""
+
+    where: str
+    kind: str  # tables, images or LEAF
+    names: Mapping[Path, tuple[str, ...]]
+    warnings: tuple[Notice, ...] = ()
+    is_test: bool = False  # of a folder that has a training set too
+
+    @property
+    def shared_folders(self) -> int:
+        """How many folders, from the top, hold all of the files, as an unpacked archive's does."""
+        levels = zip(*(names[:-1] for names in self.names.values()), strict=False)
+        return len(list(itertools.takewhile(lambda level: len(set(level)) == 1, levels)))
+
+
+def require_room(
+    where: object, size: float, *, arrays: bool = False, remedy: str = "Keep fewer rows."
+) -> None:
+    """Refuses data of `size` unpacked bytes that this machine could not read.
+
+    Text takes about 8 times its size on its way to floats, and arrays twice theirs.
+    """
+    machine.require_memory((2 if arrays else 8) * size, f"Reading {where}", remedy)

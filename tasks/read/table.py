@@ -1,0 +1,154 @@
+"""A table's cells as a DataFrame, with the problems that were noted in them.
+
+A column holds numbers, or `TEXT` with "" for a missing cell. One that has both text and numbers
+with a type of their own, as a sheet's may, holds them as Python objects.
+"""
+
+import dataclasses
+import functools
+import logging
+import re
+import unicodedata
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tasks.wording import counted
+from tff_wide.errors import UserError
+from tff_wide.notices import Notice
+
+TEXT = pd.ArrowDtype(pa.string())  # a tenth of the memory of Python's strings
+_LOG = logging.getLogger(__name__)
+_MOST_PROBLEMS = 30
+
+
+@functools.lru_cache(maxsize=100_000)
+def key(name: str) -> str:
+    """A column's name without the differences of case, spaces, hyphens and underscores."""
+    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
+
+
+def written(cell: object) -> str:
+    """A cell as text, with one form of each accent, single spaces, and all of a number's digits."""
+    if isinstance(cell, str):
+        return " ".join(unicodedata.normalize("NFC", cell).split())
+    if isinstance(cell, float) and cell.is_integer():
+        return str(int(cell))
+    return "" if pd.isna(cell) else str(cell)
+
+
+def distinct(cells: pd.Series) -> tuple[np.ndarray, list[str]]:
+    """Each cell's position among the column's different `written` texts, and those texts."""
+    codes, values = pd.factorize(cells, use_na_sentinel=False)
+    merged, texts = pd.factorize(np.array([written(v) for v in values.astype(object)], object))
+    return merged[codes], list(texts)
+
+
+def as_text(cells: pd.Series) -> pd.Series:
+    """Any column as `TEXT`."""
+    if cells.dtype == TEXT:
+        return cells
+    return pd.Series([written(cell) for cell in cells.astype(object)], cells.index, TEXT)
+
+
+def matches(cells: pd.Series | pd.Index, pattern: str) -> np.ndarray:
+    """A mask of the `TEXT` cells that hold a pattern, in the syntax of RE2."""
+    return np.array(pc.match_substring_regex(pa.array(cells.array), pattern), bool)
+
+
+@dataclasses.dataclass
+class Table:
+    """Cells by column name. Problems are gathered, so that one message can list them all.
+
+    The frame's index is each row's position as it was read, and so in `rows`, `sites` and `given`.
+    """
+
+    where: str  # its name in messages
+    rows: np.ndarray  # the number of each row in messages
+    frame: pd.DataFrame = dataclasses.field(default_factory=pd.DataFrame)
+    separator: str = ","
+    sites: np.ndarray | None = None  # if tables were joined: each row's; numbers then have a point
+    label: str | None = None  # its column, if the labels were given apart from the inputs
+    given: dict[str, pd.Series] = dataclasses.field(default_factory=dict)  # a DataFrame's columns
+    nested: list[str] = dataclasses.field(default_factory=list)  # lists or images, only in `given`
+    declared: list[str] = dataclasses.field(default_factory=list)  # as categories, by flag or dtype
+    flaws: dict[str, str] = dataclasses.field(default_factory=dict)  # of a column, if it is used
+    problems: list[str] = dataclasses.field(default_factory=list)
+    warnings: list[Notice] = dataclasses.field(default_factory=list)
+
+    def fill(self, columns: Iterable[tuple[Any, pd.Series]]) -> None:
+        """Takes all named columns but copies. Of unnamed ones, row names and empty ones may go."""
+        kept: dict[str, pd.Series] = {}
+        spellings: dict[str, str] = {}
+        for position, (name, cells) in enumerate(columns):
+            if not name or re.fullmatch(r"Unnamed: \d+(\.\d+)*", name):
+                codes, texts = distinct(cells)
+                if any(texts) and (kept or not _are_row_names(codes, texts)):
+                    self.problems.append(f"column {position + 1} has values but no name")
+                elif any(texts):
+                    _LOG.info("%s: an unnamed column names the rows, and is left out.", self.where)
+            elif (first := spellings.setdefault(key(name), name)) not in kept:
+                kept[name] = cells.set_axis(pd.RangeIndex(len(cells)), copy=False)
+            elif not cells.array.equals(kept[first].array):
+                self.flaws[first] = (
+                    f"two columns named {name!r} differ. Rename one, or leave both out with "
+                    "--ignore_columns"
+                )
+        self.frame = pd.DataFrame(kept, pd.RangeIndex(len(self.rows)), copy=False)
+
+    def find(self, *names: str | None) -> list[str]:
+        """The columns with any of these names, as the table spells them."""
+        wanted = {key(name) for name in names if name}
+        return [name for name in self.frame if key(name) in wanted]
+
+    def cells(self, name: str) -> pd.Series:
+        """A column that is used, so that a flaw of it is a problem."""
+        if name in self.flaws:
+            self.problems.append(self.flaws.pop(name))
+        return self.frame[name]
+
+    def place(self, row: int) -> str:
+        """Where one of the frame's rows stands, for messages."""
+        row = self.frame.index[row]
+        site = "" if self.sites is None else f" of {self.sites[row].replace('The ', 'the ', 1)}"
+        return f"row {self.rows[row]}{' (counted from 0)' if self.given else ''}{site}"
+
+    def flag(self, name: str, bad: np.ndarray, problem: str, remedy: str) -> None:
+        """Notes a problem of the cells that the mask `bad` marks in a column, if it marks any."""
+        if count := np.count_nonzero(bad):
+            first = int(bad.argmax())
+            cell = written(self.frame[name].iloc[first])
+            others = f" (and {counted(count - 1, 'more cell')})" if count > 1 else ""
+            self.problems.append(
+                f"{self.place(first)}, column {name!r}: {cell[:60]!r} {problem}{others}. {remedy}"
+            )
+
+
+def require_sound(*tables: Table) -> None:
+    """Refuses tables in which problems were noted, with all of those problems."""
+    lines = [
+        f"{table.where}{',' if problem.startswith('row') else ':'} {problem}."
+        for table in tables
+        for problem in dict.fromkeys(table.problems)
+    ]
+    if len(lines) > 1:
+        more = ["..."] if len(lines) > _MOST_PROBLEMS else []
+        shown = [f"The data has {len(lines)} problems:", *lines[:_MOST_PROBLEMS], *more]
+        raise UserError("\n  ".join(shown))
+    if lines:
+        raise UserError(lines[0])
+
+
+def _are_row_names(codes: np.ndarray, texts: list[str]) -> bool:
+    """Different names; or numbers that count, perhaps afresh in each of some joined tables."""
+    if all(text.isdecimal() for text in texts):
+        numbers = np.array([float(text) for text in texts])
+        from_zero = numbers.min() == 0 and numbers.max() == len(numbers) - 1 > len(codes) / 4
+        rising = np.count_nonzero(np.diff(numbers[codes]) > 0) > 0.85 * len(codes)
+        return len(texts) == len(codes) or bool(from_zero) or rising
+    fractions = any(re.fullmatch(r"[-+]?\d*[.,]\d+(e[-+]?\d+)?", text) for text in texts)
+    return len(texts) == len(codes) and not fractions
