@@ -3,7 +3,7 @@
 from absl import flags
 
 import analysis
-from binaries.common import answering, cli, printing
+from binaries.common import answering, cli
 
 
 def _target_flag(values: flags.FlagValues) -> None:
@@ -16,7 +16,7 @@ def main(values: flags.FlagValues) -> None:
     """Rebuilds figures, tables and report.html from the runs in --output_dir, finished or not."""
     asked = (name for name in ("max_gap", "gap_of", "metric", "target") if values[name].present)
     options = {name: values[name].value for name in asked}
-    printing.report(analysis.report(cli.output_dir(values), **options))
+    answering.print_report(analysis.report(cli.output_dir(values), **options))
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from analysis.inference import sweep_frames
 from analysis.inference.conclusions import Conclusions, conclude
 from analysis.reporting import tables
 from analysis.reporting.advice import Advice, advise
-from analysis.reporting.figures import gallery, of_answer, style
+from analysis.reporting.figures import gallery, style
 from analysis.reporting.text import commands, of_cautions, of_options, of_width, phrases
 from analysis.results import group, load, publish, question
 from analysis.settings import NAMES
@@ -27,7 +27,6 @@ from tff_wide.errors import UserError
 from tff_wide.storage.csv_files import as_text
 
 _MOST_DRAWN = 8  # answers in a section
-_PRINTED = ("gaps", "traffic", "centralized")
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__, ""),
     autoescape=True,
@@ -35,8 +34,7 @@ _TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
 )
 _TEMPLATES.globals.update(commands=commands, of_cautions=of_cautions, of_options=of_options)
-_TEMPLATES.globals.update(of_width=of_width, tables=tables, shlex=shlex)
-_TEMPLATES.globals.update(captions=gallery.CAPTIONS | of_answer.CAPTIONS)
+_TEMPLATES.globals.update(of_width=of_width, tables=tables, shlex=shlex, gallery=gallery)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +44,7 @@ class Report:
     Attributes:
         path: Where report.html is.
         findings: Its findings as sentences, beginning with the answers.
-        gaps: Its main tables as plain text: the gaps, and the options.
+        gaps: Its main tables as plain text, such as the gaps and the options.
         answers: The content of answer.json.
     """
 
@@ -138,12 +136,12 @@ def _part(
     pictures: dict[Conclusions, dict[str, str]] = {answer: {} for answer in answers}
     for i, answer in enumerate(drawn):
         ending = f"_{i + 1}" if i else ""
-        pictures[answer] = {name: image(name + ending, f) for name, f in of_answer.draw(answer)}
-    findings = of_width.findings(section, numbers, answered=bool(drawn))
+        pictures[answer] = {
+            name: image(name + ending, f) for name, f in gallery.draw_answer(answer)
+        }
+    findings = [] if section.study else list(of_width.findings(section, answered=bool(drawn)))
     if not answers and any(run.config.mirrors_labels for run in section.runs):
         findings.append(of_cautions.MIRRORED)
-    if not section.study and (left := len(section.runs) - len(section.finished)):
-        findings.append(f"{left} of {len(section.runs)} runs did not finish and are in no average.")
     for name in ("gaps", "clients", "costs", "traffic") if section.study else ():
         numbers.pop(name, None)  # its answers show these
     images = {name: image(name, figure) for name, figure in gallery.draw(section, numbers)}
@@ -176,7 +174,8 @@ def _printed(part: Part) -> list[str]:
         for answer in part.answers
         for table in (tables.widths, tables.options)
     ]
-    named += [(part.section.name, part.tables[name]) for name in _PRINTED if name in part.tables]
+    printed = [name for name in part.tables if name not in ("clients", "costs")]
+    named += [(part.section.name, part.tables[name]) for name in printed]
     return [
         _led_by(name, cells.to_string(index=False), "\n") for name, cells in named if len(cells)
     ]

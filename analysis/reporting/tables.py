@@ -21,7 +21,7 @@ HEADINGS = {
     "slopes": "Exponents of the width",
     "centralized": "FedAvg against centralized training",
     "costs": "Test score at equal cost, each with its best rate",
-    "targets": "The first evaluated round that reaches the target",
+    "targets": "The first evaluated round that reaches the target, if any does",
     "clients": "The final model on each client's own test rows",
 }
 _KEYS = ["setting", "variant", "split", "measure", "quantity", "width_factor", "rate", "seeds"]
@@ -40,6 +40,7 @@ def readable(table: pd.DataFrame, units: Units) -> pd.DataFrame:
         "relative": ("relative, %", units.number),
         "slope": ("slope", "{:z.2f}".format),
         "score": (metric.title, units.score),
+        "target": ("target", units.score),
         "best": (f"best {metric.title}", units.score),
         "bytes_communicated": ("traffic", format_bytes),
         "train_flops": ("FLOPs", "{:.2g}".format),
@@ -54,7 +55,20 @@ def readable(table: pd.DataFrame, units: Units) -> pd.DataFrame:
         title, form = forms[column]
         estimates = table.reindex(columns=with_ends(column)).to_numpy(float)
         cells[title] = [bracketed(Interval(*estimate), form) for estimate in estimates]
+    if "slope" in table:
+        bounded = table[table["quantity"] != "residual_decay"][with_ends("slope")]
+        verdicts = {i: slope_verdict(Interval(*slope)) for i, slope in bounded.iterrows()}
+        cells["which is"] = [verdicts.get(i, "") for i in table.index]
     return cells.loc[:, (cells != "").any()].rename(columns=lambda name: name.replace("_", " "))
+
+
+def slope_verdict(slope: Interval) -> str:
+    """How an exponent's interval lies to the paper's −½."""
+    if slope.high < -0.5:
+        return "falling faster than n^−½"
+    if slope.low > -0.5:
+        return "growing with width" if slope.low > 0 else "slower than n^−½"
+    return "consistent with n^−½" if slope.high < 0 else "too uncertain to tell, so add seeds"
 
 
 def _rate(arm: Arm) -> str:

@@ -12,10 +12,10 @@ from analysis.results import rate_choice
 from analysis.results.group import Section, grouped
 from analysis.results.load import Replicate, Run
 from analysis.results.study_file import StoredArm, StoredSetting
-from analysis.results.variants import KERNEL, PERSONAL, RATES, Key
+from analysis.results.variants import KERNEL, RATES, Key
 from tff_wide.metrics import Metric
 from tff_wide.notices import Notice
-from tff_wide.storage import migrate
+from tff_wide.settings import PERSONAL
 from tff_wide.storage.status import State
 
 # A baseline stands beside the runs from which it differs only in these.
@@ -81,7 +81,7 @@ class Problem:
     def warnings(self) -> list[Notice]:
         """What a reader must know about the data."""
         if self.stored:
-            return [Notice(**migrate.notice(str(w))) for w in self.stored.warnings]
+            return self.stored.warnings
         return list({w.text: w for run in self.runs for w in run.config.warnings}.values())
 
 

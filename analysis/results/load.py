@@ -90,7 +90,7 @@ class Run:
     state: State
     reason: str
     config: RunConfig
-    metrics: pd.DataFrame
+    metrics: pd.DataFrame = dataclasses.field(default_factory=lambda: pd.DataFrame({"round": []}))
     code: str = ""
     memo: dict = dataclasses.field(default_factory=dict, init=False)
 
@@ -252,12 +252,12 @@ def load_run(path: Path, name: str, planned: Mapping[str, Stored] | None) -> Run
     except DamagedError as error:
         if planned is None:
             raise
-        return Run(name, path, State.DAMAGED, str(error), _planned(planned), _no_metrics())
+        return Run(name, path, State.DAMAGED, str(error), _planned(planned))
     config = config or _planned(planned or _DEFAULTS)
     if unknown := _unknown(config):
         known = {name: value for name, value in config.settings.items() if name not in unknown}
         reason = f"This version of tff-wide cannot read its settings. {' '.join(unknown.values())}"
-        return Run(name, path, State.DAMAGED, reason, _planned(known), _no_metrics())
+        return Run(name, path, State.DAMAGED, reason, _planned(known))
     rounds = int(str(planned["rounds"])) if planned else config.rounds
     state, reached, reason, code = folder.outcome(rounds)
     if state is State.DIVERGED and reached > config.rounds:  # in its extension
@@ -271,7 +271,7 @@ def load_reference(path: Path) -> Run | None:
         config = RunConfig.from_json(path, files.read_json(path / REFERENCE))
     except (FileNotFoundError, DamagedError):
         return None
-    run = Run(path.name, path, State.FINISHED, "", config, _no_metrics())
+    run = Run(path.name, path, State.FINISHED, "", config)
     return run if all(map(run.outputs, OUTPUTS)) else None
 
 
@@ -291,14 +291,10 @@ def _planned(settings: Mapping[str, Stored]) -> RunConfig:
     return RunConfig(settings=settings, width=None, parameters=None, data_hash="")
 
 
-def _no_metrics() -> pd.DataFrame:
-    return pd.DataFrame({"round": []})
-
-
 def _metrics(folder: RunFolder) -> pd.DataFrame:
     rows = [row for row in folder.rows() if row.get("round") is not None]
     if not rows:
-        return _no_metrics()
+        return pd.DataFrame({"round": []})
     columns = {name: np.array([row[name] for row in rows], float) for name in rows[0]}
     last = {
         row.get("round"): row for row in folder.rows(run_folder.CLIENT_METRICS)

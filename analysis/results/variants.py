@@ -10,7 +10,6 @@ from analysis.settings import NAMES, effective
 RATES = ("learning_rate", "eta0")
 SPACINGS = ("eval_every", "final_eval_every")
 KERNEL = ("kernel_width_factor", "kernel_rank")
-PERSONAL = ("personalize", "personalize_steps", "personalize_rate")
 SPLITS = ("partition", "alpha", "classes_per_client", "shuffle_clients")
 # Infinite width has neither, and still stands beside finite runs that have them.
 _NOT_AT_THE_LIMIT = ("clip_norm", "weight_decay")

@@ -1,14 +1,14 @@
-"""What `study`, `demo` and `report` share: the flags of a question, and printing its answer."""
+"""What the commands share: the flags of a question, and printing its answer."""
 
-from pathlib import Path
-from typing import Any
+import textwrap
+from typing import TYPE_CHECKING
 
 from absl import flags
 
-import analysis
-from binaries.common import cli, printing, sweeping
-from tff_wide import machine
 from tff_wide.metrics import METRICS
+
+if TYPE_CHECKING:
+    from analysis.reporting.page import Report
 
 
 def question_flags(values: flags.FlagValues, max_gap: float | None = None) -> None:
@@ -21,44 +21,24 @@ def question_flags(values: flags.FlagValues, max_gap: float | None = None) -> No
     flags.DEFINE_string("metric", None, text, values)
 
 
-def study_flags(*, max_gap: float, minutes: float) -> cli.Define:
-    """The flags of a study, with these defaults."""
-
-    def define(values: flags.FlagValues) -> None:
-        question_flags(values, max_gap)
-        text = "The time for the study. Started again, it goes on from where it was."
-        flags.DEFINE_float("minutes", minutes, text, flag_values=values)
-        text = "The longest runs that a study may choose. Default: 400."
-        flags.DEFINE_integer("max_rounds", None, text, lower_bound=1, flag_values=values)
-
-    return define
-
-
-def run_study(values: flags.FlagValues, folder: str | Path) -> None:
-    """Studies what the flags ask, and prints the answer. `--dry_run` prints a forecast."""
-    from analysis.studies.request import DECIDED, Given
-    from analysis.sweeps import from_flags
-
-    # A flag fixes its setting even at the default value, which only a grid can say in Python.
-    changes, grid = cli.given_settings(values), sweeping.grid(values)
-    grid |= {name: [changes.pop(name)] for name in sorted(DECIDED & changes.keys())}
-    others = {name: axis for name, axis in grid.items() if name != "width_factor"}
-    sweep = from_flags.make_sweep(changes, Path(folder), others, 1)
-    grids = {**sweep.grid, **grid}
-    asked: dict[str, Any] = {k: values[k].value for k in ("max_gap", "metric", "gap_of")}
-    if values.dry_run:
-        from analysis.reporting.text import of_study
-        from analysis.studies import rehearsal, study
-
-        given = Given(sweep.settings, grids, values.seeds, values.max_rounds)
-        workers = study.worker_count(values.workers, values.scheduler)
-        first_runs, forecasts = rehearsal.rehearse(given, cli.output_dir(values), workers, **asked)
-        printing.plan(first_runs, workers)
-        if forecasts:
-            print(f"Those are the first gaps. {of_study.forecast(forecasts)}")
-        return
-    machine.leave_gpus_to_workers()
-    asked |= {
-        k: values[k].value for k in ("minutes", "seeds", "workers", "scheduler", "max_rounds")
-    }
-    printing.report(analysis.study(sweep.settings, folder, grid=grids, **asked))
+def print_report(result: "Report") -> None:
+    """Prints a report with its answers first. A command stays on one line, to be pasted."""
+    count = len(result.answers)
+    for answer, verdict in zip(result.answers, result.findings, strict=False):
+        texts = [verdict]
+        if chosen := answer.recommendation:
+            again = f"\nTo train it again: {chosen.command}" if chosen.command else ""
+            again = "" if "mirrored_labels" in answer.cautions else again  # other rows by now
+            use = f"{chosen.text}\nIts first run is {chosen.run}{again}"
+            texts = [use, verdict] if answer.complete else [verdict, use]
+        for line in (line for text in texts for line in ("", *text.splitlines())):
+            text, start, command = line.partition(" tff-wide ")
+            print(textwrap.fill(text, 100, break_on_hyphens=False, break_long_words=False))
+            if command:
+                print(f"   {start}{command}")
+    if result.gaps:
+        print(f"\n{result.gaps}")
+    print()
+    for sentence in result.findings[count:]:
+        print(textwrap.fill(f"- {sentence}", 100, subsequent_indent="  ", break_on_hyphens=False))
+    print(f"\nReport: {result.path}\nFigures (PNG, PDF) and tables (CSV) are beside it.")

@@ -1,4 +1,4 @@
-"""The figures of a section of stored runs."""
+"""The figures of a report: those of a section of stored runs, and those of an answer."""
 
 import itertools
 import math
@@ -12,15 +12,21 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from analysis.inference import sweep_frames
+from analysis.inference.conclusions import Conclusions
+from analysis.inference.intervals import Interval
 from analysis.inference.sweep_frames import QUANTITIES, mean_columns, with_ends
 from analysis.reporting.figures import style
-from analysis.reporting.figures.style import GREY, ORANGE, against_width, label, panels
+from analysis.reporting.figures.style import BLUE, GREEN, GREY, ORANGE, against_width, label, panels
+from analysis.reporting.tables import traffic
+from analysis.reporting.text import phrases
 from analysis.results.group import Section, grouped
 from analysis.results.load import Run
 from analysis.results.question import MEASURES
+from analysis.ways import Method
 from tff_wide.metrics import Metric
 
 _FEW_MAPS, _MOST_MAPS = 4, 24
+_MOST_NAMED = 16  # clients
 _MODELS = {"aggregate": "aggregate", "local": "local models", "last_client": "last client"}
 _COSTS = {"round": "round", "bytes_communicated": "bytes sent", "train_flops": "training FLOPs"}
 _LAZY = ("ntk_drift", "local_ntk_drift", "parameter_drift")
@@ -37,6 +43,9 @@ CAPTIONS = {
     "curves": "Means and ranges over seeds. A thin line that ends in × is an unfinished run.",
     "costs": "Each width and variant at its best rate, against rounds, traffic and compute.",
     "splits": "Examples of each class at each client.",
+    "options": "Each option's gain over the one on the line at 0, and its traffic.",
+    "client_gains": "Each client's gain over training alone. It is clear if its bar leaves out 0.",
+    "answer": "A width meets the bound if its gap's whole interval is in the shaded area.",
 }
 
 
@@ -44,7 +53,7 @@ def draw(section: Section, tables: Mapping[str, pd.DataFrame]) -> Iterator[tuple
     """Each figure that the runs and their tables allow, with its name among `CAPTIONS`."""
     metric, log = section.metric, not section.metric.higher_is_better
     if "gaps" in tables:
-        yield "gap", gap(_with_lines(tables["gaps"]), metric)
+        yield "gap", _gap(_with_lines(tables["gaps"]), metric)
     if "slopes" in tables:
         yield "scaling_laws", _scaling(tables["summary"])
     if "centralized" in tables:
@@ -62,7 +71,7 @@ def draw(section: Section, tables: Mapping[str, pd.DataFrame]) -> Iterator[tuple
         names = {metric.column(MEASURES[m]): f"test {metric.title}, {_MODELS[m]}" for m in whose}
         yield "curves", _by_round(section, names, log)
     if "costs" in tables:
-        yield "costs", _by_cost(section, list(_COSTS))
+        yield "costs", _by_cost(section)
     if runs := [run for run in section.started if run.class_counts is not None]:
         yield "splits", _splits(section, runs)
 
@@ -74,7 +83,7 @@ def _with_lines(table: pd.DataFrame, x: str = "width_factor") -> pd.DataFrame:
     )
 
 
-def gap(table: pd.DataFrame, metric: Metric) -> Figure:
+def _gap(table: pd.DataFrame, metric: Metric) -> Figure:
     """The gap against width, with a panel for each `measure` of a table for `against_width`."""
     table = table.assign(**{column: 100 * table[column] for column in with_ends("gap")})
     measures = table.groupby("measure")
@@ -141,14 +150,14 @@ def _by_round(section: Section, names: Mapping[str, str], log: bool) -> Figure:
     )
 
 
-def _by_cost(section: Section, costs: Sequence[str]) -> Figure:
-    """A row for each split: each contender's test score against some of `_COSTS`."""
+def _by_cost(section: Section) -> Figure:
+    """A row for each split: each contender's test score against rounds, traffic and compute."""
     metric, splits = section.metric, dict[str, dict[tuple[str, float], Sequence[Run]]]()
     for (variant, split, factor), arm in sweep_frames.contenders(section).items():
         splits.setdefault(split, {})[variant, factor] = arm.runs
     y = metric.column(), f"test {metric.title}"
-    cells = [_Curves(split, cost, *y, lines) for split, lines in splits.items() for cost in costs]
-    return _curves(cells, not metric.higher_is_better, len(costs))
+    cells = [_Curves(split, cost, *y, lines) for split, lines in splits.items() for cost in _COSTS]
+    return _curves(cells, not metric.higher_is_better, len(_COSTS))
 
 
 def _traffic(section: Section, table: pd.DataFrame) -> Figure:
@@ -239,4 +248,83 @@ def _splits(section: Section, runs: list[Run]) -> Figure:
         panel.grid(False)
         groups = "class" if run.settings["task"] == "classification" else "target"
         label(panel, groups, "client", f"{split}, seed {run.seed}")
+    return figure
+
+
+def draw_answer(answer: Conclusions) -> Iterator[tuple[str, Figure]]:
+    """Each figure of an answer, with its name among `CAPTIONS`."""
+    if len(answer.options) > 1:
+        yield "options", _options(answer)
+    if answer.clients:
+        yield "client_gains", _clients(answer)
+    if answer.verdict.focus:
+        yield "answer", _gap_and_bound(answer)
+
+
+def _reach(gains: Sequence[Interval]) -> tuple[float, float]:
+    """Limits in points that show every value. A very long interval runs off the edge."""
+    value, low, high = np.array([(0, 0, 0), *(g for g in gains if math.isfinite(g.value))]).T
+    usual = 2 * np.median((high - value)[high > value]) if (high > value).any() else 0
+    bottom = np.fmin(value, np.fmax(low, value - usual)).min()
+    top = np.fmax(value, np.fmin(high, value + usual)).max()
+    margin = max(0.06 * (top - bottom), 1e-4)
+    return 100 * (bottom - margin), 100 * (top + margin)
+
+
+def _options(answer: Conclusions) -> Figure:
+    options, metric = answer.options, answer.question.metric
+    figure, (panel,) = panels(1)
+    figure.set_size_inches(7.2, 0.9 + 0.36 * len(options))
+    names = [phrases.name(o.arm) + " (one seed)" * (o.seeds == 1) for o in options]
+    panel.set_yticks(
+        range(len(options)), [style.literal(textwrap.fill(n, 38)) for n in names], fontsize=9
+    )
+    for row, option in enumerate(options):
+        colour = GREY if option.arm.way.method is Method.POOLED else BLUE
+        if option is answer.recommended:
+            panel.get_yticklabels()[row].set(color=(colour := GREEN), fontweight="bold")
+        value, low, high = 100 * np.array(option.gain)
+        panel.hlines(row, low, high, colour)
+        panel.plot(value, row, "o", color=colour)
+    right = panel.secondary_yaxis("right")
+    right.set_ticks(range(len(options)), list(map(traffic, options)), fontsize=9)
+    right.set_ylabel("traffic of a run")
+    panel.axvline(0, color="black", linewidth=0.6)
+    panel.set(xlim=_reach([option.gain for option in options]), ylim=(len(options) - 0.5, -0.5))
+    label(panel, f"gain in test {metric.title}, {metric.gap_unit}", "")
+    return figure
+
+
+def _clients(answer: Conclusions) -> Figure:
+    metric, series = answer.question.metric, list(answer.clients.items())
+    order = sorted(series[0][1], key=lambda client: np.nan_to_num(client.gain.value))
+    places, few = {client.number: i for i, client in enumerate(order)}, len(order) <= _MOST_NAMED
+    figure, (panel,) = panels(1)
+    figure.set_figwidth(7.2)
+    for i, ((arm, clients), colour) in enumerate(zip(series, (BLUE, GREEN), strict=False)):
+        x = [places.get(c.number, math.nan) + 0.3 * (i - (len(series) - 1) / 2) for c in clients]
+        value, low, high = 100 * np.array([client.gain for client in clients]).T
+        panel.vlines(x, low, high, colour, linewidth=1.5 if few else 0.8, alpha=1 if few else 0.45)
+        panel.plot(x, value, "o", color=colour, markersize=6 if few else 3, label=phrases.name(arm))
+    panel.axhline(0, color="black", linewidth=0.6)
+    names = [style.drawable(client.name, client.number) for client in order] if few else []
+    turned = {"rotation": 40, "ha": "right"} if sum(map(len, names)) > 60 else {}
+    panel.set_xticks(range(len(names)), names, **turned)
+    panel.set_ylim(_reach([client.gain for _, clients in series for client in clients]))
+    label(
+        panel, "clients, in the order of their gains", f"gain in {metric.title}, {metric.gap_unit}"
+    )
+    return figure
+
+
+def _gap_and_bound(answer: Conclusions) -> Figure:
+    question, verdict = answer.question, answer.verdict
+    gaps = {gap.width_factor: verdict.interval(gap) for gap in verdict.gaps if gap.seeds}
+    table = pd.DataFrame(gaps.values(), columns=with_ends("gap"))
+    table = table.assign(x=list(gaps), line="gap", measure=question.gap_of)
+    figure, bound = _gap(table, question.metric), 100 * question.max_gap
+    bottom, top = _reach([*gaps.values(), Interval(question.max_gap, math.nan, math.nan)])
+    (panel,) = figure.axes
+    panel.axhspan(bottom, bound, color=GREEN, alpha=0.12, lw=0, label=f"under {question.bound}")
+    panel.set_ylim(bottom, top)
     return figure

@@ -13,8 +13,9 @@ from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-# Paul Tol's colour-blind-safe "muted" scheme.
-PALETTE = ("#332288", "#CC6677", "#117733", "#88CCEE", "#DDCC77", "#AA4499", "#44AA99", "#882255")
+# Paul Tol's colour-blind-safe "muted" scheme, and black.
+PALETTE = ["#332288", "#CC6677", "#117733", "#88CCEE", "#DDCC77"]
+PALETTE += ["#AA4499", "#44AA99", "#882255", "#999933", "#000000"]
 BLUE, GREEN, GREY, ORANGE = PALETTE[0], PALETTE[2], "#666666", "#EE7733"
 DASHES = ("-", "--", ":", "-.", (0, (5, 1, 1, 1, 1, 1)), (0, (1, 4)))
 

@@ -15,8 +15,12 @@ MIRRORED = (
     "not exist."
 )
 _MOST_WARNINGS = 3
-_RULED_OUT = {"algorithm": "Other algorithms", "message": "Other messages"}
-_RULED_OUT |= {"personalize": "Personal models"}
+_RULED_OUT = {
+    "algorithm": "Other algorithms",
+    "aggregator": "SCAFFOLD and smaller messages",
+    "message": "Other messages",
+    "personalize": "Personal models",
+}
 _OF_WIDTHS = {
     Caution.STILL_IMPROVING: "At {at} the score was still improving after {rounds} rounds, so the "
     "gap may only be a delay.",

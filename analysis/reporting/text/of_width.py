@@ -1,14 +1,11 @@
-"""What width does, in plain words: an answer's verdict, and the findings of any section."""
+"""What width does, in plain words: an answer's verdict, and a sweep's findings."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
-import pandas as pd
-
-from analysis.inference import gaps, sweep_frames, test_noise
+from analysis.inference import gaps, test_noise
 from analysis.inference.conclusions import Conclusions
 from analysis.inference.gaps import Gap
-from analysis.inference.intervals import Interval
 from analysis.inference.verdict import FARTHEST, Reason
 from analysis.reporting.text.phrases import Units, factors, joined
 from analysis.results import arms
@@ -117,6 +114,8 @@ def _effect(widths: Sequence[Gap], units: Units) -> Iterator[str]:
             f"From width factor {narrow.width_factor} to {wide.width_factor}, the gap goes from "
             f"{units.number(narrow.mean)} to {units.amount(wide.mean)}, {change}."
         )
+    elif finite:
+        yield f"At {factors([finite[0].width_factor])} the gap is {units.amount(finite[0].mean)}."
     for gap in (gap for gap in widths if gap.seeds and gap not in finite):
         yield (
             f"At infinite width ({gap.runs[0].config.limit_kernel}) the gap is "
@@ -126,72 +125,23 @@ def _effect(widths: Sequence[Gap], units: Units) -> Iterator[str]:
         )
 
 
-def findings(section: Section, tables: Mapping[str, pd.DataFrame], answered: bool) -> list[str]:
-    """What a section's tables show. An answer gives the gaps in its own words."""
-    units, said = Units(section.metric), []
-    if "targets" in tables:
-        said += _targets(tables["targets"], units)
-    if section.study:
-        return said
-    for row in tables["authors"].itertuples() if "authors" in tables else ():
-        paper = f", where the paper has {row.paper:.1%}" if math.isfinite(row.paper) else ""
-        said.append(
-            f"{_about(row.variant, row.split, factors([row.width_factor]))}: By round "
-            f"{row.rounds:,} the last client's model drops {units.amount(row.drop)} "
-            f"({row.relative:.1%} of its IID accuracy){paper}."
-        )
+def findings(section: Section, answered: bool) -> Iterator[str]:
+    """What a sweep shows beside its tables. An answer gives the gaps in its own words."""
+    units, column = Units(section.metric), section.metric.column()
     paired = {key: arm for key, arm in arms.arms_of(section).items() if arm.pairs}
-    for names in {} if answered else dict.fromkeys(key[:2] for key in paired):
-        curve = (arm for key, arm in paired.items() if key[:2] == names)
-        widths = [Gap.of(arm, units.metric, units.metric.column()) for arm in curve]
-        said += [f"{_about(*names)}: {sentence}" for sentence in _effect(widths, units)]
+    for names in () if answered else dict.fromkeys(key[:2] for key in paired):
+        widths = [Gap.of(arm, units.metric, column) for k, arm in paired.items() if k[:2] == names]
+        yield from (f"{_about(*names)}: {sentence}" for sentence in _effect(widths, units))
     if not all(c.settings["shuffle_clients"] for arm in paired.values() for c, _ in arm.pairs):
-        said.append(SIZE_NOTE)
-    if "slopes" in tables:
-        said += _slopes(tables["slopes"])
-    if tables.keys() & {"gaps", "slopes", "centralized", "traffic"}:
-        return said
-    for key, runs in grouped(section.finished, section.key).items():
-        score = units.score(gaps.mean_score(runs, units.metric.column()))
+        yield SIZE_NOTE
+    for key, runs in () if paired else grouped(section.finished, section.key).items():
         about = _about(key.variant, key.split, factors([key.width_factor]))
-        said.append(f"{about}: The final test {units.metric.title} is {score}.")
-    return said
+        score = units.score(gaps.mean_score(runs, column))
+        yield f"{about}: The final test {units.metric.title} is {score}."
+    if left := len(section.runs) - len(section.finished):
+        yield f"{left} of {len(section.runs)} runs did not finish and are in no average."
 
 
 def _about(variant: str, split: str, width: str = "") -> str:
     """Such as "With the dirichlet α=0.1 split and algorithm=fedprox"."""
     return "With " + joined(list(filter(None, (f"the {split} split", variant, width))))
-
-
-def _targets(table: pd.DataFrame, units: Units) -> Iterator[str]:
-    goal = f"a test {units.metric.title} of {units.score(table['target'].iloc[0])}"
-    for (variant, split, factor), runs in table.groupby(["variant", "split", "width_factor"]):
-        good = runs[runs["reached"]]
-        text = f"never reaches {goal} in {runs['last_round'].max()} rounds"
-        if len(good):
-            text = f"reaches {goal} by round {good['round'].mean():.0f}"
-            if pd.notna(traffic := good["bytes_communicated"].mean()):
-                text += f", after {format_bytes(traffic)} of traffic"
-            if len(runs) > 1:
-                text += f" (the mean of the {len(good)} of {len(runs)} runs that do)"
-        yield f"{_about(variant, split, f'width factor {factor:g}')}: Training {text}."
-
-
-def slope_verdict(slope: Interval) -> str:
-    """How an exponent's interval lies to the paper's −½."""
-    if math.isnan(slope.low):
-        return "exponents from one seed"
-    if slope.high < -0.5:
-        return "falling faster than n^−½"
-    if slope.low > -0.5:
-        return "growing with width" if slope.low > 0 else "slower than n^−½"
-    return "consistent with n^−½" if slope.high < 0 else "too uncertain to tell, so add seeds"
-
-
-def _slopes(table: pd.DataFrame) -> list[str]:
-    judged: dict[str, list[str]] = {}
-    for row in table[table["quantity"] != "residual_decay"].itertuples():
-        verdict = slope_verdict(Interval(row.slope, row.slope_low, row.slope_high))
-        name = f"{sweep_frames.QUANTITIES[row.quantity]} ({row.slope:.2f})"
-        judged.setdefault(f"{_about(row.variant, row.split)}, {verdict}", []).append(name)
-    return [f"{lead}: {'; '.join(names)}." for lead, names in judged.items()]

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from analysis.inference import intervals
-from analysis.reporting.text import of_width
+from analysis.reporting import tables
 
 WIDTHS = np.array([1, 2, 4, 8])
 
@@ -56,7 +56,7 @@ def test_no_crossing_without_a_falling_power_law(means):
     ],
 )
 def test_an_exponent_is_judged_by_its_interval(low, high, verdict):
-    assert verdict in of_width.slope_verdict(intervals.Interval((low + high) / 2, low, high))
+    assert verdict in tables.slope_verdict(intervals.Interval((low + high) / 2, low, high))
 
 
 def test_the_spread_between_strata_is_no_noise():

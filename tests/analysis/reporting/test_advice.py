@@ -90,7 +90,7 @@ def test_an_extension_that_diverged_counts(tmp_path):
     extension = RunFolder(tmp_path / "short").extension
     extension.path.mkdir()
     extension.write_status(Status(State.DIVERGED, 60, "why"))
-    manifest.write_manifest(tmp_path, {"short": cell.replace(rounds=80).resolved()})
+    manifest.update(tmp_path, {"short": cell.replace(rounds=80).resolved()})
     assert verdict(tmp_path) == ("unsupported", "diverged")
 
 

@@ -83,9 +83,9 @@ def test_size_is_said_to_be_part_of_the_gap_unless_the_control_keeps_it(
 def test_a_target_gives_the_first_round_or_says_never(tmp_path, undrawn):
     add_run(tmp_path, lambda round_: 0.5 + round_ / 100, {"width_factor": 2})
     add_run(tmp_path, 0.6, {"width_factor": 1})
-    never, reached = analysis.report(tmp_path, target=0.72).findings[:2]
-    assert "never reaches a test accuracy of 72.00% in 40 rounds" in never
-    assert "by round 25, after 50 Bytes" in reached
+    reached, never = analysis.report(tmp_path, target=0.72).gaps.splitlines()[1:]
+    assert reached.split()[3:7] == ["72.00%", "25", "50", "Bytes"]
+    assert never.split()[3:] == ["72.00%", "–", "–", "–", "60.00%"]
     assert pd.read_csv(tmp_path / "targets.csv")["round"].fillna(-1).tolist() == [25, -1]
     with pytest.raises(analysis.UserError, match=r"--target=0\.97"):
         analysis.report(tmp_path, target=97)

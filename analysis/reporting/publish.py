@@ -1,1 +1,0 @@
-from analysis.results.publish import published as published  # MOVED
