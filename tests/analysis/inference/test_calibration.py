@@ -75,15 +75,28 @@ def test_a_gap_at_the_bound_is_seldom_measured(correlation, seeds, of_rows):
     assert false <= 0.05 and covered >= 0.95
 
 
-@pytest.mark.parametrize("of_rows", [0, 0.002])
-@pytest.mark.parametrize("truth", [at_the_bound, lambda k: BOUND * (1 + 2 / k)])
-def test_that_holds_when_seeds_and_widths_are_added_until_the_answer_is_clear(truth, of_rows):
+def over_the_bound(k):
+    return BOUND * (1 + 2 / k)
+
+
+@pytest.mark.parametrize(
+    ("truth", "of_rows", "third_looks"),
+    [
+        (at_the_bound, 0, 0.5),
+        (over_the_bound, 0, 0.5),
+        (at_the_bound, 0.002, 0.2),
+        (over_the_bound, 0.002, 0.1),  # here more seeds can seldom settle it, so few are spent
+    ],
+)
+def test_that_holds_when_seeds_and_widths_are_added_until_the_answer_is_clear(
+    truth, of_rows, third_looks
+):
     rng = np.random.default_rng(1)
     verdicts = [World(rng, truth, 0.5, 0.004, of_rows).study() for _ in range(300)]
     false, covered = rates(verdicts, truth)
     assert false <= 0.05 and covered >= 0.95
     assert np.mean([len(verdict.gaps) > 3 for verdict in verdicts]) > 0.1
-    assert np.mean([max(gap.seeds for gap in verdict.gaps) > 6 for verdict in verdicts]) > 0.1
+    assert np.mean([max(gap.seeds for gap in verdict.gaps) > 6 for verdict in verdicts]) > third_looks
 
 
 def skewed(rng, family, spread):
