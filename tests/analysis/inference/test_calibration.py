@@ -130,6 +130,9 @@ def test_a_clear_case_is_measured_with_three_seeds():
     rng, counts = np.random.default_rng(3), dict.fromkeys((1, 4, 16), 3)
     worlds = [World(rng, lambda k: 0.001, 0.5, 0.001, 0.001) for _ in range(200)]
     assert np.mean([world.judge(counts).kind is Kind.MEASURED for world in worlds]) > 0.9
+    # The allowance for skewed seeds costs a seed here.
+    four = dict.fromkeys(counts, 4)
+    assert np.mean([world.judge(four).kind is Kind.MEASURED for world in worlds]) > 0.97
     assert all(world.study().kind is Kind.MEASURED for world in worlds)
 
 
