@@ -18,6 +18,10 @@ if TYPE_CHECKING:
     from analysis.studies.study import study as study
     from analysis.sweeps.sweep import sweep as sweep
     from analysis.theory.dynamics import LinearDynamics as LinearDynamics
+    from tff_wide.algorithms import Aggregator as Aggregator
+    from tff_wide.algorithms import Algorithm as Algorithm
+    from tff_wide.algorithms import ClientTransform as ClientTransform
+    from tff_wide.algorithms import ServerOptimizer as ServerOptimizer
     from tff_wide.errors import DivergedError as DivergedError
     from tff_wide.errors import UserError as UserError
     from tff_wide.runtimes.context import context as context
@@ -36,6 +40,9 @@ _HOMES = {
     "Experiment": "analysis.experiment",
     "context": "tff_wide.runtimes.context",
     "LinearDynamics": "analysis.theory.dynamics",
+    **dict.fromkeys(
+        ("Algorithm", "ClientTransform", "Aggregator", "ServerOptimizer"), "tff_wide.algorithms"
+    ),
     "UserError": "tff_wide.errors",
     "DivergedError": "tff_wide.errors",
 }

@@ -14,22 +14,24 @@ from analysis.theory import analytic
 from analysis.theory.dynamics import LinearDynamics, block_indices
 from analysis.theory.linearization import Linearization
 from analysis.theory.ntk import DEFAULT_BUDGET, EmpiricalNTK
-from tasks.clients import number_of
+from tasks.split.clients import number_of
 from tasks.task import Task, load_task
 from tff_wide import backend, streams
-from tff_wide.algorithms import FEDAVG
 from tff_wide.backend import tf, tff
-from tff_wide.data import FederatedData, batch_sizes, cohort_size, plan_round, step_counts
+from tff_wide.data import FederatedData, batch_sizes, cohort_size, step_counts
 from tff_wide.errors import UserError
-from tff_wide.federated.client import ClientUpdate, memory_like
-from tff_wide.federated.process import ProcessData, build_process
-from tff_wide.federated.values import each
+from tff_wide.federated.computation import train_client
+from tff_wide.federated.process import ProcessData, build_steps, weight_accessors, without_metrics
+from tff_wide.fields import is_own
+from tff_wide.methods import FEDAVG
 from tff_wide.models import assembly
+from tff_wide.models.adapters import Model
 from tff_wide.models.architecture import architecture
 from tff_wide.models.network import Weights
+from tff_wide.plans import plan_round
 from tff_wide.runtimes import traces
 from tff_wide.runtimes.context import without_port
-from tff_wide.runtimes.contract import own_data
+from tff_wide.runtimes.contract import Problem, client_arrays
 from tff_wide.settings import FAMILIES
 from tff_wide.storage import files
 from tff_wide.storage.config import RunConfig
@@ -125,6 +127,11 @@ class Experiment:
         """What the settings only point to: the data, and a user's model."""
         return {"data_hash": self.task.data_hash, "model_hash": self.assembled.model_hash}
 
+    @property
+    def keras_model(self) -> Model:
+        """The Keras model, with θ⁰."""
+        return self.network.model
+
     def load_weights(self, path: str | Path) -> Weights:
         """The weights of a run with these settings.
 
@@ -142,10 +149,20 @@ class Experiment:
         From `process.initialize()`, `state.weights` follows `train`'s aggregate. It runs in the
         TFF context that you have set, and otherwise in `analysis.context()`.
         """
-        process = build_process(self.network, self.settings, self._held)
-        return tff.templates.IterativeProcess(
-            *map(without_port, (process.initialize, process.next))
-        )
+        initialize, next_state = self._steps("process")
+        steps = initialize, without_metrics(next_state)
+        return tff.templates.IterativeProcess(*map(without_port, steps))
+
+    def learning_process(self) -> "tff.learning.templates.LearningProcess":
+        """`process()` for `tff.learning`: `next` gives the `state` and the round's `metrics`."""
+        steps = self._steps("learning_process")
+        accessors = weight_accessors(self.network, steps[0].type_signature.result.member)
+        return tff.learning.templates.LearningProcess(*map(without_port, (*steps, *accessors)))
+
+    def _steps(self, name: str) -> tuple[tff.Computation, tff.Computation]:
+        backend.stack.require_tff(f"Experiment.{name}()")
+        problem = Problem(self.network, self._held, self.settings)
+        return build_steps(*problem.start(), self._held.clients, problem.cohort)
 
     def client_data(self, round: int) -> list[ProcessData]:
         """What `process().next` takes: an entry for each client that takes part.
@@ -156,7 +173,8 @@ class Experiment:
         if round < 1:
             raise UserError(f"Rounds are counted from 1, so there is no round {round}.")
         plan = plan_round(self._held, self.settings, round)
-        return list(map(ProcessData, plan.clients.astype(np.int32), own_data(self._held, plan, [])))
+        numbers = plan.clients.astype(np.int32)
+        return list(map(ProcessData, numbers, client_arrays(self._held, plan)))
 
     @functools.cached_property
     def _held(self) -> FederatedData:
@@ -173,20 +191,23 @@ class Experiment:
             steps: How many of its local steps it takes.
             round: Counted from 1. It decides the batches, the noise and the decayed rate.
         """
-        settings, method = self.settings.replace(clients_per_round=None), self.settings.method
-        if method.pools or method.controls:
+        settings, number = self.settings, self._number_of(client)
+        if settings.method.isolates:  # from given weights, its steps are FedAvg's
+            settings = settings.replace(algorithm="fedavg", message="weights", aggregator="mean")
+        if settings.method.pools or settings.method.client_vectors:
             raise UserError(f"--algorithm={settings.algorithm} has no local steps to replay.")
-        plan, number = plan_round(self.data, settings, round), self._number_of(client)
-        if number not in plan.clients or not 0 <= steps <= step_counts(self.data, settings)[number]:
+        if not (self.data.sizes[number] and 0 <= steps <= step_counts(self.data, settings)[number]):
             raise UserError(f"Client {client} has no data, or takes no step {steps}.")
         if steps == 0:
             return weights
-        data = own_data(self.data, plan, [])[list(plan.clients).index(number)]
-        memory = each(lambda like: tf.zeros(like.shape, like.dtype), memory_like(weights, settings))
+        (data,) = client_arrays(
+            self.data, plan_round(self.data, settings, round, np.array([number]))
+        )
+        round_, state, memory = Problem(self.network, self.data, settings).start()
         data = tf.nest.map_structure(tf.constant, data._replace(steps=steps, memory=memory))
-        rate = settings.rate(self.width) * settings.learning_rate_decay ** (round - 1)
-        update = ClientUpdate(self.network, settings)
-        return update(weights, (), tf.constant(rate, tf.float64), data).weights(weights)
+        rate = state.rate * settings.learning_rate_decay ** (round - 1)
+        sent = round_.send(state._replace(weights=weights, rate=rate, round=round))
+        return train_client(round_.side, sent, data).weights(weights)
 
     def outputs(self, weights: Weights, x: np.ndarray) -> np.ndarray:
         """f(x, θ), of shape [examples, outputs].
@@ -283,10 +304,12 @@ class Experiment:
 
     def obstacle_to_theory(self) -> str | None:
         """What takes this run outside the reach of the linearized dynamics, if anything does."""
-        found = beyond_theory(self.settings, self.data)
-        found += [f"the {type(x).__name__} layer {x.name!r}" for x in self.network.modal_layers[:1]]
-        found += ["a model with a regularizer or add_loss"] * self.network.penalized
-        return "this run has " + ", ".join(found) if found else None
+        causes = beyond_theory(self.settings, self.data)
+        causes += [
+            f"the {type(x).__name__} layer {x.name!r}" for x in self.network.modal_layers[:1]
+        ]
+        causes += ["a model with a regularizer or add_loss"] * self.network.penalized
+        return "this run has " + ", ".join(causes) if causes else None
 
     @property
     def probed_client(self) -> int:
@@ -312,7 +335,8 @@ def beyond_theory(settings: Settings, data: FederatedData) -> list[str]:
     """The flags by which a run differs from plain full-batch MSE FedAvg."""
     flags = {
         "algorithm": settings.method is not FEDAVG,
-        "loss": not settings.criterion.quadratic,
+        "aggregator": settings.aggregator != "mean",
+        "loss": is_own(settings.loss) or not settings.criterion.quadratic,
         "batch_size": (batch_sizes(data, settings) < data.sizes).any(),
         "class_weight": settings.class_weight,
         "weight_decay": settings.weight_decay,

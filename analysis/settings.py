@@ -1,20 +1,20 @@
 """Every setting of a run, in one frozen object, and which of them decide its result."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 from tasks.forms import reader_of
 from tasks.settings import READER_SETTINGS, TaskSettings
 from tasks.source import DEFAULT_CLIENTS
-from tff_wide import losses, machine
+from tff_wide import fields, losses, machine
 from tff_wide.errors import UserError
-from tff_wide.fields import Stored, setting, stored
-from tff_wide.settings import FAMILIES, PERSONAL
+from tff_wide.fields import Stored, is_own, setting, stored
+from tff_wide.settings import FAMILIES, PERSONAL, EffortSettings, ModelSettings
 from tff_wide.storage.config import RunConfig
 
-# These may differ when a run is started again. A different `threads` gives a warning.
-_OF_THE_MACHINE = ("checkpoint_every", "threads", "deterministic")
-_FREE_ON_RESUME = ("rounds", *_OF_THE_MACHINE, *PERSONAL)
+_EFFORT = fields.names(EffortSettings)
+_FREE_ON_RESUME = ("rounds", *_EFFORT, *PERSONAL)
+_PROBES = ("ntk", "linearization")
 # These vanish at infinite width, but still say of which finite runs that is the limit.
 _KEPT_AT_THE_LIMIT = ("weight_decay", "prox_mu")
 
@@ -24,7 +24,7 @@ class Settings(TaskSettings):
     """The settings of one run. Each field is the flag of that name; see `tff-wide train --help`."""
 
     probes: tuple[str, ...] = setting(
-        (), "Extra columns: ntk, linearization or both.", choices=("ntk", "linearization")
+        (), "Extra columns of metrics.csv, as a list.", choices=_PROBES, objects=True
     )
     probe_client: int | str = setting(
         0, "The id of the client that local probes look at. If none has the id 0, the first."
@@ -57,28 +57,16 @@ class Settings(TaskSettings):
         """The settings whose value makes no other run of this one."""
         return set(self.unused()) - set(_KEPT_AT_THE_LIMIT)
 
-    def idle_defaults(self, given: Collection[str]) -> list[str]:
-        """What `idle_flags` cannot know: a sentence for each that was given at its default."""
-        return [
-            f"--{name} has no effect {self.idle()[name]}."
-            for name in sorted(self.ignored().intersection(given))
-            if getattr(self, name) == getattr(Settings, name)
-        ]
-
     def idle(self) -> dict[str, str]:
         unprobed = () if self.probes else ("probe_client", "probe_examples")
         return super().idle() | dict.fromkeys(unprobed, "without --probes")
 
-    def differences(self, config: RunConfig) -> list[str]:
-        """How these settings would change the run that `config` describes.
+    def changes(self, config: RunConfig) -> dict[str, tuple[Stored, Stored]]:
+        """The settings that would change the run of `config`, with their values here and there.
 
-        Where the data and a user's model lie, and how the data is read, are not compared: the
+        Where the data and a user's code lie, and how the data is read, are not compared: the
         config's hashes stand for them.
         """
-        return describe(self.changes(config))
-
-    def changes(self, config: RunConfig) -> dict[str, tuple[Stored, Stored]]:
-        """`differences` by the setting's name, with its value here and there."""
         theirs = _DEFAULTS | dict(config.settings)
         task = theirs["task"] if self.task == "auto" else self.task
         ours = self.resolved() | {
@@ -89,6 +77,9 @@ class Settings(TaskSettings):
         skipped = {*_FREE_ON_RESUME, *READER_SETTINGS, *self.ignored()}
         if self.model not in FAMILIES and theirs["model"] not in FAMILIES:
             skipped.add("model")
+        for flag in self.own_parts.keys() & config.parts.keys():
+            if _built_in(ours[flag]) == _built_in(theirs[flag]):
+                skipped.add(flag)
         if theirs["runtime"] == "native" and not machine.has_tff():  # it goes on with graph
             skipped.add("runtime")
         if _test_seed(ours) == _test_seed(theirs):
@@ -108,14 +99,14 @@ class Settings(TaskSettings):
         return self.replace(**{name: config.settings[name] for name in PERSONAL})
 
     def as_in(self, config: RunConfig) -> "Settings":
-        """The stored run's settings, with the data and the model that these settings point to."""
-        own = {*READER_SETTINGS, "model"}
+        """The stored run's settings, with the data and the code that these settings point to."""
+        ours = {*READER_SETTINGS, "model", *self.own_parts}
         return self.replace(
-            **{k: config.settings.get(k, getattr(Settings, k)) for k in NAMES if k not in own}
+            **{k: config.settings.get(k, getattr(Settings, k)) for k in NAMES if k not in ours}
         )
 
 
-NAMES = tuple(field.name for field in dataclasses.fields(Settings))
+NAMES = fields.names(Settings)
 _DEFAULTS = Settings().resolved()
 
 
@@ -123,7 +114,8 @@ def effective(config: RunConfig) -> dict[str, Stored]:
     """The settings that decide a run's result. Runs that are the same have equal ones.
 
     `dataset` is the data's hash, and a user's `model` is its family's hash or, in a run that has
-    none, its file and function. A setting that the run does not use has its default. Settings
+    none, its file and function. An own part is its source's hash, and each of the model's arguments
+    has a key `model.NAME`. A setting that the run does not use has its default. Settings
     that only say how to read the data, or how to use the machine, are left out.
     """
     model = str(config.settings.get("model", Settings.model))
@@ -136,8 +128,11 @@ def effective(config: RunConfig) -> dict[str, Stored]:
         values["folds"] = None
     else:
         values["test_seed"] = _test_seed(values)
-    left_out = {*READER_SETTINGS, *_OF_THE_MACHINE}
+    left_out = {*READER_SETTINGS, *_EFFORT, "model_args"}
     values = {name: value for name, value in values.items() if name not in left_out}
+    values |= {flag: ",".join([*_built_in(values[flag]), h]) for flag, h in config.parts.items()}
+    arguments = ModelSettings(model="user:model", model_args=config.settings.get("model_args"))
+    values |= {f"model.{name}": _plain(v) for name, v in arguments.model_arguments.items()}
     return values | {"dataset": config.data_hash, "model": config.family_hash or place_of(model)}
 
 
@@ -154,6 +149,17 @@ def describe(changes: Mapping[str, tuple[Stored, Stored]]) -> list[str]:
         f"--{name} is {_shown(here)} here and {_shown(there)} there"
         for name, (here, there) in changes.items()
     ]
+
+
+def _built_in(value: Stored) -> list[str]:
+    """Those of a setting's values that are not the user's code."""
+    return [
+        str(item) for item in (value if isinstance(value, list) else [value]) if not is_own(item)
+    ]
+
+
+def _plain(value: object) -> Stored:
+    return value if isinstance(value, int | float | str | None) else repr(value)
 
 
 def _test_seed(values: Mapping[str, Stored]) -> Stored:

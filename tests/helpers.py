@@ -11,7 +11,8 @@ import numpy as np
 import pandas as pd
 import psutil
 
-from tff_wide.data import FederatedData, plan_round
+from tff_wide.data import FederatedData
+from tff_wide.plans import plan_round
 
 
 def random_data(shape=(5,), outputs=3, sizes=(3, 0, 7, 14), seed=0):

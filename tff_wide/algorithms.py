@@ -1,137 +1,183 @@
-"""The training algorithms. Each is one record in `ALGORITHMS`, and nothing else knows its name.
+"""An algorithm is three parts: a client's transform, an aggregator and a server's optimizer.
 
-A record's functions act on one tensor of θ at a time and use only arithmetic operators, so this
-file needs no TensorFlow.
+Each part has a state that only it reads. The parts' functions are traced once by TensorFlow, and
+the built-in ones use only arithmetic, so this file does not import it. See docs/extending.md.
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping
-from typing import NamedTuple, Protocol, Self
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
-Options = Mapping[str, float]
-
-
-class Tensor(Protocol):
-    """What an algorithm may do with a tensor."""
-
-    def __add__(self, other: Self | float, /) -> Self: ...
-    def __sub__(self, other: Self | float, /) -> Self: ...
-    def __mul__(self, other: Self | float, /) -> Self: ...
-    def __truediv__(self, other: Self | float, /) -> Self: ...
-    def __pow__(self, other: float, /) -> Self: ...
+Tensor = Any
+State = Any  # vectors, tensors and numbers, alone or in tuples and dicts
 
 
-Moments = tuple[Tensor, ...]
+def _arithmetic(function: Callable[[Any, Any], Any]) -> tuple[Callable[..., "Vector"], ...]:
+    """The methods for `vector ∘ other` and for `other ∘ vector`."""
+
+    def forward(vector: "Vector", other: Any) -> "Vector":
+        if isinstance(other, Vector):
+            return vector.map(function, other)
+        return vector.map(lambda tensor: function(tensor, other))
+
+    return forward, lambda vector, other: vector.map(lambda tensor: function(other, tensor))
 
 
-class Controls(NamedTuple):
-    """A vector cᵢ that each client keeps between rounds. The server keeps c = Σ pᵢcᵢ.
+class Vector:
+    """A tensor for each trainable tensor of the model, such as θ or a gradient.
 
-    Attributes:
-        correction: (cᵢ, c) → the term that is added to every gradient of the round.
-        update: (that term, the client's mean gradient with it) → the next cᵢ.
+    Vectors add, subtract, multiply and divide entry by entry, with each other or with a number.
+    Iterating over one gives its tensors.
     """
 
-    correction: Callable[[Tensor, Tensor], Tensor]
-    update: Callable[[Tensor, Tensor], Tensor]
+    __array_ufunc__ = None  # so that NumPy's numbers leave the arithmetic to this class
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        self.tensors = tuple(tensors)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter(self.tensors)
+
+    def map(self, function: Callable[..., Tensor], *others: "Vector") -> "Vector":
+        """Applies a function tensor by tensor, as in `change.map(tf.sign)`."""
+        return Vector(function(*tensors) for tensors in zip(self, *others, strict=True))
+
+    def __neg__(self) -> "Vector":
+        return self.map(operator.neg)
+
+    __add__, __radd__ = _arithmetic(operator.add)
+    __sub__, __rsub__ = _arithmetic(operator.sub)
+    __mul__, __rmul__ = _arithmetic(operator.mul)
+    __truediv__, __rtruediv__ = _arithmetic(operator.truediv)
+    __pow__, __rpow__ = _arithmetic(operator.pow)
 
 
-def _average(options: Options, change: Tensor, moments: Moments) -> tuple[Tensor, Moments]:
-    return change, ()
+class Client(NamedTuple):
+    """What a part sees at a client. Its numbers are tensors in the model's precision."""
+
+    weights: Vector  # θᵢ as it is now
+    start: Vector  # the server's θ, as this round began
+    statistics: Vector  # BatchNorm's
+    state: State  # this part's, at this client
+    received: State  # from the server's `send`
+    rate: Tensor  # η
+    round: Tensor  # from 1
+    steps: Tensor  # τᵢ or, with momentum, aᵢ: the number of times ηg that it would move
+    share: Tensor  # pᵢ, its share of all clients' examples
+    examples: Tensor
+    class_counts: Tensor  # [classes]
+    seed: Tensor  # two int64s for tf.random.stateless_*, new for each client, round and step
+    change: Vector  # θᵢ − θ
+    loss: Tensor = None  # Φᵢ on this step's batch or, after the last, the mean over the steps
+    gradient_at: Callable[[Vector], Vector] | None = None  # in a step: ∇Φᵢ on its batch
+
+    @property
+    def mean_gradient(self) -> Vector:
+        """After the last step, the constant gradient that would have made its change."""
+        return self.change / -(self.rate * self.steps + 1e-30)  # a decayed rate can reach 0
 
 
-def _scaled(options: Options, change: Tensor, moments: Moments) -> tuple[Tensor, Moments]:
-    return change * options["server_learning_rate"], ()
+class Server(NamedTuple):
+    """What a part sees at the server. The last three exist once the clients have trained."""
+
+    weights: Vector  # θ, as this round began
+    statistics: Vector
+    rate: Tensor
+    round: Tensor
+    seed: Tensor  # two int64s for tf.random.stateless_*, new for each round
+    sent: State = ()  # by this aggregator's `send`
+    share: Tensor = None  # Σ pᵢ over this round's clients
+    report: State = ()  # Σ pᵢ × `ClientTransform.report`, over this round's clients
 
 
-def _momentum(options: Options, change: Tensor, moments: Moments) -> tuple[Tensor, Moments]:
-    velocity = moments[0] * options["server_momentum"] + change
-    return velocity * options["server_learning_rate"], (velocity,)
-
-
-def _adam(options: Options, change: Tensor, moments: Moments) -> tuple[Tensor, Moments]:
-    """Reddi et al. (2021), without bias correction."""
-    beta1, beta2, epsilon = options["server_momentum"], 0.99, 1e-3
-    first = moments[0] * beta1 + change * (1 - beta1)
-    second = moments[1] * beta2 + change * change * (1 - beta2)
-    return first / (second**0.5 + epsilon) * options["server_learning_rate"], (first, second)
+def _nothing(*_: object) -> State:
+    return ()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class ClientTransform:
+    """What a client does beside plain descent. Each client keeps its own state between rounds.
+
+    Attributes:
+        init: (server) → a client's state before its first round.
+        begin: (client) → the weights and the statistics from which its steps start.
+        apply: (gradient, client) → the gradient that this step takes in its place.
+        finish: (client) → its next state, after its last step.
+        report: (client, its next state) → what it sends to the server's optimizer.
+    """
+
+    init: Callable[[Server], State] = _nothing
+    begin: Callable[[Client], tuple[Vector, Vector]] = lambda c: (c.start, c.statistics)
+    apply: Callable[[Vector, Client], Vector] = lambda gradient, client: gradient
+    finish: Callable[[Client], State] = lambda client: client.state
+    report: Callable[[Client, State], State] = _nothing
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Aggregator:
+    """How the clients' changes become one. With no argument, it is their mean by size (Eq. 10).
+
+    Attributes:
+        init: (server) → its state at the server.
+        send: (state, server) → what each client has as `client.received`.
+        encode: (client) → its message. Default: its change.
+        combine: (messages, each tensor as [clients, ...]; shares that sum to 1) → one value.
+            Default: the mean by those shares, which never holds all messages at once.
+        apply: (that value, state, server) → the change, and the next state.
+        init_client: (server) → its state at a client.
+        finish: (client, its message, the change) → that client's next state.
+        hides_changes: The server never sees the changes, so Eq. 17 is about this one's result.
+    """
+
+    init: Callable[[Server], State] = _nothing
+    send: Callable[[State, Server], State] = _nothing
+    encode: Callable[[Client], State] = lambda client: client.change
+    combine: Callable[[State, Tensor], State] | None = None
+    apply: Callable[[State, State, Server], tuple[Vector, State]] = lambda v, state, _: (v, state)
+    init_client: Callable[[Server], State] = _nothing
+    finish: Callable[[Client, State, Vector], State] = lambda client, *_: client.state
+    hides_changes: bool = False
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ServerOptimizer:
+    """How the server moves θ. With no argument, it adds the aggregated change.
+
+    Attributes:
+        init: (server) → its state.
+        apply: (change, state, server) → the step to add to θ, and the next state.
+        send: (state, server) → what each client's transform has as `client.received`.
+    """
+
+    init: Callable[[Server], State] = _nothing
+    apply: Callable[[Vector, State, Server], tuple[Vector, State]] = lambda v, state, _: (v, state)
+    send: Callable[[State, Server], State] = _nothing
+
+
+MEAN = Aggregator()
+
+
+@dataclasses.dataclass(frozen=True)
 class Algorithm:
-    """How an algorithm differs from FedAvg.
+    """A federated algorithm, for `--algorithm`. The parts that it leaves out are FedAvg's.
 
     Attributes:
         title: Its name in a report.
-        options: The settings that it takes, with their defaults.
-        pull: options → μ, for the term μ(θ − θ_start) in a client's gradient.
-        controls: The clients' memory and its term in their gradient.
-        normalizes: Each client's change is divided by its steps before the mean is taken.
-        server_step: (options, the clients' mean change, moments) → the step, the next moments.
-        moments: How many vectors the server keeps for `server_step`. They start at zero.
-        pools: One client holds all the data.
-        isolates: Each client goes on from its own weights, and never sees the mean.
-        linear: The update is linear in the gradients, so it has an infinite-width limit.
+        client: What a client does beside plain descent.
+        aggregator: An `Aggregator`, or anything that `--aggregator` takes as an object.
+        server: How the server moves θ.
     """
 
     title: str
-    options: Options = dataclasses.field(default_factory=dict)
-    pull: Callable[[Options], float] = lambda options: 0.0
-    controls: Controls | None = None
-    normalizes: bool = False
-    server_step: Callable[[Options, Tensor, Moments], tuple[Tensor, Moments]] = _average
-    moments: int = 0
-    pools: bool = False
-    isolates: bool = False
-    linear: bool = True
-
-    @property
-    def federates(self) -> bool:
-        """Whether several clients train one model. The others are baselines."""
-        return not (self.pools or self.isolates)
-
-    @property
-    def factorable(self) -> bool:
-        """Whether a client's change has low rank, so that wide kernels can be factored."""
-        return self.controls is None
-
-    def traffic(self, parameters: int, statistics: int) -> int:
-        """The numbers that go to one client and come back from it in a round."""
-        vectors = 2 if self.controls else 1
-        return 2 * (vectors * parameters + statistics) if self.federates else 0
+    client: ClientTransform = dataclasses.field(default_factory=ClientTransform)
+    aggregator: Any = MEAN
+    server: ServerOptimizer = dataclasses.field(default_factory=ServerOptimizer)
 
 
-FEDAVG = Algorithm(title="FedAvg")
+def __getattr__(name: str) -> Any:  # MOVED
+    from tff_wide import methods
 
-ALGORITHMS = {
-    "fedavg": FEDAVG,
-    "centralized": Algorithm(title="pooled training", pools=True),
-    "local": Algorithm(title="each client alone", isolates=True),
-    "fedprox": Algorithm(
-        title="FedProx", options={"prox_mu": 0.01}, pull=lambda options: options["prox_mu"]
-    ),
-    "scaffold": Algorithm(
-        title="SCAFFOLD",
-        options={"server_learning_rate": 1.0},
-        controls=Controls(  # option II of Karimireddy et al. (2020)
-            correction=lambda own, shared: shared - own,
-            update=lambda correction, gradient: gradient - correction,
-        ),
-        server_step=_scaled,
-    ),
-    "fednova": Algorithm(title="FedNova", normalizes=True),
-    "fedavgm": Algorithm(
-        title="FedAvgM",
-        options={"server_learning_rate": 1.0, "server_momentum": 0.9},
-        server_step=_momentum,
-        moments=1,
-    ),
-    "fedadam": Algorithm(
-        title="FedAdam",
-        options={"server_learning_rate": 0.01, "server_momentum": 0.9},
-        server_step=_adam,
-        moments=2,
-        linear=False,
-    ),
-}
-OPTION_NAMES = tuple({name: None for known in ALGORITHMS.values() for name in known.options})
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return getattr(methods, name)

@@ -1,18 +1,13 @@
-"""The arrays of a federated problem, and which of them each client sees in a round."""
+"""The arrays of a federated problem, and how much of them a round takes."""
 
 import dataclasses
 import functools
-import hashlib
-import sys
 from typing import NamedTuple
 
 import numpy as np
 
-from tff_wide import metrics, reuse, streams
+from tff_wide import metrics, streams
 from tff_wide.settings import TrainingSettings
-
-NO_EXAMPLE = -1
-_PLANNED_BY = ("seed", "batch_size", "local_steps", "local_epochs", "clients_per_round")
 
 
 class HeldOut(NamedTuple):
@@ -91,70 +86,26 @@ class FederatedData:
     @functools.cached_property
     def members(self) -> list[np.ndarray]:
         """The indices of each client's examples."""
-        return np.split(np.argsort(self.client_train, kind="stable"), np.cumsum(self.sizes)[:-1])
+        return rows_of(self.client_train, self.clients)
 
     @functools.cached_property
-    def shares(self) -> np.ndarray:
-        """pᵢ = |Dᵢ| / |D| for each client, in the training precision."""
-        return (self.sizes / len(self.x_train)).astype(self.y_train.dtype)
-
-    @functools.cached_property
-    def split_digest(self) -> bytes:
-        """Equal where the same clients hold the same examples."""
-        return hashlib.sha256(np.append(self.client_train, self.clients).data).digest()
+    def totals(self) -> tuple[np.ndarray, ...]:
+        """For each client, in the training precision: pᵢ, |Dᵢ|, and its examples of each class."""
+        counts = np.zeros((self.clients, max(self.outputs, 2)))
+        if self.classification:
+            np.add.at(counts, (self.client_train, metrics.class_of(self.y_train)), 1)
+        arrays = self.sizes / len(self.x_train), self.sizes, counts
+        return tuple(array.astype(self.y_train.dtype) for array in arrays)
 
     def pooled(self) -> "FederatedData":
         """All examples at one client, which is centralized training."""
         return dataclasses.replace(self, client_train=np.zeros_like(self.client_train), clients=1)
 
 
-class Plan(NamedTuple):
-    """A round's clients and their batches. Each field has an entry for each client."""
-
-    clients: np.ndarray
-    seeds: np.ndarray  # [clients, 2], for dropout and augmentation
-    steps: np.ndarray  # step r takes batch r modulo the number of batches
-    batches: list[np.ndarray]  # [batches, size] indices; NO_EXAMPLE fills up a short batch
-
-
-def plan_rounds(
-    data: FederatedData, settings: TrainingSettings, rounds: range, noisy: bool
-) -> list[Plan]:
-    """`plan_round` for each. Runs that differ in model, algorithm or rate have the same plans."""
-    return reuse.kept(
-        (data.split_digest, rounds, noisy, *(getattr(settings, name) for name in _PLANNED_BY)),
-        lambda: [plan_round(data, settings, r, noisy=noisy) for r in rounds],
-        lambda plans: sum(sys.getsizeof(b) + b.nbytes for plan in plans for b in plan.batches),
-    )
-
-
-def plan_round(
-    data: FederatedData,
-    settings: TrainingSettings,
-    round_: int,
-    clients: np.ndarray | None = None,
-    noisy: bool = True,
-) -> Plan:
-    """The plan of a round, counted from 1. It depends on the seed, the round and the split.
-
-    Args:
-        data: The clients' examples.
-        settings: The seed, and the batches' size and number.
-        round_: The round.
-        clients: Who takes part, in place of the round's cohort. That changes no one's batches.
-        noisy: Whether the seeds will be read. If not, a full batch needs no generator.
-    """
-    clients = cohort(data, settings, round_) if clients is None else clients
-    seeds, batches = np.zeros((len(clients), 2), np.uint64), []
-    for i, client in enumerate(clients.tolist()):
-        members = data.members[client]
-        draws = 0 < settings.batch_size < len(members)
-        if draws or noisy:
-            rng = streams.generator(settings.seed, streams.Stream.BATCHES, round_, client)
-            seeds[i] = rng.bit_generator.random_raw(2)
-        batches.append(_draw_batches(rng, members, settings) if draws else members[np.newaxis])
-    below_2_to_62 = (seeds // 4).astype(np.int64)
-    return Plan(clients, below_2_to_62, step_counts(data, settings)[clients], batches)
+def rows_of(owners: np.ndarray, clients: int) -> list[np.ndarray]:
+    """The indices of each client's rows, given each row's client or -1."""
+    order = np.argsort(owners, kind="stable")
+    return np.split(order, np.searchsorted(owners[order], np.arange(clients)))[1:]
 
 
 def cohort(data: FederatedData, settings: TrainingSettings, round_: int) -> np.ndarray:
@@ -195,16 +146,9 @@ def round_examples(data: FederatedData, settings: TrainingSettings) -> np.ndarra
     return settings.local_steps * batch_sizes(data, settings)
 
 
-def _draw_batches(
-    rng: np.random.Generator, members: np.ndarray, settings: TrainingSettings
-) -> np.ndarray:
-    """E shuffled passes; or τ batches, without replacement while they last."""
-    size, steps = settings.batch_size, settings.local_steps
-    if settings.local_epochs:
-        filling = np.full(-len(members) % size, NO_EXAMPLE)
-        passes = [[rng.permutation(members), filling] for _ in range(settings.local_epochs)]
-        return np.concatenate([part for parts in passes for part in parts]).reshape(-1, size)
-    per_pass = len(members) // size
-    counts = [min(per_pass, steps - done) * size for done in range(0, steps, per_pass)]
-    drawn = [rng.choice(len(members), count, replace=False) for count in counts]
-    return members[np.concatenate(drawn)].reshape(steps, size)
+def __getattr__(name: str) -> object:  # MOVED
+    if name not in ("plan_round", "NO_EXAMPLE"):
+        raise AttributeError(name)
+    from tff_wide import plans
+
+    return getattr(plans, name)

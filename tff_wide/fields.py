@@ -26,7 +26,9 @@ class InMemory(str):
 
     @classmethod
     def of(cls, value: object) -> "InMemory":
-        held = cls(f"<{getattr(value, '__name__', type(value).__name__).strip('<>')}>")
+        labels = (getattr(value, attribute, None) for attribute in ("__name__", "title"))
+        name = next((label for label in labels if isinstance(label, str)), type(value).__name__)
+        held = cls(f"<{name.strip('<>')}>")
         held.value = value
         return held
 
@@ -49,7 +51,7 @@ class InMemory(str):
 def stored(value: object) -> Stored:
     """A setting's value as config.json spells it."""
     if isinstance(value, tuple):
-        return list(value)
+        return list(map(str, value))
     if isinstance(value, InMemory) or value == math.inf:
         return str(value)
     return typing.cast(Stored, value)
@@ -76,6 +78,7 @@ def setting(
     """Declares a setting. Its flag, its help and its range check all come from here.
 
     `infinite` lets a number be `inf`, and `objects` lets text be a Python object (`InMemory`).
+    With both `choices` and `objects`, a user's own part may stand in place of a choice.
     """
     limits = {"choices": choices, "at_least": at_least, "above": above, "below": below}
     limits |= {"infinite": infinite, "objects": objects}
@@ -114,8 +117,10 @@ def converted(field: dataclasses.Field, value: Any) -> Any:
         return None
     if limits["infinite"] and _is_infinite(value):
         return math.inf
-    if limits["objects"] and not isinstance(value, str | os.PathLike | None):
+    if limits["objects"] and kind is str and not isinstance(value, str | os.PathLike | None):
         return InMemory.of(value)
+    if limits["objects"] and kind is tuple and callable(value):
+        value = [value]
     if field.type == int | str and text:
         return int(text) if re.fullmatch("0|-?[1-9][0-9]{0,17}", text) else value  # 007 stays text
     try:
@@ -125,9 +130,16 @@ def converted(field: dataclasses.Field, value: Any) -> Any:
         kinds |= {tuple: "a list, or text with commas"}
         raise _refusal(field, kinds.get(kind, "text"), value) from None
     items = result if kind is tuple else [result]
-    if limits["choices"] and not set(items) <= set(limits["choices"]):
-        raise _refusal(field, "one of " + ", ".join(limits["choices"]), value)
+    chosen = {item for item in items if not (limits["objects"] and is_own(item))}
+    if limits["choices"] and not chosen <= set(limits["choices"]):
+        own = ", or your own as file.py:name" * limits["objects"]
+        raise _refusal(field, f"one of {', '.join(limits['choices'])}{own}", value)
     return result
+
+
+def is_own(value: object) -> bool:
+    """Whether a part's setting is the user's code: `module:name`, `file.py:name` or an object."""
+    return isinstance(value, str) and re.fullmatch(r"<.*>|.+:[\w.]+", value, re.DOTALL) is not None
 
 
 def _refusal(field: dataclasses.Field, expected: str, value: object) -> UserError:
@@ -152,7 +164,7 @@ def _convert(kind: type, value: Any) -> Any:
     if kind is tuple:
         return _texts(value)
     if kind is str:
-        text = os.fsdecode(value)
+        text = value if isinstance(value, InMemory) else os.fsdecode(value)
         if "\0" in text:  # no path can hold it
             raise ValueError(value)
         return text
@@ -171,7 +183,13 @@ def _texts(value: Any) -> tuple[str, ...]:
     items = value.split(",") if isinstance(value, str) else list(value)
     if isinstance(value, Set) and all(isinstance(item, str) for item in items):
         items.sort()  # or the order would change from one process to the next
-    return tuple(text for item in items if (text := str(item).strip()))
+    return tuple(filter(None, map(_text, items)))
+
+
+def _text(item: object) -> str:
+    if isinstance(item, InMemory):
+        return item
+    return InMemory.of(item) if callable(item) else str(item).strip()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -34,7 +34,6 @@ class Loss:
         name: The value of `--loss`.
         tasks: The tasks that it can train. A task's default is the first loss that has it.
         terms: (nn, outputs, targets) → terms whose sum over the outputs is an example's loss.
-        residual: (nn, outputs, targets) → that loss's derivative by the outputs.
         ranks: outputs → [examples, classes], higher where a class is more likely.
         probabilities: outputs → [examples, classes].
         constant: The targets' mean → the best outputs that ignore the inputs.
@@ -45,7 +44,6 @@ class Loss:
     name: str
     tasks: tuple[str, ...]
     terms: Callable[[Any, Any, Any], Any]
-    residual: Callable[[Any, Any, Any], Any]
     ranks: Callable[[np.ndarray], np.ndarray]
     probabilities: Callable[[np.ndarray], np.ndarray]
     constant: Callable[[np.ndarray], np.ndarray]
@@ -61,7 +59,6 @@ CROSS_ENTROPY = Loss(
     name="cross_entropy",
     tasks=("classification",),
     terms=lambda nn, outputs, targets: -targets * nn.log_softmax(outputs),
-    residual=lambda nn, outputs, targets: nn.softmax(outputs) - targets,
     ranks=_log_softmax,
     probabilities=lambda outputs: np.exp(_log_softmax(outputs)),
     constant=lambda mean: np.log(np.maximum(mean, np.finfo(float).tiny)),
@@ -71,7 +68,6 @@ MSE = Loss(  # ½‖f − y‖² of Eq. 2, whose residual is the g of Eq. 7
     name="mse",
     tasks=("classification", "regression"),
     terms=lambda nn, outputs, targets: (outputs - targets) * (outputs - targets) / 2,
-    residual=lambda nn, outputs, targets: outputs - targets,
     ranks=lambda outputs: np.hstack([-outputs, outputs]) if outputs.shape[1] == 1 else outputs,
     probabilities=_cut_and_scaled,
     constant=lambda mean: mean,
@@ -83,3 +79,8 @@ LOSSES = {loss.name: loss for loss in (CROSS_ENTROPY, MSE)}
 def default_for(task: str) -> Loss:
     """A task's loss. One that is still open gets that of classes."""
     return next((loss for loss in LOSSES.values() if task in loss.tasks), CROSS_ENTROPY)
+
+
+def scoring_loss(loss: str | None, task: str) -> Loss:
+    """The record of `--loss`. A run with a user's own loss is scored by its task's."""
+    return LOSSES.get(str(loss)) or default_for(task)

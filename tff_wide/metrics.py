@@ -6,7 +6,7 @@ one-hot, or one 0/1 column for two classes under MSE. A score that does not exis
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 import numpy as np
@@ -170,3 +170,17 @@ def choose(name: str | None, task: str) -> Metric:
     if name not in names:
         raise UserError(f"--metric must be one of {', '.join(names)} for {task}, not {name!r}.")
     return METRICS[name]
+
+
+_BUILT_IN_COLUMNS = {
+    *(m.column(part) for m in METRICS.values() for part in ("test", "validation", "local_test")),
+    *("round", "train_seconds", "train_loss", "model_divergence", "parameter_drift"),
+    *("bytes_communicated", "train_flops", "client_disagreement", "width_error"),
+    *("ntk_drift", "ntk_drift_absolute", "local_ntk_drift", "local_ntk_drift_absolute"),
+    *("linearization_gap", "local_linearization_gap", "local_step_error"),
+}
+
+
+def own_columns(columns: Iterable[str]) -> list[str]:
+    """Those columns of a metrics.csv that come from a user's probes or aggregator."""
+    return [column for column in columns if column not in _BUILT_IN_COLUMNS]

@@ -1,26 +1,57 @@
-"""The settings of the model and of its training."""
+"""The settings of the model and of its training, in parts that functions take one by one."""
 
+import ast
 import dataclasses
 import math
+import re
+from collections.abc import Mapping
 from typing import Self
 
 from tff_wide import authors
-from tff_wide.algorithms import ALGORITHMS, OPTION_NAMES, Algorithm
 from tff_wide.errors import UserError
-from tff_wide.fields import Checked, InMemory, setting
-from tff_wide.losses import CROSS_ENTROPY, LOSSES, Loss
+from tff_wide.fields import Checked, InMemory, is_own, names, setting
+from tff_wide.losses import LOSSES, Loss, scoring_loss
+from tff_wide.methods import ALGORITHMS, OPTION_NAMES, Method, method_of
 
 FAMILIES = ("fnn", "cnn", "resnet", "linear")
 # All that decides a built-in model's layers.
 SHAPING = ("model", "width_factor", "activation", "normalization", "blocks")
-# These act after the last round, so they can change without the run being trained again.
-PERSONAL = ("personalize", "personalize_steps", "personalize_rate")
 MESSAGE = ("message", "message_size")
+FEW_CLIENTS = 20  # so many models can each be scored on all test rows
 
 
 def in_final_stretch(round_: int, rounds: int, protocol: str | None) -> bool:
     """Whether gaps are averaged over a round: a run's last 5%, or the authors' last 100."""
     return round_ > max(rounds - authors.FINAL_ROUNDS, 0) if protocol else 20 * round_ > 19 * rounds
+
+
+def _literal(text: str) -> object:
+    """A number, truth value, None, list or quoted text, as Python reads it. All else is text."""
+    try:
+        return ast.literal_eval(text.title() if text in ("true", "false", "none") else text)
+    except (ValueError, SyntaxError, TypeError):
+        return text
+
+
+def _arguments(given: object) -> dict[str, str]:
+    """The text of each of `--model_args` by name, in one order and one spelling."""
+    if isinstance(given, Mapping):
+        values = {name: v.item() if hasattr(v, "ndim") else v for name, v in given.items()}
+    else:
+        items = re.split(r",(?=\s*\w+\s*:)", str(given)) if given else []
+        pairs = [item.partition(":")[::2] for item in items]
+        values = {name.strip(): _literal(text.strip()) for name, text in pairs if text.strip()}
+        if len(values) < len(items):
+            raise UserError(f"--model_args must be like depth:3,dropout:0.1, not {given!r}.")
+    texts = {}
+    for name, value in sorted(values.items()):
+        is_word = isinstance(value, str) and value.isidentifier() and _literal(value) == value
+        texts[name] = str(value) if is_word else repr(value)
+        if not str(name).isidentifier() or _literal(texts[name]) != value:
+            raise UserError(
+                f"--model_args takes names with numbers, text or lists, not {name}:{value!r}."
+            )
+    return texts
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -29,6 +60,9 @@ class ModelSettings(Checked):
 
     model: str = setting(
         "fnn", "fnn, cnn, resnet, linear, or your own as package.module:function.", objects=True
+    )
+    model_args: str | None = setting(
+        None, "Keyword arguments of your model's function, such as depth:3,dropout:0.1."
     )
     width_factor: int = setting(
         4,
@@ -59,7 +93,11 @@ class ModelSettings(Checked):
     seed: int = setting(0, "Seeds θ⁰, the split and the batches, independently.", at_least=0)
 
     def __post_init__(self) -> None:
+        spelled = ",".join(f"{name}:{text}" for name, text in _arguments(self.model_args).items())
+        object.__setattr__(self, "model_args", spelled or None)
         super().__post_init__()
+        if self.model_args and self.model in FAMILIES:
+            raise UserError(f"--model_args needs a model of your own, not --model={self.model}.")
         module, _, function = self.model.rpartition(":")
         given = isinstance(self.model, InMemory) and callable(self.model.value)
         if not (self.model in FAMILIES or (module and function) or given):
@@ -67,6 +105,11 @@ class ModelSettings(Checked):
                 f"--model must be {', '.join(FAMILIES)} or package.module:function, not "
                 f"{self.model!r}."
             )
+
+    @property
+    def model_arguments(self) -> dict[str, object]:
+        """`model_args` as keyword arguments."""
+        return {name: _literal(text) for name, text in _arguments(self.model_args).items()}
 
     @property
     def infinite(self) -> bool:
@@ -123,27 +166,16 @@ class ModelSettings(Checked):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class TrainingSettings(ModelSettings):
-    """How a model is trained and how often it is measured."""
+class StepSettings(Checked):
+    """What a client's local steps compute, apart from their rate and their number."""
 
-    algorithm: str = setting("fedavg", "Training algorithm.", choices=tuple(ALGORITHMS))
-    prox_mu: float | None = setting(None, "μ of fedprox. Default: 0.01.", at_least=0)
-    server_learning_rate: float | None = setting(
-        None, "Server rate of scaffold, fedavgm (default: 1) and fedadam (default: 0.01).", above=0
-    )
-    server_momentum: float | None = setting(
-        None, "β of fedavgm and β₁ of fedadam. Default: 0.9.", at_least=0, below=1
-    )
     loss: str | None = setting(
         None,
         "Default: cross_entropy for classes, and mse (Eq. 2) for regression.",
         choices=tuple(LOSSES),
+        objects=True,
     )
-    learning_rate: float | None = setting(
-        None, "The clients' rate η. Default: 0.1, or 0.001 for adam.", above=0
-    )
-    eta0: float | None = setting(None, "Use the rate η₀/n instead of --learning_rate.", above=0)
-    local_steps: int = setting(5, "Steps of each client in a round (τ).", at_least=1, below=2**31)
+    batch_size: int = setting(64, "Examples in a step; 0 is the full batch.", at_least=0)
     local_epochs: int | None = setting(
         None,
         "Shuffled passes over a client's data, in place of --local_steps.",
@@ -154,11 +186,48 @@ class TrainingSettings(ModelSettings):
         "sgd", "The clients' optimizer, started afresh in each round.", choices=("sgd", "adam")
     )
     momentum: float = setting(0.0, "β of the clients' SGD.", at_least=0, below=1)
-    learning_rate_decay: float = setting(1.0, "γ: round t has the rate ηγ^(t−1).", above=0)
-    batch_size: int = setting(64, "Examples in a step; 0 is the full batch.", at_least=0)
     weight_decay: float = setting(0.0, "Adds λθ to the gradient, after clipping.", at_least=0)
     clip_norm: float | None = setting(None, "Clips the loss gradient to this 2-norm.", above=0)
     augment: bool = setting(False, "Flips training images and crops them after padding by 4.")
+    protocol: str | None = setting(
+        None,
+        "authors follows the code behind the paper's Fig. 1: its fixed splits, test images, "
+        "scaling, black padding, and mean of the last 100 rounds.",
+        choices=("authors",),
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.adam and self.momentum:
+            raise UserError("--momentum belongs to --client_optimizer=sgd, not to adam.")
+
+    @property
+    def adam(self) -> bool:
+        return self.client_optimizer == "adam"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AlgorithmSettings(Checked):
+    """What a round does with the clients' steps."""
+
+    algorithm: str = setting(
+        "fedavg", "Training algorithm.", choices=tuple(ALGORITHMS), objects=True
+    )
+    aggregator: str = setting(
+        "mean",
+        "How the clients' changes become one. median and trimmed_mean go by coordinate, and count "
+        "every client alike. The latter drops the highest and the lowest fifth.",
+        choices=("mean", "median", "trimmed_mean"),
+        objects=True,
+    )
+    prox_mu: float | None = setting(None, "μ of fedprox. Default: 0.01.", at_least=0)
+    server_learning_rate: float | None = setting(
+        None, "Server rate of scaffold, fedavgm (default: 1) and fedadam (default: 0.01).", above=0
+    )
+    server_momentum: float | None = setting(
+        None, "β of fedavgm and β₁ of fedadam. Default: 0.9.", at_least=0, below=1
+    )
+    learning_rate_decay: float = setting(1.0, "γ: round t has the rate ηγ^(t−1).", above=0)
     message: str = setting(
         "weights",
         "What travels each way: all the weights, the largest of their changes, or the change of "
@@ -171,16 +240,76 @@ class TrainingSettings(ModelSettings):
         at_least=2,
         below=2**31,
     )
-    protocol: str | None = setting(
-        None,
-        "authors follows the code behind the paper's Fig. 1: its fixed splits, test images, "
-        "scaling, black padding, and mean of the last 100 rounds.",
-        choices=("authors",),
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.learning_rate_decay > 1:
+            raise UserError(
+                f"--learning_rate_decay must be at most 1, not {self.learning_rate_decay}."
+            )
+        for name in OPTION_NAMES:
+            if getattr(self, name) is not None and name not in self.method.options:
+                users = [key for key, method in ALGORITHMS.items() if name in method.options]
+                raise UserError(
+                    f"--{name} belongs to {', '.join(users)}, not to --algorithm={self.algorithm}."
+                )
+        if self.compresses and self.method.sums_gradients:
+            raise UserError(
+                f"--message={self.message} does not suit --algorithm={self.algorithm}, which "
+                "sends more than a client's change.",
+                "unsuited_message",
+            )
+        if self.compresses and self.aggregator != "mean":
+            raise UserError(
+                f"--message={self.message} takes the mean of its messages, so it does not go with "
+                f"--aggregator={self.aggregator}.",
+                "unsuited_message",
+            )
+
+    @property
+    def method(self) -> Method:
+        """The record of `--algorithm`."""
+        return method_of(self.algorithm)
+
+    @property
+    def options(self) -> dict[str, float]:
+        """The options of the algorithm, with its defaults for those that were not given."""
+        given = {name: getattr(self, name) for name in self.method.options}
+        return {**self.method.options} | {k: v for k, v in given.items() if v is not None}
+
+    @property
+    def compresses(self) -> bool:
+        """Whether something smaller than the weights travels."""
+        return self.message != "weights" and self.method.federates
+
+    @property
+    def sends_outputs(self) -> bool:
+        return self.compresses and self.message == "outputs"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Schedule(Checked):
+    """How fast and how long a run trains, and when it is measured. No graph depends on it."""
+
+    learning_rate: float | None = setting(
+        None, "The clients' rate η. Default: 0.1, or 0.001 for adam.", above=0
     )
+    eta0: float | None = setting(None, "Use the rate η₀/n instead of --learning_rate.", above=0)
+    local_steps: int = setting(5, "Steps of each client in a round (τ).", at_least=1, below=2**31)
     clients_per_round: int | None = setting(
         None, "Clients sampled for each round. Default: all.", at_least=1
     )
     rounds: int = setting(100, "Rounds to train. A larger value extends a run.", at_least=1)
+    eval_every: int = setting(10, "Rounds between rows of metrics.csv.", at_least=1)
+    final_eval_every: int | None = setting(
+        None, "Adds rows this often in the last 5% of rounds, which the gap averages.", at_least=1
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PersonalSettings(Checked):
+    """What follows the last round. It can change without the run being trained again."""
+
     personalize: str | None = setting(
         None,
         "After the last round, each client trains this part of the model on its own rows: all "
@@ -194,12 +323,12 @@ class TrainingSettings(ModelSettings):
     personalize_rate: float | None = setting(
         None, "The rate of those steps; an η₀ under --eta0. Default: the run's.", above=0
     )
-    runtime: str = setting(
-        "graph",
-        "graph runs in this process. native is TFF's executor, whose worker listens on all "
-        "network interfaces.",
-        choices=("graph", "native"),
-    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EffortSettings(Checked):
+    """What a run spends on its way. It makes no other run of it, so it can change on resuming."""
+
     threads: int | None = setting(
         None,
         "CPU threads. Default: every core, or what the run began with.",
@@ -211,38 +340,42 @@ class TrainingSettings(ModelSettings):
         "On a GPU, use only operations that add in a fixed order, so that a run resumes bit for "
         "bit. A few layers have no such gradient.",
     )
-    eval_every: int = setting(10, "Rounds between rows of metrics.csv.", at_least=1)
-    final_eval_every: int | None = setting(
-        None, "Adds rows this often in the last 5% of rounds, which the gap averages.", at_least=1
-    )
     checkpoint_every: int | None = setting(
         None, "Rounds between checkpoints. Default: one every 15 seconds.", at_least=1
+    )
+    score_local_models: bool | None = setting(
+        None,
+        "Scores each client's local model on all test rows, as --gap_of=local needs. Default: "
+        f"under --protocol, and where a round has at most {FEW_CLIENTS} clients.",
+    )
+
+
+PERSONAL = names(PersonalSettings)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainingSettings(
+    EffortSettings, PersonalSettings, Schedule, AlgorithmSettings, StepSettings, ModelSettings
+):
+    """All parts of training, with the rules that join them. `part()` gives one of them."""
+
+    runtime: str = setting(
+        "graph",
+        "graph runs in this process. native is TFF's executor, whose worker listens on all "
+        "network interfaces.",
+        choices=("graph", "native"),
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.learning_rate is not None and self.eta0 is not None:
             raise UserError("--learning_rate and --eta0 both set the rate. Give one of them.")
-        if self.local_epochs and self.local_steps != TrainingSettings.local_steps:
+        if self.local_epochs and self.local_steps != Schedule.local_steps:
             raise UserError("--local_epochs and --local_steps both set a round's length. Give one.")
-        if self.learning_rate_decay > 1:
-            raise UserError(
-                f"--learning_rate_decay must be at most 1, not {self.learning_rate_decay}."
-            )
-        if self.adam and self.momentum:
-            raise UserError("--momentum belongs to --client_optimizer=sgd, not to adam.")
-        if self.adam and (self.method.controls or self.method.normalizes):
+        if self.adam and self.method.sums_gradients:
             raise UserError(
                 f"--client_optimizer=adam does not suit --algorithm={self.algorithm}, which needs "
                 "a client's change to be a sum of its gradients."
-            )
-        if self.compresses and (self.method.controls or self.method.normalizes):
-            cause = (
-                "controls would still travel" if self.method.controls else "step is no plain mean"
-            )
-            raise UserError(
-                f"--message={self.message} does not suit --algorithm={self.algorithm}, "
-                f"whose {cause}."
             )
         if self.infinite and (reason := self.obstacle_to_limit()):
             raise UserError(f"--width_factor=inf cannot be trained: {reason}.", "no_limit")
@@ -250,37 +383,25 @@ class TrainingSettings(ModelSettings):
             raise UserError(
                 "--width_factor=inf needs --eta0 in place of --learning_rate: its rate is η₀/n."
             )
-        for name in OPTION_NAMES:
-            if getattr(self, name) is not None and name not in self.method.options:
-                users = [key for key, known in ALGORITHMS.items() if name in known.options]
-                raise UserError(
-                    f"--{name} belongs to {', '.join(users)}, not to --algorithm={self.algorithm}."
-                )
         if self.method.pools and self.clients_per_round is not None:
             raise UserError(f"--clients_per_round does not apply to --algorithm={self.algorithm}.")
 
     @property
-    def method(self) -> Algorithm:
-        """The record of `--algorithm`."""
-        return ALGORITHMS[self.algorithm]
-
-    @property
     def criterion(self) -> Loss:
-        """The record of `--loss`, or that of classes until the data has decided."""
-        return LOSSES[self.loss] if self.loss else CROSS_ENTROPY
+        """The built-in loss that scores the run: `--loss`, or the task's under a user's own."""
+        return scoring_loss(self.loss, getattr(self, "task", "auto"))
 
     @property
-    def adam(self) -> bool:
-        return self.client_optimizer == "adam"
-
-    @property
-    def compresses(self) -> bool:
-        """Whether something smaller than the weights travels."""
-        return self.message != "weights" and self.method.federates
-
-    @property
-    def sends_outputs(self) -> bool:
-        return self.compresses and self.message == "outputs"
+    def own_parts(self) -> dict[str, tuple[str, ...]]:
+        """By flag, the user's code that the run uses. The model and the data are told apart."""
+        parts, unused = {}, self.unused()
+        for field in dataclasses.fields(self):
+            if field.metadata["choices"] and field.name not in unused:
+                value = getattr(self, field.name)
+                parts[field.name] = tuple(
+                    filter(is_own, value if type(value) is tuple else [value])
+                )
+        return {flag: references for flag, references in parts.items() if references}
 
     def rate(self, width: int) -> float:
         """The clients' rate η in round 1, for a network of width n."""
@@ -305,21 +426,23 @@ class TrainingSettings(ModelSettings):
             "clip_norm": self.clip_norm,
             "client_optimizer": self.adam,
             "algorithm": not self.method.linear,
+            "aggregator": self.aggregator != "mean" and self.method.federates,
             "augment": self.augment,
             "message": self.compresses,
             "init": self.init == "fan_out",
             "normalization": self.model == "resnet" and self.normalization == "batch",
             "personalize": self.personalizes and self.personalize != "all",
         }
-        found = [f"--{name}={getattr(self, name)}" for name, applies in flags.items() if applies]
-        return f"there is no infinite-width limit with {' and '.join(found)}" if found else None
+        causes = [f"--{name}={getattr(self, name)}" for name, applies in flags.items() if applies]
+        return f"there is no infinite-width limit with {' and '.join(causes)}" if causes else None
 
     def idle(self) -> dict[str, str]:
         causes = super().idle()
         if self.local_epochs:
             causes["local_steps"] = "under --local_epochs"
         if not self.method.federates:
-            causes |= dict.fromkeys(MESSAGE, f"under --algorithm={self.algorithm}")
+            baseline = f"under --algorithm={self.algorithm}"
+            causes |= dict.fromkeys((*MESSAGE, "aggregator"), baseline)
         elif not self.compresses:
             causes["message_size"] = "under --message=weights"
         if self.method.isolates:
@@ -330,12 +453,6 @@ class TrainingSettings(ModelSettings):
             vanishing = "at --width_factor=inf, where it vanishes with the rate η₀/n"
             causes |= dict.fromkeys(("weight_decay", "prox_mu"), vanishing)
         return causes
-
-    @property
-    def options(self) -> dict[str, float]:
-        """The options of the algorithm, with its defaults for those that were not given."""
-        given = {name: getattr(self, name) for name in self.method.options}
-        return {**self.method.options} | {k: v for k, v in given.items() if v is not None}
 
     def evaluates(self, round_: int) -> bool:
         """Whether metrics.csv has a row for this round."""

@@ -19,12 +19,9 @@ class Stream(enum.IntEnum):
     VALIDATION = 8
     TEST_CLIENTS = 9
     LANDMARKS = 10
-    ANCHORS = 11
+    SERVER = 11
 
 
 def generator(seed: int, stream: Stream, *position: int) -> np.random.Generator:
-    """The generator of one stream, at a position such as (round, client)."""
-    if max(seed, *position, 0) >= 2**32:
-        return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(stream, *position)))
-    # The same words, which NumPy then need not convert. A round asks for each of its clients.
-    return np.random.default_rng(np.array([seed, 0, 0, 0, stream, *position], np.uint32))
+    """The generator of one stream, at a position such as the round."""
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(stream, *position)))

@@ -1,25 +1,30 @@
-"""Whether a stored run is the one that some settings, data and model describe.
+"""Whether a stored run is the one that some settings describe, and may go on.
 
-A run's identity is its data's hash, its model's hash and the settings that it uses.
+A run's identity is the settings that it uses, and the hashes of what they only point to: the data
+and the user's own parts. A user's model is compared where it is built, by what it computes.
 """
 
 import contextlib
-import dataclasses
 import hashlib
+from collections.abc import Mapping
 from pathlib import Path
 
 from analysis.settings import Settings, describe
 from tasks.settings import READER_SETTINGS
+from tasks.source import Source
+from tff_wide import fields, user_code
 from tff_wide.errors import DamagedError, UserError
 from tff_wide.fields import Stored, stored
 from tff_wide.settings import ModelSettings
 from tff_wide.storage import files
-from tff_wide.storage.config import FORMAT_VERSION, RunConfig
+from tff_wide.storage.config import RunConfig
 from tff_wide.storage.manifest import MANIFEST
 from tff_wide.storage.run_folder import CONFIG, INITIAL_WEIGHTS, RunFolder
 
 RECORDS = ("kernel.json", "prediction.json")  # of the commands that store θ⁰ without a run
-HASHED = {"data_hash": "dataset", "model_hash": "model", "anchors_hash": "anchors"}  # of which flag
+HASHED = {"data_hash": "dataset", "model_hash": "model", "anchors_hash": "anchors"}  # MOVED
+
+Hashes = Mapping[str, str | None]  # by flag
 
 
 def stored_config(folder: RunFolder) -> RunConfig | None:
@@ -45,7 +50,7 @@ def check_same_run(settings: Settings, folder: RunFolder) -> RunConfig | None:
         raise UserError(f"{folder.path} holds a sweep. A run needs a folder of its own.")
     if (stored := stored_config(folder)) is None:
         return None
-    if differences := settings.differences(stored):
+    if differences := describe(settings.changes(stored)):
         raise UserError(
             f"{folder.path} holds a run with other settings: {'; '.join(differences)}. "
             "Choose another --output_dir."
@@ -56,6 +61,23 @@ def check_same_run(settings: Settings, folder: RunFolder) -> RunConfig | None:
             f"{stored.rounds}. A run can be extended, not cut back."
         )
     return stored
+
+
+def hashes(settings: Settings, source: Source) -> Hashes:
+    """Of the data, the anchors and each of the user's own parts, as they stand now."""
+    return {"dataset": source.digest(), "anchors": anchors_hash(settings), **part_hashes(settings)}
+
+
+def stored_hashes(config: RunConfig) -> Hashes:
+    """`hashes` as they were when the run began."""
+    return {"dataset": config.data_hash, "anchors": config.anchors_hash, **config.parts}
+
+
+def part_hashes(settings: Settings) -> dict[str, str]:
+    return {
+        flag: "+".join(sorted(user_code.source_hash(part, flag) for part in parts))
+        for flag, parts in settings.own_parts.items()
+    }
 
 
 def anchors_hash(settings: Settings) -> str | None:
@@ -69,54 +91,50 @@ def anchors_hash(settings: Settings) -> str | None:
     return digest.hexdigest()
 
 
-def require_unchanged(
-    folder: RunFolder, stored: RunConfig | None, settings: Settings, **hashes: str | None
+def require_same_hashes(
+    folder: RunFolder, stored: RunConfig | None, settings: Settings, current: Hashes
 ) -> None:
-    """Refuses any of `HASHED` that is not the stored run's."""
-    for key, flag in HASHED.items():
-        if stored and key in hashes and getattr(stored, key) != hashes[key]:
+    """Refuses what has changed since the run began. A part may, until a round of it is kept."""
+    for flag, before in stored_hashes(stored).items() if stored else ():
+        may_change = stored and flag in stored.parts and not folder.keeps_rounds()
+        if stored and current.get(flag, before) != before and not may_change:
             raise changed(flag, folder, stored, settings)
 
 
+def require_unchanged(  # MOVED
+    folder: RunFolder, stored: RunConfig | None, settings: Settings, **hashes: str | None
+) -> None:
+    require_same_hashes(folder, stored, settings, {HASHED[key]: hashes[key] for key in hashes})
+
+
 def require_same_rows(path: Path, stored: RunConfig | None, test_hash: str | None = None) -> None:
-    """Refuses to train on in or beside a run whose rows would be held out otherwise today."""
-    if stored and (
-        stored.has_earlier_rows or (test_hash and stored.test_hash not in (None, test_hash))
-    ):
-        cause = (
-            "an earlier version balanced them over client and label at once, which flatters "
-            "models that know the client"
-            if stored.format_version < FORMAT_VERSION
-            else "another version of tff-wide or scikit-learn drew them"
-        )
+    """Refuses to train on in or beside a run whose rows or columns would mean something else."""
+    obstacle = stored.obstacle if stored else ""
+    if stored and not obstacle and test_hash and stored.test_hash not in (None, test_hash):
+        obstacle = "other rows would be held out now: another version drew them"
+    if obstacle:
         raise UserError(
-            f"{path} cannot go on, as other rows would be held out now: {cause}. It still reports "
-            "and loads. To train more, choose another --output_dir."
+            f"{path} cannot go on, as {obstacle}. It still reports and loads. To train more, "
+            "choose another --output_dir.",
+            "cannot_go_on",
         )
-
-
-def require_same_probe(path: Path, stored: RunConfig | None) -> None:
-    """Refuses to go on with another client. Up to format 3, `--probe_client` was a position."""
-    if stored and stored.format_version < 4 and stored.settings.get("probes"):
-        position = int(str(stored.settings["probe_client"]))
-        if position and list(stored.client_names[position : position + 1]) != [str(position)]:
-            raise UserError(
-                f"{path} cannot go on, as its --probe_client={position} was a position and is an "
-                "id now. It still reports and loads. To train more, choose another --output_dir."
-            )
 
 
 def changed(flag: str, folder: RunFolder, config: RunConfig, settings: Settings) -> UserError:
     """The refusal of a flag that points to something else than for the run in `folder`."""
     names = READER_SETTINGS if flag == "dataset" else (flag,)
     spelled = "; ".join(describe(spelled_otherwise(settings, config, names)))
-    misread = (
-        " If the data is as it was, an earlier version misread it; the run still reports and loads."
-    ) * (flag == "dataset")
+    value = ",".join(settings.own_parts.get(flag) or [getattr(settings, flag)])
+    other_cause = ""
+    if flag == "dataset":
+        other_cause = " If the data is as it was, an earlier version read it otherwise."
+    elif flag in config.parts:
+        other_cause = " Another version of Python also counts as an edit."
     return UserError(
-        f"--{flag}={getattr(settings, flag)} has changed since {folder.path} was started"
+        f"--{flag}={value} has changed since {folder.path} was started"
         f"{f' ({spelled})' if spelled else ''}. Restore it, or choose another --output_dir."
-        + misread
+        f"{other_cause} The run still reports and loads.",
+        "changed",
     )
 
 
@@ -124,26 +142,18 @@ def spelled_otherwise(
     settings: Settings, config: RunConfig, names: tuple[str, ...]
 ) -> dict[str, tuple[Stored, Stored]]:
     """Those of the named settings whose text is not the config's, with both texts."""
-    pairs = {
-        name: (
-            stored(getattr(settings, name)),
-            config.settings.get(name, stored(getattr(Settings, name))),
-        )
-        for name in names
-    }
-    return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+    theirs = {name: config.settings.get(name, stored(getattr(Settings, name))) for name in names}
+    ours = {name: stored(getattr(settings, name)) for name in names}
+    return {name: (ours[name], theirs[name]) for name in names if ours[name] != theirs[name]}
 
 
 def _require_same_start(settings: Settings, folder: RunFolder) -> None:
     """A run may join a kernel or a prediction that has the same θ⁰, and no other weights."""
-    names = {field.name for field in dataclasses.fields(ModelSettings)} | {"classes"}
     for record in RECORDS:
         with contextlib.suppress(FileNotFoundError, DamagedError, KeyError):
-            content = files.read_json(folder.path / record)
-            there = RunConfig(
-                settings=content["settings"], width=None, parameters=None, data_hash=""
-            )
-            if not names & settings.changes(there).keys():
+            theirs = files.read_json(folder.path / record)["settings"]
+            there = RunConfig(settings=theirs, width=None, parameters=None, data_hash="")
+            if not {*fields.names(ModelSettings), "classes"} & settings.changes(there).keys():
                 return
     raise UserError(
         f"{folder.path} holds {INITIAL_WEIGHTS} of another model or seed, which this run would "

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -16,7 +15,6 @@ from analysis.settings import Settings
 from tasks.task import Task
 from tff_wide import backend, limit_model
 from tff_wide.errors import DamagedError, UserError
-from tff_wide.federated.messages import message_of
 from tff_wide.models.assembly import Assembled
 from tff_wide.settings import FAMILIES
 from tff_wide.storage import files, run_folder
@@ -25,7 +23,7 @@ from tff_wide.storage.run_folder import RunFolder
 from tff_wide.storage.status import State, Status
 from tff_wide.training import loop, measurements, personal
 from tff_wide.training.measurements import Meter
-from tff_wide.training.results import Results, final_results
+from tff_wide.training.results import final_results
 from tff_wide.training.trainer import Trainer
 
 _LOG = logging.getLogger(__name__)
@@ -68,7 +66,7 @@ class PreparedRun:
                 trainer, folder, meter, names, progress=progress, until=until
             ):
                 return False
-            results = self._results(trainer, meter)
+            results = final_results(trainer, meter, names)
         results.write(folder)
         folder.finish(trainer.round, results.message)
         return True
@@ -77,7 +75,8 @@ class PreparedRun:
         """Gives a finished run the results of these `--personalize` flags, under the same lock."""
         trainer = self.finished(folder, progress)
         with _computing(self.task.settings):
-            results = self._results(trainer, Meter(trainer, progress=progress))
+            meter = Meter(trainer, progress=progress)
+            results = final_results(trainer, meter, self.task.client_names)
         # Cut short from here on, the run resumes after its last round.
         folder.write_status(Status(State.RUNNING, self.config.rounds))
         self._describe(trainer, folder)
@@ -95,10 +94,6 @@ class PreparedRun:
         folder.write_config(dataclasses.replace(self.config, compiled=trainer.compiled))
         files.write_json(folder.path / run_folder.ENCODING, self.task.encoding.to_json())
 
-    def _results(self, trainer: Trainer, meter: Meter) -> Results:
-        in_files = not self.task.settings.read_by_code
-        return final_results(trainer, meter, self.task.client_names, can_recompute=in_files)
-
 
 @contextlib.contextmanager
 def _computing(settings: Settings) -> Iterator[None]:
@@ -115,30 +110,12 @@ def _computing(settings: Settings) -> Iterator[None]:
 def prepare(
     task: Task[Settings], folder: RunFolder, stored: RunConfig | None, per_operation: int
 ) -> PreparedRun:
-    """The run that `task` describes or, given `stored`, that run as it began in `folder`."""
-    config = _config(task, per_operation)
-    if task.settings.runtime == "native" and not stored:
-        backend.stack.require_tff("--runtime=native")
-    if stored and stored.settings["runtime"] == "native" and not backend.stack.HAS_TFF:
-        _LOG.warning(
-            "The run began with --runtime=native, which is not installed here. It goes on with "
-            "--runtime=graph, so its last digits may differ from an uninterrupted run's."
-        )
+    """The run that `task` describes or, given `stored`, that run with the θ⁰ that it began with."""
+    if task.settings.runtime == "native" and not backend.stack.HAS_TFF:
+        if not stored:
+            backend.stack.require_tff("--runtime=native")
         task = dataclasses.replace(task, settings=task.settings.replace(runtime="graph"))
-    if stored:
-        if stored.device.partition(":")[0] != config.device.partition(":")[0]:
-            _LOG.warning(
-                "The run began on %s and goes on on %s, so its last digits will differ from an "
-                "uninterrupted run's.",
-                *(stored.device, config.device),
-            )
-        config = dataclasses.replace(
-            config,
-            settings={**config.settings, **{k: stored.settings[k] for k in ("threads", "runtime")}},
-            threads_per_operation=stored.threads_per_operation,
-            device=stored.device,
-            versions=stored.versions,
-        )
+    config = _config(task, per_operation)
     return (_infinite if task.settings.infinite else _finite)(task, config, folder, stored)
 
 
@@ -150,7 +127,7 @@ def _finite(
     network = experiment.network
     if task.settings.personalizes and task.settings.model not in FAMILIES:
         personal.trained_part(network, task.settings.personalize)  # refuses before any training
-    message_of(network, task.settings, task.data)  # likewise
+    trainer = Trainer(network, task.data, task.settings, architecture=experiment.architecture)
     config = dataclasses.replace(
         _with_model(config, experiment.assembled),
         width=network.width,
@@ -158,14 +135,11 @@ def _finite(
         rate=task.settings.rate(network.width),
         trainable_arrays=network.trainable_arrays,
         fast_convolutions=network.fast_convolutions,
+        algorithm_title=trainer.problem.parts.algorithm.title
+        if "algorithm" in config.parts
+        else None,
     )
-    trainer = functools.partial(
-        Trainer,
-        *(network, task.data, task.settings),
-        compiled=stored.compiled if stored and folder.reached() else None,
-        architecture=experiment.architecture,
-    )
-    return PreparedRun(task, config, lambda _: (trainer(), {}), probes.build_probes(experiment))
+    return PreparedRun(task, config, lambda _: (trainer, {}), probes.build_probes(experiment))
 
 
 def _infinite(
@@ -188,7 +162,6 @@ def _infinite(
             limit_model.linear_network(len(rows), data.outputs, settings.dtype),
             data,
             limit_model.without_vanishing_terms(settings),
-            compiled=stored.compiled if stored else None,
             architecture="linear",
         )
         return trainer, features
@@ -223,6 +196,7 @@ def _config(task: Task[Settings], per_operation: int) -> RunConfig:
         data_hash=task.data_hash,
         test_hash=task.test_hash,
         anchors_hash=identity.anchors_hash(task.settings),
+        parts=identity.part_hashes(task.settings),
         held_out=task.held_out,
         constant_scores=measurements.constant_scores(data, task.settings.criterion),
         warnings=task.warnings,

@@ -1,17 +1,20 @@
 """Probes: extra columns of metrics.csv. They read a run's weights and keep no state of its own."""
 
 import logging
-from collections.abc import Callable
+import re
+import reprlib
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
+from analysis import sizing
 from analysis.experiment import Experiment, beyond_theory
 from analysis.settings import Settings
 from analysis.theory.dynamics import apply_kernel, block_indices, rms
 from tasks.task import Task
-from tff_wide import machine
+from tff_wide import metrics, user_code
 from tff_wide.errors import UserError
-from tff_wide.models import run_costs
 from tff_wide.models.network import Weights
 from tff_wide.storage.csv_files import Row
 from tff_wide.training.measurements import Probe
@@ -35,15 +38,43 @@ def probe_memory(task: Task[Settings]) -> int:
 
 
 def build_probes(experiment: Experiment) -> list[Probe]:
+    settings, rows = experiment.settings, len(experiment.probe_indices()) * experiment.data.outputs
     if needed := probe_memory(experiment.task):
-        rows = len(experiment.probe_indices()) * experiment.data.outputs
-        what = f"Work on a {rows:,} × {rows:,} kernel"
-        machine.require_memory(run_costs.PROCESS_BYTES + needed, what, _REMEDY)
-    kinds: dict[str, Callable[[Experiment], Probe]] = {
-        "ntk": _KernelProbe,
-        "linearization": _LinearizationProbe,
-    }
-    return [kind(experiment) for name, kind in kinds.items() if name in experiment.settings.probes]
+        sizing.require_kernels_fit(rows, rows, needed // (8 * rows**2), _REMEDY)
+    kinds = {"ntk": _KernelProbe, "linearization": _LinearizationProbe}
+    built_in = [kind(experiment) for name, kind in kinds.items() if name in settings.probes]
+    return [*built_in, *(_own_probe(experiment, p) for p in settings.own_parts.get("probes", ()))]
+
+
+class View(NamedTuple):
+    """What a user's probe is given."""
+
+    round: int
+    weights: Weights  # the aggregate
+    local_weights: list[Weights]  # of the round's clients, just before aggregation
+    clients: list[str]  # their ids
+    experiment: Experiment
+
+
+def _own_probe(experiment: Experiment, reference: str) -> Probe:
+    function = user_code.load_function(reference, "probes")
+
+    def probe(round_: int, weights: Weights, local: dict[int, Weights]) -> Row:
+        if not round_:
+            return {}
+        ids = [experiment.clients[client] for client in local]
+        with user_code.calling(reference, "probes"):
+            columns = function(View(round_, weights, list(local.values()), ids, experiment))
+            if not (
+                isinstance(columns, Mapping) and all(np.ndim(v) == 0 for v in columns.values())
+            ):
+                raise ValueError(f"it must return {{name: number}}, not {reprlib.repr(columns)}.")
+            for name in columns:
+                if not (metrics.own_columns([name]) and re.fullmatch(r"\w[\w .-]*", str(name))):
+                    raise ValueError(f"{name!r} must be a plain name that metrics.csv lacks.")
+            return {str(name): None if v is None else float(v) for name, v in columns.items()}
+
+    return probe
 
 
 class _Probe:

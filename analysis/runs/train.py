@@ -6,13 +6,7 @@ import math
 import time
 from pathlib import Path
 
-from analysis.runs.identity import (
-    HASHED,
-    check_resumable,
-    require_same_probe,
-    require_same_rows,
-    require_unchanged,
-)
+from analysis.runs import identity
 from analysis.settings import Settings
 from tasks.source import DEFAULT_CLIENTS, Source
 from tasks.task import load_task, read_source
@@ -59,22 +53,22 @@ def train_from(
     if time.time() >= until:
         return
     folder = RunFolder(output_dir)
-    stored = check_resumable(settings, folder)
+    stored = identity.check_resumable(settings, folder)
     for sentence in settings.idle_flags():
         _LOG.warning(sentence)
     settings = settings.keeping_personal(stored)
-    if source is None and settings.may_start_tensorflow:
+    if settings.own_parts or (source is None and settings.may_start_tensorflow):
         from tff_wide import backend
 
-        backend.configure(*thread_plan(settings, stored))  # before reading starts the threads
+        backend.configure(*thread_plan(settings, stored))  # before a user's code starts the threads
     source = source or read_source(settings)
-    require_unchanged(folder, stored, settings, data_hash=source.digest())
-    require_same_probe(folder.path, stored)
+    identity.require_same_hashes(folder, stored, settings, {"dataset": source.digest()})
     task = load_task(settings, source)
 
     from analysis.runs.prepare import prepare  # TensorFlow takes seconds to import
+    from tff_wide import backend
 
-    threads, per_operation = _configure_threads(settings, stored)
+    threads, per_operation = backend.configure(*thread_plan(settings, stored))
     task = dataclasses.replace(task, settings=task.settings.replace(threads=threads))
     run = prepare(task, folder, stored, per_operation)
     if time.time() >= until:
@@ -83,7 +77,8 @@ def train_from(
         _require_trainable(folder, settings, run.config)
         _set_aside_if_lost(folder)
         if not folder.is_done(settings):
-            require_same_rows(folder.path, stored, task.test_hash)
+            identity.require_same_rows(folder.path, stored, task.test_hash)
+            _warn_if_digits_differ(stored, run.config)
         if not folder.is_whole():
             run.train_into(folder, progress, until)
         elif folder.status().round != settings.rounds:
@@ -98,10 +93,12 @@ def train_from(
 
 def _require_trainable(folder: RunFolder, settings: Settings, config: RunConfig) -> None:
     """Refuses a folder of another run, and a run that has diverged by these rounds."""
-    stored = check_resumable(settings, folder)
-    hashes = {key: getattr(config, key) for key in HASHED}
-    require_unchanged(folder, stored, settings, **hashes)
-    if stored and (status := folder.outcome(settings.rounds)).state is State.DIVERGED:
+    if not (stored := identity.check_resumable(settings, folder)):
+        return
+    identity.require_same_hashes(folder, stored, settings, identity.stored_hashes(config))
+    if stored.parts != config.parts:
+        _LOG.warning("Your code has changed. No round of it was kept, so the run starts again.")
+    elif (status := folder.outcome(settings.rounds)).state is State.DIVERGED:
         raise DivergedError(status.message)
 
 
@@ -121,18 +118,24 @@ def thread_plan(settings: Settings, stored: RunConfig | None) -> tuple[int, int]
     return threads, threads if settings.method.pools else max(1, threads // clients)
 
 
-def _configure_threads(settings: Settings, stored: RunConfig | None) -> tuple[int, int]:
-    from tff_wide import backend
+def _warn_if_digits_differ(stored: RunConfig | None, config: RunConfig) -> None:
+    """Resuming is bit for bit only with the same version, runtime, device and threads."""
 
-    in_force = backend.configure(*thread_plan(settings, stored))
-    if stored and in_force != (begun := (stored.settings["threads"], stored.threads_per_operation)):
-        _LOG.warning(
-            "The run began with %d threads (%d for each operation) and goes on with %d (%d), so "
-            "its last digits may differ from an uninterrupted run's.",
-            *begun,
-            *in_force,
-        )
-    return in_force
+    def conditions(run: RunConfig) -> list[str]:
+        return [
+            f"tff-wide {run.versions.get('tff-wide')}",
+            f"--runtime={run.settings['runtime']}",
+            f"the {run.device.partition(':')[0]}",
+            f"{run.settings['threads']} threads ({run.threads_per_operation} for each operation)",
+        ]
+
+    for before, now in zip(conditions(stored or config), conditions(config), strict=True):
+        if before != now:
+            _LOG.warning(
+                "The run was trained with %s and goes on from its weights with %s, so its digits "
+                "may differ from an uninterrupted run's.",
+                *(before, now),
+            )
 
 
 def _set_aside_if_lost(folder: RunFolder) -> None:

@@ -1,40 +1,35 @@
 """Takes a step's batch from a client's data, and augments it."""
 
-import functools
-from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from tff_wide import authors
 from tff_wide.backend import tf
-from tff_wide.data import NO_EXAMPLE
-from tff_wide.federated.values import ClientData, ClientResult
-from tff_wide.models.network import Tensors, Weights
-from tff_wide.settings import TrainingSettings
+from tff_wide.federated.values import ClientData
+from tff_wide.plans import NO_EXAMPLE
+from tff_wide.settings import StepSettings
 
 _PADDING = 4
 _SHIFTS = 2 * _PADDING + 1
 
 
 class Batch(NamedTuple):
-    """`size` counts the real examples. `real` marks them, and is None where all are."""
+    """A batch's loss is the sum of its examples' losses, each times its weight."""
 
     x: tf.Tensor
     y: tf.Tensor
-    factors: tf.Tensor
-    size: tf.Tensor
-    real: tf.Tensor | None
+    weights: tf.Tensor
 
 
 class Batches:
     """A client's batch for each step of a round.
 
-    With `fixed_shape`, a short batch keeps its filling, which then gets no gradient. That is only
+    With `fixed_shape`, a short batch is filled up with examples of weight 0. That is only
     right for a model whose examples do not interact.
     """
 
-    def __init__(self, data: ClientData, settings: TrainingSettings, fixed_shape: bool) -> None:
+    def __init__(self, data: ClientData, settings: StepSettings, fixed_shape: bool) -> None:
         self._data, self._fixed_shape = data, fixed_shape
         self._may_be_short = bool(settings.local_epochs)
         self._draws, self._black = None, bool(settings.protocol)
@@ -44,36 +39,17 @@ class Batches:
     def __getitem__(self, step: tf.Tensor) -> Batch:
         data = self._data
         rows = tf.gather(data.batches, step % tf.shape(data.batches)[0])
-        size, real = tf.size(rows), None
-        if self._fixed_shape or self._may_be_short:
-            size = tf.reduce_sum(tf.cast(rows != NO_EXAMPLE, tf.int32))
+        real = rows != NO_EXAMPLE
         if self._fixed_shape:
-            rows, real = tf.maximum(rows, 0), rows != NO_EXAMPLE
+            rows = tf.where(real, rows, rows[0])
         elif self._may_be_short:
-            rows = rows[:size]
+            rows, real = rows[real], real[real]
         x = tf.gather(data.x, rows)
         if self._draws is not None:
             x = flip_and_crop(x, self._draws[step, : tf.size(rows)], self._black)
-        return Batch(x, tf.gather(data.y, rows), tf.gather(data.factors, rows), size, real)
-
-
-def with_least_filling(
-    update: Callable[..., ClientResult], sizes: Sequence[int]
-) -> Callable[..., ClientResult]:
-    """A client update that cuts a client's batches to the first of `sizes` that holds them."""
-
-    def cut(
-        start: Weights, control: Tensors, rate: tf.Tensor, data: ClientData, pull: Tensors
-    ) -> ClientResult:
-        def at(size: int) -> ClientResult:
-            return update(start, control, rate, data._replace(batches=data.batches[:, :size]), pull)
-
-        # A client's first batch is its fullest.
-        too_small = tf.gather(data.batches[0], sizes[:-1]) != NO_EXAMPLE
-        branches = [functools.partial(at, size) for size in sizes]
-        return tf.switch_case(tf.reduce_sum(tf.cast(too_small, tf.int32)), branches)
-
-    return cut
+        counted = tf.cast(real, data.y.dtype)
+        weights = tf.gather(data.factors, rows) * counted / tf.reduce_sum(counted)
+        return Batch(x, tf.gather(data.y, rows), weights)
 
 
 def draw_augmentations(shape: list[tf.Tensor], seed: tf.Tensor) -> tf.Tensor:

@@ -1,240 +1,178 @@
-"""A client's local steps (Eq. 5).
+"""What a client needs for Eq. 5: the gradient of each step, and the loop over its steps."""
 
-A step's gradient is g = clip(∇Φᵢ) + λθ + μ(θ − θ_start) + the algorithm's correction, where Φᵢ
-includes the model's own penalty. To pass over wide weights as seldom as possible, plain SGD
-computes θ − ηg as keep · θ − η clip(∇Φᵢ) + offset, and a term that a run lacks is not in its graph.
-"""
-
-import functools
-from collections.abc import Callable, Collection
+import dataclasses
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from tff_wide.algorithms import Vector
 from tff_wide.backend import tf
-from tff_wide.federated import factored, optimizers
 from tff_wide.federated.batches import Batch, Batches
-from tff_wide.federated.factored import FactoredKernel
-from tff_wide.federated.values import ClientData, ClientResult, each
-from tff_wide.models.adapters import Layer
-from tff_wide.models.layer_hooks import observed
+from tff_wide.federated.parts import Parts
+from tff_wide.federated.values import Broadcast, ClientData, ClientResult, Layout, norm, pair
 from tff_wide.models.layer_kinds import is_a
 from tff_wide.models.network import Network, Tensors, Weights
-from tff_wide.settings import TrainingSettings
+from tff_wide.settings import StepSettings
 
-_ByIndex = dict[int, tf.Tensor]  # some of the tensors of θ
+_BETA1, _BETA2, _EPSILON = 0.9, 0.999, 1e-8
 
 
-class _Local(NamedTuple):
-    """A client's model between steps. Each trained index of θ is in `tensors` or in `kernels`."""
+class Carry(NamedTuple):
+    """What passes from one step to the next, beside θ."""
 
-    tensors: _ByIndex
-    kernels: dict[int, FactoredKernel]
+    index: tf.Tensor  # of the step, from 0
     statistics: Tensors
-    moments: dict[int, Tensors]
+    moments: tuple[Tensors, ...]  # of momentum or Adam, from zero in each round
+    loss: tf.Tensor  # summed over the steps
 
 
-class _Terms(NamedTuple):
-    """The coefficients of a round's steps. `scale` is η for plain SGD, and otherwise 1."""
-
-    rate: tf.Tensor
-    scale: tf.Tensor
-    shrink: tf.Tensor  # scale · (λ + μ)
-    keep: tf.Tensor  # 1 − shrink
-    pull: tf.Tensor  # scale · μ
-    clip: tf.Tensor  # scale · the largest norm
+Step = Callable[[Vector, Carry], tuple[Vector, Carry]]
 
 
-def memory_like(weights: Weights, settings: TrainingSettings) -> Tensors:
-    """Tensors or specs of the shapes that a client keeps between rounds. Its memory starts at zero.
+@dataclasses.dataclass
+class ClientSide:
+    """What is alike at all clients.
 
-    It is the control cᵢ; the error of a compressed message, as one vector; or, for a client that
-    trains alone, its weights minus θ⁰.
-    """
-    if settings.compresses:
-        length = sum(tensor.shape.num_elements() for tensor in weights.trainable)
-        return (tf.TensorSpec([length], weights.trainable[0].dtype),)
-    if settings.method.isolates:
-        return (*weights.trainable, *weights.statistics)
-    return weights.trainable if settings.method.controls else ()
-
-
-class ClientUpdate:
-    """(global weights, the server's control c, η, a client's data) → that client after its steps.
-
-    A last argument `pull` may hold μ as a tensor, in place of the settings' number.
-
-    Args:
-        network: The model.
-        settings: The algorithm and the optimizer.
-        rows: The most examples that a client processes in a round. Where it is given, wide
-            kernels may be factored (see `factored`).
+    Attributes:
         fixed_shape: See `Batches`.
-        part: The indices of the only tensors of θ to train. The model then runs as in inference,
-            and keeps its statistics.
+        only: The indices of the only tensors of θ to train. The model then runs as in inference.
+        state, received, report: The layouts of the transform's values.
     """
 
-    def __init__(
-        self,
-        network: Network,
-        settings: TrainingSettings,
-        rows: int | None = None,
-        fixed_shape: bool = False,
-        part: Collection[int] | None = None,
-    ) -> None:
-        self._network, self._settings, self._fixed_shape = network, settings, fixed_shape
-        self._method, self._optimizer = settings.method, optimizers.optimizer(settings)
-        self._mu, self._part = self._method.pull(settings.options), part
-        self._shrinks = bool(settings.weight_decay or self._mu)
-        self._pools = any(is_a(x, "MaxPooling2D") for x in network.layers)
-        self._factored = {}
-        if rows and self._method.factorable and not self._optimizer:
-            self._factored = factored.factored_layers(network, rows)
+    network: Network
+    settings: StepSettings
+    parts: Parts
+    fixed_shape: bool = False
+    only: Sequence[int] | None = None
 
-    def __call__(
-        self,
-        server: Weights,
-        control: Tensors,
-        rate: tf.Tensor,
-        data: ClientData,
-        pull: Tensors = (),
-    ) -> ClientResult:
-        terms, controls = self._terms(rate, pull[0] if pull else self._mu), self._method.controls
-        if self._method.isolates:
-            return self._go_on_alone(server, terms, data)
-        if not controls:
-            return ClientResult(*self._train(server, (), terms, data), ())
-        correction = each(controls.correction, data.memory, control)
-        change, statistics = self._train(server, correction, terms, data)
-        length = terms.rate * optimizers.effective_steps(
-            self._settings, data.steps, terms.rate.dtype
+    def __post_init__(self) -> None:
+        dtype = self.network.dtype
+        self.state = Layout("the client's next state, like its first,", dtype)
+        self.received = Layout("what the server sends", dtype)
+        self.report = Layout("the client's report", dtype)
+
+
+class LocalTraining:
+    """One client in one round."""
+
+    def __init__(self, side: ClientSide, sent: Broadcast, data: ClientData) -> None:
+        self._side, self._settings, self._data = side, side.settings, data
+        self._transform, self._sent = side.parts.algorithm.client, sent.weights.trainable
+        self._batches = Batches(data, side.settings, side.fixed_shape)
+        self._trained = side.only or range(len(self._sent))
+        start = sent.weights._replace(trainable=tuple(self._sent[i] for i in self._trained))
+        self._client = data.view(
+            sent._replace(weights=start),
+            _effective_steps(side.settings.momentum, data.steps, data.y.dtype),
+            side.state.nested(data.memory.transform),
+            side.received.nested(sent.received),
         )
-        gradient = each(lambda d: tf.math.divide_no_nan(-d, length), change)
-        return ClientResult(change, statistics, each(controls.update, correction, gradient))
+        self._vector = Layout.like("a gradient or a change", self._client.start, data.y.dtype)
+        self.rate = self._client.rate
 
-    def _go_on_alone(self, origin: Weights, terms: _Terms, data: ClientData) -> ClientResult:
-        moved = tf.nest.pack_sequence_as(origin, data.memory)
-        start = tf.nest.map_structure(tf.add, origin, moved)
-        change, statistics = self._train(start, (), terms, data)
-        change = each(tf.add, moved.trainable, change)
-        memory = (*change, *each(tf.subtract, statistics, origin.statistics))
-        return ClientResult(change, statistics, memory)
+    def gradient(self, theta: Vector, carry: Carry) -> tuple[Vector, Carry]:
+        """∇Φᵢ(θ) on the next batch; then clipping, decay, the algorithm's term and momentum."""
+        settings, batch = self._settings, self._batches[carry.index]
+        seed = self._data.seed + tf.cast(carry.index, tf.int64)
 
-    def _terms(self, rate: tf.Tensor, mu: tf.Tensor | float) -> _Terms:
-        """Worked out in float64, and rounded once."""
-        scale = tf.ones_like(rate) if self._optimizer else rate
-        decay, pull = scale * self._settings.weight_decay, scale * mu
-        clip = scale * (self._settings.clip_norm or 0)
-        terms = rate, scale, decay + pull, 1 - decay - pull, pull, clip
-        return _Terms(*(tf.cast(term, self._network.dtype) for term in terms))
+        def gradient_at(weights: Vector) -> tuple[Vector, tf.Tensor, Tensors]:
+            gradient, loss, statistics = self._loss_gradient(weights, carry.statistics, batch, seed)
+            if settings.clip_norm:
+                gradient *= settings.clip_norm / tf.maximum(norm(gradient), settings.clip_norm)
+            if settings.weight_decay:
+                gradient += settings.weight_decay * weights
+            return gradient, loss, statistics
 
-    def _train(
-        self, start: Weights, correction: Tensors, terms: _Terms, data: ClientData
-    ) -> tuple[Tensors, Tensors]:
-        """θ − θ_start after the client's steps, and its statistics."""
-        offsets = [each(lambda c: c * -terms.scale, correction)] if correction else []
-        if self._mu:
-            offsets.append(each(lambda w: w * terms.pull, start.trainable))
-        offset = each(lambda *parts: tf.add_n(parts), *offsets)
-
-        theta = {i: w for i, w in enumerate(start.trainable) if not self._part or i in self._part}
-        kernels = {i: FactoredKernel.unchanged(theta.pop(i)) for i in self._factored}
-        count = self._optimizer.moments if self._optimizer else 0
-        moments = {i: (tf.zeros_like(w),) * count for i, w in theta.items() if count}
-        local = _Local(theta, kernels, start.statistics, moments)
-        shapes = tf.nest.map_structure(
-            lambda t: tf.TensorShape([n or None for n in t.shape]), local
+        gradient, loss, statistics = gradient_at(theta)
+        client = self._client._replace(
+            weights=theta,
+            change=theta - self._client.start,
+            statistics=Vector(statistics),
+            seed=seed,
+            loss=loss,
+            gradient_at=lambda weights: gradient_at(self._vector.checked(weights))[0],
         )
-        batches = Batches(data, self._settings, self._fixed_shape)
-        step = functools.partial(self._step, start, offset, terms, batches, data.seed)
-        if self._pools:
+        gradient = self._vector.checked(self._transform.apply(gradient, client))
+        gradient, moments = _optimized(settings, gradient, carry)
+        return gradient, Carry(carry.index + 1, statistics, moments, carry.loss + loss)
+
+    def _loss_gradient(
+        self, theta: Vector, statistics: Tensors, batch: Batch, seed: tf.Tensor
+    ) -> tuple[Vector, tf.Tensor, Tensors]:
+        """∇Φᵢ, Φᵢ with the model's own penalties, and BatchNorm's next statistics."""
+        trained = dict(zip(self._trained, theta, strict=True))
+        weights = Weights(tuple(trained.get(i, w) for i, w in enumerate(self._sent)), statistics)
+        with tf.GradientTape() as tape:
+            tape.watch(theta.tensors)
+            forward = self._side.network.train(weights, batch.x, None if self._side.only else seed)
+            losses = self._side.parts.loss(batch.y, forward.outputs, self._client)
+            loss = tf.reduce_sum(losses * batch.weights)
+            loss += 0 if forward.penalty is None else forward.penalty
+        gradient = tape.gradient(loss, theta.tensors, unconnected_gradients="zero")
+        return self._vector.checked(gradient), loss, forward.statistics
+
+    def repeat(self, step: Step) -> ClientResult:
+        """Takes the round's steps, and returns what the client sends and keeps."""
+        side, client, steps = self._side, self._client, self._data.steps
+        begun = self._transform.begin(client)
+        theta, statistics = pair(begun, "begin must return the weights and the statistics")
+        count = 2 if self._settings.adam else int(self._settings.momentum > 0)
+        moments = (tuple(map(tf.zeros_like, client.start)),) * count
+
+        def body(theta: Tensors, carry: Carry) -> tuple[Tensors, Carry]:
+            moved, carry = step(Vector(theta), carry)
+            return moved.tensors, carry
+
+        if any(is_a(layer, "MaxPooling2D") for layer in side.network.layers):
             # oneDNN takes over a pool's gradient only if it meets the pool first, which inside a
             # loop's cycle is chance. A function that is not inlined has no cycle.
-            step = tf.function(step, autograph=False, experimental_attributes={"_noinline": True})
-        _, local = tf.while_loop(
-            lambda index, _: index < data.steps,
-            lambda index, local: (index + 1, step(index, local)),
-            (0, local),
-            shape_invariants=(tf.TensorShape([]), shapes),
+            body = tf.function(body, autograph=False, experimental_attributes={"_noinline": True})
+        tensors, last = tf.while_loop(
+            lambda _, carry: carry.index < steps,
+            body,
+            (self._vector.flat(theta), Carry(0, tuple(statistics), moments, 0 * client.rate)),
             parallel_iterations=1,
         )
-        change = tuple(
-            local.kernels[i].change(w, scaled=self._shrinks)
-            if i in local.kernels
-            else local.tensors.get(i, w) - w
-            for i, w in enumerate(start.trainable)
+        client = client._replace(
+            weights=Vector(tensors),
+            change=Vector(tensors) - client.start,
+            statistics=Vector(last.statistics),
+            seed=client.seed - 2,
+            loss=last.loss / tf.cast(steps, last.loss.dtype),
         )
-        return change, local.statistics
-
-    def _step(
-        self,
-        start: Weights,
-        offset: Tensors,
-        terms: _Terms,
-        batches: Batches,
-        seed: tf.Tensor,
-        index: tf.Tensor,
-        local: _Local,
-    ) -> _Local:
-        seed += tf.cast(index, tf.int64)
-        descent, inputs, statistics = self._descent(start, local, batches[index], terms, seed)
-        tensors, moments = {}, {}
-        for i, w in local.tensors.items():
-            descent[i].set_shape(w.shape)  # a gradient through a reshape can lose it
-            if self._optimizer:
-                g = descent[i] + w * terms.shrink if self._shrinks else descent[i]
-                g = g - offset[i] if offset else g
-                direction, moments[i] = self._optimizer.direction(g, local.moments[i], index + 1)
-                tensors[i] = w - direction * terms.rate
-            else:
-                w = (w * terms.keep if self._shrinks else w) - descent[i]
-                tensors[i] = w + offset[i] if offset else w
-        kernels = {
-            i: kernel.step(terms.keep, terms.pull, inputs[i], descent[i])
-            for i, kernel in local.kernels.items()
-        }
-        return _Local(tensors, kernels, statistics, moments)
-
-    def _descent(
-        self, start: Weights, local: _Local, batch: Batch, terms: _Terms, seed: tf.Tensor
-    ) -> tuple[_ByIndex, _ByIndex, Tensors]:
-        """scale · clip(∇Φᵢ), the factored layers' inputs, and the new statistics.
-
-        A factored kernel's entry is the gradient by its layer's product.
-        """
-        inputs, products = {}, {}
-
-        def factored_dense(layer: Layer, h: tf.Tensor, _: Callable[[], tf.Tensor]) -> tf.Tensor:
-            i = next(i for i, candidate in self._factored.items() if candidate is layer)
-            inputs[i], products[i] = h, local.kernels[i].multiply(start.trainable[i], h)
-            tape.watch(products[i])
-            return layer.activation(products[i] + layer.bias if layer.use_bias else products[i])
-
-        theta = tuple(local.tensors.get(i, w) for i, w in enumerate(start.trainable))
-        with tf.GradientTape() as tape, observed(list(self._factored.values()), factored_dense):
-            tape.watch(local.tensors)
-            weights = Weights(theta, local.statistics)
-            outputs, statistics, penalty = self._network.train(
-                weights, batch.x, None if self._part else seed
-            )
-        # scale · ∇Φᵢ = J (scale · g / |batch|): the rate is applied to the small residual.
-        residual = self._settings.criterion.residual(tf.nn, outputs, batch.y)
-        scale = terms.scale / tf.cast(batch.size, residual.dtype)
-        residual *= tf.expand_dims(batch.factors * scale, 1)
-        if batch.real is not None:
-            residual = tf.where(batch.real[:, tf.newaxis], residual, tf.zeros_like(residual))
-        targets, slopes = [outputs], [residual]
-        if penalty is not None:
-            targets, slopes = [outputs, penalty], [residual, terms.scale]
-        gradients = tape.gradient(targets, local.tensors | products, slopes, "zero")
-        descent = {i: tf.convert_to_tensor(d) for i, d in gradients.items()}
-        if self._settings.clip_norm:
-            descent = _clipped(descent, inputs, terms.clip)
-        return descent, inputs, statistics
+        state = side.state.flat(self._transform.finish(client))
+        report = side.report.flat(self._transform.report(client, side.state.nested(state)))
+        report = (Vector(report) * client.share).tensors
+        change = client.change.tensors
+        return ClientResult(change, last.statistics, client.steps, client.loss, report, state)
 
 
-def _clipped(descent: _ByIndex, inputs: _ByIndex, limit: tf.Tensor) -> _ByIndex:
-    squares = [
-        factored.squared_norm(inputs[i], d) if i in inputs else 2 * tf.nn.l2_loss(d)
-        for i, d in descent.items()
-    ]
-    factor = tf.math.divide_no_nan(limit, tf.sqrt(tf.maximum(tf.add_n(squares), limit**2)))
-    return {i: d * factor for i, d in descent.items()}
+def _optimized(
+    settings: StepSettings, gradient: Vector, carry: Carry
+) -> tuple[Vector, tuple[Tensors, ...]]:
+    """What momentum or Adam (Kingma and Ba, 2015) makes of a gradient, and its next moments."""
+    moments = list(map(Vector, carry.moments))
+    if settings.adam:
+        first = _BETA1 * moments[0] + (1 - _BETA1) * gradient
+        second = _BETA2 * moments[1] + (1 - _BETA2) * gradient * gradient
+        bias1, bias2 = (
+            tf.cast(1 - _power(beta, carry.index + 1), carry.loss.dtype)
+            for beta in (_BETA1, _BETA2)
+        )
+        direction = first / bias1 / ((second / bias2).map(tf.sqrt) + _EPSILON)
+        return direction, (first.tensors, second.tensors)
+    if settings.momentum:
+        velocity = settings.momentum * moments[0] + gradient
+        return velocity, (velocity.tensors,)
+    return gradient, ()
+
+
+def _effective_steps(momentum: float, steps: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """aᵢ of Wang et al. (2020): how many times ηg a client moves under a constant gradient g."""
+    count = tf.cast(steps, tf.float64)
+    if momentum:
+        count = (count - momentum * (1 - _power(momentum, steps)) / (1 - momentum)) / (1 - momentum)
+    return tf.cast(count, dtype)
+
+
+def _power(base: float, exponent: tf.Tensor) -> tf.Tensor:
+    return tf.pow(tf.constant(base, tf.float64), tf.cast(exponent, tf.float64))

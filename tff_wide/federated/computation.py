@@ -1,146 +1,177 @@
-"""The round, as one TFF federated computation. Nothing else implements FedAvg on a network."""
+"""The round, as one TFF federated computation. Nothing else implements FedAvg on a network.
 
-from collections.abc import Sequence
+An algorithm enters only through its parts, so nothing here knows any of them by name.
+"""
+
+import functools
 from typing import NamedTuple
 
+from tff_wide.algorithms import Aggregator, Vector
 from tff_wide.backend import stack, tf, tff
-from tff_wide.federated import optimizers, server, values
-from tff_wide.federated.batches import with_least_filling
-from tff_wide.federated.client import ClientUpdate, memory_like
-from tff_wide.federated.coding import Code
-from tff_wide.federated.messages import Compressed, Message
-from tff_wide.federated.values import ClientData, ClientResult, ServerState, each
+from tff_wide.federated import values
+from tff_wide.federated.aggregation import Aggregation, FactoryAggregation, Specs
+from tff_wide.federated.client import Carry, ClientSide, LocalTraining
+from tff_wide.federated.parts import Parts
+from tff_wide.federated.values import (
+    Broadcast,
+    ClientData,
+    ClientResult,
+    Layout,
+    Memory,
+    ServerState,
+    block,
+)
 from tff_wide.models.network import Network, Tensors, Weights
-from tff_wide.settings import TrainingSettings
+from tff_wide.settings import StepSettings
 
 
 class RoundOutput(NamedTuple):
-    """The next state and Eq. 17 at the server, and each client as it was before aggregation."""
+    """At the server: the next state, Eq. 17 and the aggregator's measurements. At the clients:
+    each one as it was before aggregation, and what it keeps."""
 
     state: tff.Value
     divergence: tff.Value
+    measurements: tuple[tff.Value, ...]
     clients: tff.Value
+    memory: tff.Value
 
 
-class RoundSpecs(NamedTuple):
-    """The shapes and types of a round's values."""
+def train_client(side: ClientSide, sent: Broadcast, data: ClientData) -> ClientResult:
+    """A client's local steps."""
+    local = LocalTraining(side, sent, data)
 
-    state: ServerState
-    data: ClientData
-    result: ClientResult
+    def step(theta: Vector, carry: Carry) -> tuple[Vector, Carry]:
+        gradient, carry = local.gradient(theta, carry)
+        return theta - local.rate * gradient, carry  # Eq. 5: θ − η∇Φ
+
+    return local.repeat(step)
 
 
-def round_specs(
-    network: Network, settings: TrainingSettings, message: Message | None = None
-) -> RoundSpecs:
-    weights, method = network.spec, settings.method
-    memory = memory_like(weights, settings)
-    state = ServerState(
-        weights,
-        moments=(weights.trainable,) * method.moments,
-        control=weights.trainable if method.controls else (),
-        rate=tf.TensorSpec([], tf.float64),
-        kept=each(tf.TensorSpec.from_tensor, message.kept()) if message else (),
-        pool=(network.input_spec,) * bool(message and message.pool),
-        pull=(tf.TensorSpec([], tf.float64),) * bool(method.pull(settings.options)),
+def _federated_round(round_: "Round", clients: int) -> tff.Computation:
+    send, train, aggregate, update_server = round_.blocks(clients)
+    distance = stack.tensorflow_computation(values.distance)
+
+    @tff.federated_computation(
+        tff.FederatedType(stack.tensorflow_to_type(round_.state_spec), tff.SERVER),
+        tff.FederatedType(stack.tensorflow_to_type(round_.data_spec), tff.CLIENTS),
     )
-    data = ClientData(
-        x=network.input_spec,
-        y=tf.TensorSpec([None, network.outputs], network.dtype),
-        factors=tf.TensorSpec([None], network.dtype),
-        batches=tf.TensorSpec([None, None], tf.int32),
-        steps=tf.TensorSpec([], tf.int32),
-        share=tf.TensorSpec([], network.dtype),
-        seed=tf.TensorSpec([2], tf.int64),
-        memory=memory,
-    )
-    return RoundSpecs(state, data, ClientResult(weights.trainable, weights.statistics, memory))
+    def run_round(state: tff.Value, data: tff.Value) -> RoundOutput:
+        shares = data.share  # pᵢ
+        sent = tff.federated_broadcast(tff.federated_map(send, state))
+        clients = tff.federated_map(train, (sent, data))  # Eq. 5
+        merged = aggregate(state, clients, data, shares)  # Eq. 10: by default Σ pᵢ(θᵢ − θ)
+        centre = tff.federated_broadcast(merged.centre)
+        distances = tff.federated_map(distance, (clients.change, centre))
+        divergence = tff.federated_mean(distances, shares)  # Eq. 17
+        statistics = tff.federated_mean(clients.statistics, shares)
+        sums = tff.federated_sum(shares), tff.federated_sum(clients.report)
+        heard = merged.change, merged.state, statistics, *sums
+        state = tff.federated_map(update_server, (state, *heard))
+        memory = tff.federated_zip((merged.memory, clients.state))
+        return RoundOutput(state, divergence, merged.measurements, clients, memory)
+
+    return run_round
 
 
-def build_round(
-    network: Network,
-    settings: TrainingSettings,
-    rows: int | None = None,
-    sizes: Sequence[int] = (),
-    message: Message | None = None,
-) -> tff.Computation:
-    """(ServerState@SERVER, {ClientData}@CLIENTS) → RoundOutput.
+class Round:
+    """The round of one model with one algorithm. Its arguments are all that its graph holds.
 
     Args:
         network: The model.
-        settings: The algorithm and the optimizer.
-        rows: See `ClientUpdate`.
-        sizes: Where shapes must be fixed, the rising sizes to which a batch may be filled up.
-        message: What travels. Default: the weights.
+        settings: Those of the local steps.
+        parts: The algorithm and the loss.
+        decay: The factor on the rate after each round.
+        fixed_shape: Whether all batches are filled up to one size, as XLA needs.
     """
-    client_update = ClientUpdate(network, settings, rows, fixed_shape=bool(sizes))
-    method, specs = settings.method, round_specs(network, settings, message)
-    # In a tf.function, loops are functional operations, which both runtimes can import. It is
-    # traced out here, as in TFF's own graph a model's `x == 0` would compare objects, not values.
-    given = specs.state.weights, specs.state.control, specs.state.rate, specs.data, specs.state.pull
-    traced = tf.function(client_update.__call__, autograph=False).get_concrete_function(*given)
-    if len(sizes) > 1:
-        grouped = with_least_filling(traced, sizes)
-        traced = tf.function(grouped, autograph=False).get_concrete_function(*given)
 
-    @stack.tensorflow_computation
-    def train(
-        start: Weights, control: Tensors, rate: tf.Tensor, data: ClientData, pull: Tensors
-    ) -> ClientResult:
-        return traced(start, control, rate, data, pull)
+    def __init__(
+        self,
+        network: Network,
+        settings: StepSettings,
+        parts: Parts,
+        decay: float = 1.0,
+        fixed_shape: bool = False,
+    ) -> None:
+        self._network, self._parts, self._decay = network, parts, decay
+        self._optimizer, aggregator = parts.algorithm.server, parts.algorithm.aggregator
+        self._optimizer_state = Layout("the server's next state, like its first,", network.dtype)
+        self.side = ClientSide(network, settings, parts, fixed_shape)
+        kind = Aggregation if isinstance(aggregator, Aggregator) else FactoryAggregation
+        with parts.blaming("aggregator"):
+            self.aggregation = kind(aggregator, network.spec.trainable)
 
-    @stack.tensorflow_computation
-    def per_step(change: Tensors, steps: tf.Tensor) -> tuple[Tensors, tf.Tensor]:
-        steps = optimizers.effective_steps(settings, steps, network.dtype)
-        return each(lambda d: d / steps, change), steps
+    def initial(self, rate: float, seed: tuple[int, int] = (0, 0)) -> tuple[ServerState, Memory]:
+        """Returns the server's state before round 1, and each client's. Call it first."""
+        numbers = tf.constant(rate, tf.float64), tf.constant(1), tf.constant(seed, tf.int64)
+        state = ServerState(self._network.initial_weights(), *numbers)
+        with self._parts.blaming("algorithm"):
+            optimizer = self._optimizer_state.flat(self._optimizer.init(state.view()))
+            transform = self.side.state.flat(self._parts.algorithm.client.init(state.view()))
+        with self._parts.blaming("aggregator"):
+            aggregator, at_clients = self.aggregation.initial(state.view())
+        state = state._replace(optimizer=optimizer, aggregator=aggregator)
+        memory = Memory(at_clients, transform)
+        self.state_spec = values.specs_of(state)
+        self.data_spec = data_spec(self._network)._replace(memory=values.specs_of(memory))
+        return state, memory
 
-    @stack.tensorflow_computation
-    def times_steps(change: Tensors, steps: tf.Tensor) -> Tensors:
-        return each(lambda d: d * steps, change)
+    def computation(self, clients: int) -> tff.Computation:
+        """(ServerState@SERVER, {ClientData}@CLIENTS) → RoundOutput, for so many clients."""
+        return _federated_round(self, clients)
 
-    @stack.tensorflow_computation
-    def control_change(new: Tensors, old: Tensors, share: tf.Tensor) -> Tensors:
-        return each(lambda after, before: (after - before) * share, new, old)
+    def blocks(self, clients: int) -> tuple[tff.Computation, ...]:
+        """Traces the round's four steps."""
+        state, data = self.state_spec, self.data_spec
+        with self._parts.blaming("algorithm"):
+            send, sent = block(self.send, state)
+            train, result = block(functools.partial(train_client, self.side), sent, data)
+            heard = result.change, state.aggregator, result.statistics, data.share, result.report
+            update_server, _ = block(self._update_server, state, *heard)
+        self.result_spec = result
+        with self._parts.blaming("aggregator"):
+            specs = Specs(state, data, result, clients)
+            aggregate = self.aggregation.build(specs, checks_count=not self.side.fixed_shape)
+        return send, train, aggregate, update_server
 
-    @stack.tensorflow_computation
-    def update_server(
-        state: ServerState, change: Tensors, statistics: Tensors, control_change: Tensors
+    def send(self, state: ServerState) -> Broadcast:
+        sent = self._optimizer.send(self._optimizer_state.nested(state.optimizer), state.view())
+        return Broadcast(state.weights, state.rate, state.round, self.side.received.flat(sent))
+
+    def _update_server(
+        self,
+        state: ServerState,
+        change: Tensors,
+        aggregator: Tensors,
+        statistics: Tensors,
+        share: tf.Tensor,
+        report: Tensors,
     ) -> ServerState:
-        return server.update(settings, state, change, statistics, control_change)
+        server = state.view(share=share, report=self.side.report.nested(report))
+        kept = self._optimizer_state.nested(state.optimizer)
+        result = self._optimizer.apply(Vector(change), kept, server)
+        step, kept = values.pair(result, "the server's apply must return a step and a state")
+        step = Layout.like("the server's step", server.weights, share.dtype).checked(step)
+        return ServerState(
+            Weights((server.weights + step).tensors, statistics),
+            state.rate * self._decay,
+            state.round + 1,
+            tf.add(state.seed, [0, 1]),
+            self._optimizer_state.flat(kept),
+            aggregator,
+        )
 
-    distance = stack.tensorflow_computation(values.distance)
-    code = Code.of(message, specs.state, specs.result) if isinstance(message, Compressed) else None
 
-    @tff.federated_computation(
-        tff.FederatedType(stack.tensorflow_to_type(specs.state), tff.SERVER),
-        tff.FederatedType(stack.tensorflow_to_type(specs.data), tff.CLIENTS),
+def data_spec(network: Network) -> ClientData:
+    """The shapes and types of a client's data, without its memory."""
+    number = tf.TensorSpec([], network.dtype)
+    return ClientData(
+        x=network.input_spec,
+        y=tf.TensorSpec([None, network.outputs], network.dtype),
+        factors=tf.TensorSpec([None], network.dtype),
+        share=number,
+        examples=number,
+        class_counts=tf.TensorSpec([max(network.outputs, 2)], network.dtype),
+        batches=tf.TensorSpec([None, None], tf.int32),
+        steps=tf.TensorSpec([], tf.int32),
+        seed=tf.TensorSpec([2], tf.int64),
     )
-    def run_round(state: tff.Value, data: tff.Value) -> RoundOutput:
-        shares = data.share
-        sent = state.weights, state.control, state.rate, state.pull
-        start, control, rate, pull = map(tff.federated_broadcast, sent)
-        clients = tff.federated_map(train, (start, control, rate, data, pull))  # Eq. 5
-        if code is None:
-            returned = tff.federated_zip((clients.change, clients.statistics))
-            change, statistics = tff.federated_mean(returned, shares)
-        else:  # Every side holds θ and decodes alike. The simulation has one copy, at the server.
-            known = tff.federated_map(code.know, state)
-            own = tff.federated_broadcast(known), clients.change, data.memory
-            mean = code.mean(messages := tff.federated_map(code.encode, own), shares)
-            statistics = tff.federated_mean(clients.statistics, shares)
-            change, state = tff.federated_map(code.decode, (known, mean, state))
-            step = tff.federated_broadcast(change)
-            clients = tff.federated_map(code.keep, (own[0], clients, data.memory, messages, step))
-        distances = tff.federated_map(distance, (clients.change, tff.federated_broadcast(change)))
-        divergence = tff.federated_mean(distances, shares)  # Eq. 17
-        if method.normalizes:
-            normalized = tff.federated_map(per_step, (clients.change, data.steps))
-            change = tff.federated_map(times_steps, tff.federated_mean(normalized, shares))
-        controls = state.control
-        if method.controls:
-            changes = tff.federated_map(control_change, (clients.memory, data.memory, shares))
-            controls = tff.federated_sum(changes)
-        state = tff.federated_map(update_server, (state, change, statistics, controls))  # Eq. 10
-        return RoundOutput(state, divergence, clients)
-
-    return run_round

@@ -1,6 +1,7 @@
 """A TFF execution context that runs in this process, and so opens no port."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any, Self
@@ -39,7 +40,8 @@ class GraphContext(tff.framework.SyncContext):
 def context() -> GraphContext:
     """A TFF execution context that opens no port, as in `with analysis.context(): ...`.
 
-    It runs computations that are made of broadcast, map, zip, sum, mean and aggregate.
+    It runs computations that are made of broadcast, map, zip, sum, mean and aggregate, on tensors
+    and `tf.data` sets. A secure sum is simulated as a plain sum.
     """
     return GraphContext()
 
@@ -76,7 +78,11 @@ def _tensors(value: Any, type_: tff.Type | None, sizes: set[int]) -> Any:
     if isinstance(type_, tff.StructType):
         if isinstance(value, Mapping):
             value = [value[name] for name in stack.field_names(type_)]
+        elif hasattr(value, "__attrs_attrs__") or dataclasses.is_dataclass(value):
+            value = [getattr(value, name) for name in stack.field_names(type_)]
         return tuple(_tensors(v, t, sizes) for v, t in zip(value, type_, strict=True))
+    if isinstance(type_, tff.SequenceType):
+        return tf.data.experimental.to_variant(value)
     if not isinstance(type_, tff.FederatedType):
         return tf.convert_to_tensor(value, type_.dtype)
     if type_.placement is tff.SERVER:
@@ -110,6 +116,6 @@ def _specs(type_: tff.Type | None, clients: int) -> Any:
     if isinstance(type_, tff.StructType):
         return tuple(_specs(element, clients) for element in type_)
     if not isinstance(type_, tff.FederatedType):
-        return tf.TensorSpec(type_.shape, type_.dtype)
+        return lowering.spec_of(type_)
     member = _specs(type_.member, clients)
     return member if type_.placement is tff.SERVER else [member] * clients

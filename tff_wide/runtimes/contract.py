@@ -2,22 +2,29 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Hashable
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
+from tff_wide import streams
 from tff_wide.backend import tf
-from tff_wide.data import NO_EXAMPLE, FederatedData, Plan, round_examples
-from tff_wide.federated.messages import Message, message_of
-from tff_wide.federated.values import ClientData, ServerState
+from tff_wide.data import FederatedData, cohort_size
+from tff_wide.federated.computation import Round
+from tff_wide.federated.messages import Outputs, TopK, message_of
+from tff_wide.federated.parts import Parts, load_parts
+from tff_wide.federated.values import ClientData, Memory, ServerState, specs_of
 from tff_wide.models.network import Network, Tensors, Weights
+from tff_wide.plans import NO_EXAMPLE, Plan, Plans
+from tff_wide.runtimes import traces
+from tff_wide.runtimes.context import GraphContext
 from tff_wide.runtimes.lowering import ClientStore
-from tff_wide.settings import TrainingSettings
+from tff_wide.settings import AlgorithmSettings, StepSettings, TrainingSettings
 
 _ALIGNMENT = 64  # bytes, as TensorFlow's kernels need
+_T = TypeVar("_T")
 
-Memory = list[np.ndarray]  # for each tensor that clients keep: [all clients, ...]
+Tables = list[np.ndarray]  # for each tensor of the clients' `Memory`: [all clients, ...]
 
 
 def as_tensor(array: np.ndarray) -> tf.Tensor:
@@ -28,6 +35,14 @@ def as_tensor(array: np.ndarray) -> tf.Tensor:
     aligned[...] = array
     # The identity moves it to the GPU, if there is one.
     return tf.identity(tf.experimental.dlpack.from_dlpack(aligned.__dlpack__()))
+
+
+class Start(NamedTuple):
+    """A round, with the server's and each client's state before its first call."""
+
+    round: Round
+    state: ServerState
+    memory: Memory
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -41,22 +56,49 @@ class Problem:
 
     @functools.cached_property
     def resident(self) -> Tensors:
-        """`data.examples` as tensors."""
-        return tuple(map(as_tensor, self.data.examples))
+        """`data.examples` and then `data.totals`, as tensors."""
+        return tuple(map(as_tensor, (*self.data.examples, *self.data.totals)))
 
     @functools.cached_property
-    def message(self) -> Message:
+    def message(self) -> TopK | Outputs | None:
         return message_of(self.network, self.settings, self.data)
 
-    def untrained(self) -> "Problem":
-        """With only the precision and the loss, for graphs that all ways of training share."""
-        kept = TrainingSettings(dtype=self.settings.dtype, loss=self.settings.loss)
-        return dataclasses.replace(self, settings=kept)
+    @functools.cached_property
+    def parts(self) -> Parts:
+        return load_parts(self.settings, self.message.aggregator if self.message else None)
 
     @property
-    def rows(self) -> int:
-        """The most examples that a client processes in a round."""
-        return int(round_examples(self.data, self.settings).max())
+    def cohort(self) -> int:
+        """The number of clients in a round."""
+        return int(cohort_size(self.data, self.settings))
+
+    def start(self, fixed_shape: bool = False) -> Start:
+        settings, network = self.settings, self.network
+        steps, decay = settings.part(StepSettings), settings.learning_rate_decay
+        round_ = Round(network, steps, self.parts, decay, fixed_shape)
+        seed = streams.generator(settings.seed, streams.Stream.SERVER).integers(2**62, size=2)
+        with GraphContext():
+            return Start(round_, *round_.initial(settings.rate(network.width), tuple(seed)))
+
+    def shared(self, trace: Callable[[], _T], *details: Hashable) -> _T:
+        """Returns `trace()`, or what it gave for this architecture and these details before.
+
+        Weights and data must be arguments of the graph, and `details` all else that it holds.
+        """
+        network = self.network
+        if self.architecture is None or network.parameters > traces.MOST_PARAMETERS:
+            return trace()
+        shape = network.input_shape, network.outputs, network.dtype
+        return traces.kept((self.architecture, *shape, *details), trace)
+
+    def shared_round(self, trace: Callable[[], _T], start: Start, *details: Hashable) -> _T:
+        """`shared` for a graph of the round. A user's part may read anything, so it shares none."""
+        if self.parts.sources:
+            return trace()
+        algorithm = dataclasses.replace(self.settings.part(AlgorithmSettings), prox_mu=None)
+        steps = self.settings.part(StepSettings), self.settings.criterion.name
+        shapes = specs_of(start.state.aggregator), self.message and self.message.shape
+        return self.shared(trace, algorithm, *steps, *shapes, self.cohort, *details)
 
 
 class Advance(NamedTuple):
@@ -67,40 +109,23 @@ class Advance(NamedTuple):
     divergence: float  # Eq. 17; not finite if any client's θ is not
     start: Weights  # that its clients were sent
     clients: ClientStore  # their `ClientResult`s, in the plan's order
+    measurements: tuple[float, ...] = ()
 
 
 class Runtime(Protocol):
     block: int  # the most rounds that one call takes
+    round: Round  # as it was traced
 
-    def __call__(self, state: ServerState, plans: Sequence[Plan], memory: Memory) -> Advance:
+    def __call__(self, state: ServerState, plans: Plans, memory: Tables) -> Advance:
         """Trains the planned rounds, or up to one that diverges. `memory` is updated in place."""
 
 
-def own_data(data: FederatedData, plan: Plan, memory: Memory) -> list[ClientData]:
+def client_arrays(data: FederatedData, plan: Plan) -> list[ClientData]:
     """Each planned client's data as arrays, with only the examples that it uses in the round."""
-    held, (x, y, factors) = [], data.examples
+    clients = []
     for client, seed, steps, batches in zip(*plan, strict=True):
         used = np.unique(batches[batches != NO_EXAMPLE])
         rows = np.where(batches == NO_EXAMPLE, NO_EXAMPLE, np.searchsorted(used, batches))
-        held.append(
-            ClientData(
-                x=x[used],
-                y=y[used],
-                factors=factors[used],
-                batches=rows.astype(np.int32),
-                steps=np.int32(steps),
-                share=data.shares[client],
-                seed=seed,
-                memory=tuple(kept[client] for kept in memory),
-            )
-        )
-    return held
-
-
-def remember(memory: Memory, plan: Plan, clients: ClientStore) -> None:
-    """Stores what the clients of a round keep for their next one."""
-    if memory:
-        store = ClientStore(clients.spec.memory, clients.tensors[-len(memory) :])
-        for position, client in enumerate(plan.clients.tolist()):
-            for kept, tensor in zip(memory, store[position], strict=True):
-                kept[client] = tensor
+        held = [array[used] for array in data.examples] + [array[client] for array in data.totals]
+        clients.append(ClientData._make([*held, rows.astype("i"), np.int32(steps), seed, Memory()]))
+    return clients

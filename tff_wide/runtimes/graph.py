@@ -1,30 +1,17 @@
 """The round as one TensorFlow graph, called once for each round."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable
 
 import numpy as np
 
 from tff_wide.backend import parallelism, tf
-from tff_wide.data import Plan, cohort_size
-from tff_wide.federated import factored
-from tff_wide.federated.computation import RoundOutput, build_round, round_specs
-from tff_wide.federated.values import ClientData, ServerState
+from tff_wide.federated.computation import Round, RoundOutput
+from tff_wide.federated.values import ClientData, Memory, ServerState
 from tff_wide.models.network import Tensors
+from tff_wide.plans import NO_EXAMPLE, Plans
 from tff_wide.runtimes import lowering, traces
-from tff_wide.runtimes.contract import Advance, Memory, Problem, remember
-
-
-class _Cohort(NamedTuple):
-    """A plan as tensors. All but `examples` have a row for each client."""
-
-    steps: tf.Tensor
-    shares: tf.Tensor
-    seeds: tf.Tensor
-    shapes: tf.Tensor  # the number of batches, and their size
-    starts: tf.Tensor  # where the client's part of `examples` begins
-    examples: tf.Tensor  # every batch of every client, end to end
-    memory: Tensors
+from tff_wide.runtimes.contract import Advance, Problem, Start, Tables
+from tff_wide.runtimes.lowering import ClientStore
 
 
 class GraphRuntime:
@@ -32,61 +19,79 @@ class GraphRuntime:
 
     block = 1
 
-    def __init__(self, problem: Problem) -> None:
-        self._problem, message = problem, problem.message
-        self._specs = round_specs(problem.network, problem.settings, message)
-        self._clients = int(cohort_size(problem.data, problem.settings))
-        kernels = tuple(factored.factored_layers(problem.network, problem.rows))
-        details = self._clients, kernels, message.shape
-        self._round = traces.shared(problem, self._trace, "graph", *details)
-
-    def __call__(self, state: ServerState, plans: Sequence[Plan], memory: Memory) -> Advance:
-        (plan,) = plans
-        cohort = _Cohort(
-            steps=plan.steps.astype(np.int32),
-            shares=self._problem.data.shares[plan.clients],
-            seeds=plan.seeds,
-            shapes=np.array([batches.shape for batches in plan.batches], np.int32),
-            starts=np.cumsum([0] + [batches.size for batches in plan.batches[:-1]], dtype=np.int32),
-            examples=np.concatenate(plan.batches, axis=None).astype(np.int32),
-            memory=tuple(kept[plan.clients] for kept in memory),
+    def __init__(self, problem: Problem, start: Start) -> None:
+        self._problem = problem
+        self.round, self._run = problem.shared_round(
+            lambda: self._trace(start.round), start, "graph"
         )
-        tensors = tf.nest.map_structure(tf.constant, cohort)
-        output = self._round(state, self._problem.resident, tensors)
-        clients = lowering.ClientStore(self._specs.result, output.clients)
-        remember(memory, plan, clients)
-        return Advance(1, output.state, float(output.divergence), state.weights, clients)
 
-    def _trace(self) -> Callable[..., RoundOutput]:
-        problem, specs, clients = self._problem, self._specs, self._clients
-        computation = build_round(
-            problem.network, problem.settings, problem.rows, message=problem.message
+    def __call__(self, state: ServerState, plans: Plans, memory: Tables) -> Advance:
+        (table,) = plans.table
+        clients = table[:, 0]
+        arrays = table, plans.rows, tuple(kept[clients] for kept in memory)
+        output = self._run(
+            state, self._problem.resident, *tf.nest.map_structure(tf.constant, arrays)
         )
-        lowered = lowering.lower(computation, clients=clients, parallel=parallelism())
+        if memory:
+            store = ClientStore(tf.nest.flatten(self.round.data_spec.memory), output.memory)
+            for position, client in enumerate(clients):
+                for kept, tensor in zip(memory, store[position], strict=True):
+                    kept[client] = tensor
+        results = ClientStore(self.round.result_spec, output.clients)
+        measurements = tuple(map(float, output.measurements))
+        return Advance(
+            1, output.state, float(output.divergence), state.weights, results, measurements
+        )
 
-        def run(state: ServerState, resident: Tensors, cohort: _Cohort) -> RoundOutput:
+    def _trace(self, round_: Round) -> tuple[Round, Callable[..., RoundOutput]]:
+        count, kept = self._problem.cohort, round_.data_spec.memory
+        lowered = lowering.lower(round_.computation(count), clients=count, parallel=parallelism())
+
+        def run(
+            state: ServerState,
+            resident: Tensors,
+            table: tf.Tensor,
+            rows: tf.Tensor,
+            memory: Tensors,
+        ) -> RoundOutput:
             def read(i: tf.Tensor) -> ClientData:
-                steps, share, seed, shape, start = (tf.gather(part, i) for part in cohort[:5])
-                examples = tf.slice(cohort.examples, [start], [tf.reduce_prod(shape)])
-                memory = tuple(tf.gather(kept, i) for kept in cohort.memory)
-                batches = tf.reshape(examples, shape)
-                return ClientData._make((*resident, batches, steps, share, seed, memory))
+                own = tf.nest.pack_sequence_as(kept, [tf.gather(held, i) for held in memory])
+                return planned_client(resident, tf.gather(table, i), rows, own)
 
             output = lowered(state, lowering.AtClients(read))
-            store = lowering.ClientStore.collect(output.clients, specs.result, clients)
-            return output._replace(clients=store.tensors)
+            return output._replace(
+                clients=ClientStore.collect(output.clients, round_.result_spec, count).tensors,
+                memory=ClientStore.collect(output.memory, kept, count).tensors,
+            )
 
-        def for_each(spec: tf.TensorSpec) -> tf.TensorSpec:
-            return tf.TensorSpec([clients, *spec.shape], spec.dtype)
+        table, rows = tf.TensorSpec([count, 7], tf.int64), tf.TensorSpec([None], tf.int32)
+        given = round_.state_spec, resident_spec(round_.data_spec), table, rows
+        return round_, traces.traced(run, *given, stacked_spec(kept, count))
 
-        data, pair = specs.data, tf.TensorSpec([2], tf.int32)
-        cohort = _Cohort(
-            steps=for_each(data.steps),
-            shares=for_each(data.share),
-            seeds=for_each(data.seed),
-            shapes=for_each(pair),
-            starts=for_each(data.steps),
-            examples=tf.TensorSpec([None], tf.int32),
-            memory=tuple(map(for_each, data.memory)),
-        )
-        return traces.traced(run, specs.state, data[:3], cohort)
+
+def planned_client(
+    resident: Tensors,
+    entry: tf.Tensor,
+    rows: tf.Tensor,
+    memory: Memory,
+    shape: tuple[int, int] | None = None,
+) -> ClientData:
+    """A client's data from its entry of `Plans.table`. Its batches are filled up to `shape`."""
+    client, steps, count, size, start = tf.unstack(tf.cast(entry[:5], tf.int32))
+    if shape:
+        columns = np.arange(shape[1], dtype=np.int32)
+        places = start + tf.range(shape[0])[:, tf.newaxis] % count * size + columns
+        batches = tf.where(size > columns, tf.gather(rows, places), NO_EXAMPLE)
+    else:
+        batches = tf.reshape(rows[start : start + count * size], [count, size])
+    totals = (tf.gather(by_client, client) for by_client in resident[3:])
+    return ClientData._make((*resident[:3], *totals, batches, steps, entry[5:], memory))
+
+
+def resident_spec(data: ClientData) -> Tensors:
+    """The specs of `Problem.resident`."""
+    return *data[:3], *stacked_spec(data[3:6], None)
+
+
+def stacked_spec(specs: object, count: int | None) -> Tensors:
+    return tuple(tf.TensorSpec([count, *spec.shape], spec.dtype) for spec in tf.nest.flatten(specs))

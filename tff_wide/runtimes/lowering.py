@@ -12,9 +12,7 @@ from typing import Any
 
 from tff_wide.backend import stack, tf, tff
 from tff_wide.errors import UserError
-
-# isort: split
-from tensorflow.python.saved_model import function_deserialization
+from tff_wide.runtimes import private
 
 blocks = tff.framework
 
@@ -30,27 +28,17 @@ class AtClients:
     held: Sequence[tf.Tensor] = dataclasses.field(default=(), compare=False)
 
 
-Collect = Callable[[AtClients, Any, int], "ClientStore"]  # as `ClientStore.collect`
-
-
-def lower(
-    computation: tff.Computation,
-    *,
-    clients: int,
-    parallel: int = 1,
-    first_map: Collect | None = None,
-) -> Callable[..., Any]:
+def lower(computation: tff.Computation, *, clients: int, parallel: int = 1) -> Callable[..., Any]:
     """A function to call inside a `tf.function`, with the computation's arguments in order.
 
     Args:
-        computation: Built from broadcast, map, zip, sum, mean and aggregate.
+        computation: Built from broadcast, map, zip, sum, mean and aggregate. A secure sum is a sum.
         clients: How many clients there are.
         parallel: How many may run at once. Sums are in client order, so results do not change.
-        first_map: Computes the first map, which in a round is the clients' training.
     """
 
     def call(*arguments: Any) -> Any:
-        evaluator = _Evaluator(clients, parallel, first_map)
+        evaluator = _Evaluator(clients, parallel)
         function = evaluator.evaluate(computation.to_building_block(), {})
         result = function(arguments[0] if len(arguments) == 1 else arguments)
         return _in_containers(result, computation.type_signature.result)
@@ -71,7 +59,7 @@ class ClientStore:
     @classmethod
     def collect(cls, value: AtClients, spec: Any, clients: int, parallel: int = 1) -> "ClientStore":
         """Computes `value`, which has the tensor specs `spec`, for each client in a loop."""
-        if value.held:
+        if value.held or not tf.nest.flatten(spec):
             return cls(spec, value.held)
 
         def body(client: tf.Tensor, lists: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
@@ -102,11 +90,18 @@ class ClientStore:
 
         return self._each(lambda held, leaf: tf.ensure_shape(item(held, leaf), leaf.shape))
 
-    def count(self) -> tf.Tensor:
-        first = self.tensors[0]
-        if first.dtype == tf.variant:
-            return tf.raw_ops.TensorListLength(input_handle=first)
-        return tf.shape(first)[0]
+    def take(self, clients: Sequence[int]) -> Any:
+        """One structure of tensors [clients, ...]."""
+
+        def gather(held: tf.Tensor, leaf: tf.TensorSpec) -> tf.Tensor:
+            if held.dtype != tf.variant:
+                return tf.gather(held, clients)
+            shape = tf.constant(leaf.shape.as_list(), tf.int32)
+            return tf.raw_ops.TensorListGather(
+                input_handle=held, indices=clients, element_shape=shape, element_dtype=leaf.dtype
+            )
+
+        return self._each(gather)
 
     def stacked(self, clients: int) -> Any:
         """One structure of tensors [clients, ...]."""
@@ -129,8 +124,8 @@ class ClientStore:
 
 
 class _Evaluator:
-    def __init__(self, clients: int, parallel: int, first_map: Collect | None) -> None:
-        self._clients, self._parallel, self._first_map = clients, parallel, first_map
+    def __init__(self, clients: int, parallel: int) -> None:
+        self._clients, self._parallel = clients, parallel
         self._totals: dict[AtClients, tf.Tensor] = {}  # of the means' weights
 
     def evaluate(self, node: Any, scope: Mapping[str, Any]) -> Any:
@@ -174,19 +169,22 @@ class _Evaluator:
                 return AtClients(lambda _: argument)
             case "federated_zip_at_clients":
                 return AtClients(lambda i: tf.nest.map_structure(lambda v: v.read(i), argument))
+            case "federated_eval_at_clients":
+                return self._computed(AtClients(lambda _: argument(None)), call)
             case "federated_map" | "federated_map_all_equal":
                 function, value = argument
                 mapped = AtClients(lambda i: function(value.read(i)))
-                spec = _spec(call.type_signature.member)
-                # A lone number is computed in the loop that sums it.
-                if _only_selects(call.argument) or getattr(spec, "shape", None) == ():
-                    return mapped
-                in_turn = functools.partial(ClientStore.collect, parallel=self._parallel)
-                collect, self._first_map = self._first_map or in_turn, None
-                store = collect(mapped, spec, self._clients)
-                return AtClients(store.__getitem__, store.tensors)
+                return mapped if _only_selects(call.argument) else self._computed(mapped, call)
+            case "federated_secure_sum" | "federated_secure_sum_bitwidth":
+                return self._sum(argument[0].read, spec_of(call.type_signature.member))
+            case "federated_secure_modular_sum":
+                total = self._sum(argument[0].read, spec_of(call.type_signature.member))
+                moduli = argument[1]
+                if tf.is_tensor(moduli):
+                    moduli = tf.nest.map_structure(lambda _: argument[1], total)
+                return tf.nest.map_structure(lambda t, m: t % tf.cast(m, t.dtype), total, moduli)
             case "federated_sum":
-                return self._sum(argument.read, _spec(call.type_signature.member))
+                return self._sum(argument.read, spec_of(call.type_signature.member))
             case "federated_aggregate":
                 value, zero, add, _, report = argument
                 return report(self._fold(lambda total, i: add((total, value.read(i))), zero))
@@ -194,9 +192,15 @@ class _Evaluator:
                 weight = tf.TensorSpec([], tf.float32)
                 return self._mean(call, argument, AtClients(lambda _: tf.constant(1.0)), weight)
             case "federated_weighted_mean":
-                weight = _spec(call.argument.type_signature[1].member)
+                weight = spec_of(call.argument.type_signature[1].member)
                 return self._mean(call, argument[0], argument[1], weight)
-        raise NotImplementedError(f"The graph runtime cannot lower {uri}.")
+        raise UserError(f"{uri} runs only on TFF's own executor, as under --runtime=native.")
+
+    def _computed(self, value: AtClients, call: Any) -> AtClients:
+        """The value, worked out once for each client however often it is read."""
+        spec = spec_of(call.type_signature.member)
+        store = ClientStore.collect(value, spec, self._clients, self._parallel)
+        return AtClients(store.__getitem__, store.tensors)
 
     def _mean(self, call: Any, value: AtClients, weight: AtClients, spec: tf.TensorSpec) -> Any:
         if weight not in self._totals:
@@ -206,13 +210,15 @@ class _Evaluator:
             share = weight.read(client) / self._totals[weight]
             return tf.nest.map_structure(lambda v: v * tf.cast(share, v.dtype), value.read(client))
 
-        return self._sum(term, _spec(call.type_signature.member))
+        return self._sum(term, spec_of(call.type_signature.member))
 
     def _sum(self, term: Callable[[tf.Tensor], Any], spec: Any) -> Any:
         zero = tf.nest.map_structure(lambda leaf: tf.zeros(leaf.shape, leaf.dtype), spec)
         return self._fold(lambda total, i: tf.nest.map_structure(tf.add, total, term(i)), zero)
 
     def _fold(self, add: Callable[[Any, tf.Tensor], Any], zero: Any) -> Any:
+        if not tf.nest.flatten(zero):
+            return zero
         return tf.while_loop(
             lambda client, _: client < self._clients,
             lambda client, total: (client + 1, add(total, client)),
@@ -231,9 +237,11 @@ def _only_selects(argument: Any) -> bool:
     return isinstance(node, blocks.Reference)
 
 
-def _spec(type_: tff.Type) -> Any:
+def spec_of(type_: tff.Type) -> Any:
     if isinstance(type_, tff.StructType):
-        return tuple(_spec(element) for element in type_)
+        return tuple(spec_of(element) for element in type_)
+    if isinstance(type_, tff.SequenceType):
+        return tf.TensorSpec([], tf.variant)
     return tf.TensorSpec(type_.shape, type_.dtype)
 
 
@@ -248,48 +256,12 @@ def _in_containers(value: Any, type_: tff.Type) -> Any:
     elements = [_in_containers(v, t) for v, t in zip(value, type_, strict=True)]
     if issubclass(container := type_.python_container or tuple, dict):
         return container(zip(stack.field_names(type_), elements, strict=True))
-    return getattr(container, "_make", tuple)(elements)
+    return container(elements) if container in (tuple, list) else container(*elements)
 
 
 def _import_graph(node: Any, argument: Any) -> Any:
-    """Inlines a TensorFlow block of the computation into the graph being traced."""
-    proto = stack.tensorflow_block(node)
-    graph_def = tf.compat.v1.GraphDef()
-    proto.graph_def.Unpack(graph_def)
-
-    # Gradients that were registered while tracing are gone by now, and TensorFlow would warn.
-    for body in (graph_def.node, *(f.node_def for f in graph_def.library.function)):
-        for node_def in body:
-            node_def.attr.pop("_gradient_op_type", None)
-    # Loop bodies imported with the graph would vanish at garbage collection. They are loaded
-    # as functions instead, and live as long as the outermost graph.
-    functions = function_deserialization.load_function_def_library(graph_def.library)
-    graph = tf.compat.v1.get_default_graph()
-    for function in functions.values():
-        function.add_to_graph(graph)
-    while getattr(getattr(graph, "outer_graph", None), "building_function", False):
-        graph = graph.outer_graph
-    graph.add_to_collection("tff_wide_functions", functions)
-    for node_def in graph_def.node:
-        function_deserialization.fix_node_def(node_def, functions, "")
-
-    inputs = [] if argument is None else tf.nest.flatten(argument)
-    given = dict(zip(_tensor_names(proto.parameter), inputs, strict=True))
-    # The arguments take the placeholders' place. XLA refuses even one that nothing reads.
-    nodes = [node_def for node_def in graph_def.node if node_def.op != "Placeholder"]
-    read = {name.removesuffix(":0") + ":0" for node_def in nodes for name in node_def.input}
-    outputs = tf.graph_util.import_graph_def(
-        tf.compat.v1.GraphDef(node=nodes, versions=graph_def.versions),
-        input_map={name: tf.identity(x) for name, x in given.items() if name in read},
-        return_elements=_tensor_names(proto.result),
-    )
-    spec = _spec(node.type_signature.result)
-    for output, leaf in zip(outputs or [], tf.nest.flatten(spec), strict=True):
+    outputs = private.inline_block(node, [] if argument is None else tf.nest.flatten(argument))
+    spec = spec_of(node.type_signature.result)
+    for output, leaf in zip(outputs, tf.nest.flatten(spec), strict=True):
         output.set_shape(leaf.shape)
-    return tf.nest.pack_sequence_as(spec, outputs or [])
-
-
-def _tensor_names(binding: Any) -> list[str]:
-    if binding.HasField("tensor"):
-        return [binding.tensor.tensor_name]
-    return [name for element in binding.struct.element for name in _tensor_names(element)]
+    return tf.nest.pack_sequence_as(spec, outputs)

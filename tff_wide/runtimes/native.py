@@ -18,16 +18,11 @@ import portpicker
 
 from tff_wide import machine
 from tff_wide.backend import tf, tff
-from tff_wide.data import Plan
 from tff_wide.errors import UserError
-from tff_wide.federated.computation import build_round, round_specs
 from tff_wide.federated.values import ServerState
-from tff_wide.runtimes import lowering
-from tff_wide.runtimes.contract import Advance, Memory, Problem, own_data, remember
-
-# isort: split
-from tensorflow_federated.python.core.backends.native import compiler
-from tensorflow_federated.python.core.environments.tensorflow_frontend import tensorflow_computation
+from tff_wide.plans import Plans
+from tff_wide.runtimes import lowering, private
+from tff_wide.runtimes.contract import Advance, Problem, Start, Tables, client_arrays
 
 _LOG = logging.getLogger(__name__)
 _WORKER = Path(tff.__file__).parent / "data" / "worker_binary"
@@ -40,22 +35,28 @@ class NativeRuntime:
 
     block = 1
 
-    def __init__(self, problem: Problem, context: tff.framework.SyncContext) -> None:
-        self._data, self._context = problem.data, context
-        self._spec = round_specs(problem.network, problem.settings).result
-        self._round = build_round(
-            problem.network, problem.settings, problem.rows, message=problem.message
-        )
+    def __init__(self, problem: Problem, start: Start, context: tff.framework.SyncContext) -> None:
+        self._data, self._context, self.round = problem.data, context, start.round
+        self._run = self.round.computation(problem.cohort)
 
-    def __call__(self, state: ServerState, plans: Sequence[Plan], memory: Memory) -> Advance:
-        (plan,) = plans
+    def __call__(self, state: ServerState, plans: Plans, memory: Tables) -> Advance:
+        plan, spec = plans.first(), self.round.data_spec.memory
+        data = [
+            arrays._replace(memory=tf.nest.pack_sequence_as(spec, [kept[c] for kept in memory]))
+            for c, arrays in zip(plan.clients, client_arrays(self._data, plan), strict=True)
+        ]
         with tff.framework.get_context_stack().install(self._context):
-            output = self._round(state, own_data(self._data, plan, memory))
-        leaves = zip(*map(tf.nest.flatten, output.clients), strict=True)
-        clients = lowering.ClientStore(self._spec, [tf.stack(leaf) for leaf in leaves])
-        remember(memory, plan, clients)
+            output = self._run(state, data)
+        for kept, rows in zip(memory, _stacked(output.memory), strict=True):
+            kept[plan.clients] = rows
+        clients = lowering.ClientStore(self.round.result_spec, _stacked(output.clients))
         after = tf.nest.map_structure(tf.convert_to_tensor, output.state)
-        return Advance(1, after, float(output.divergence), state.weights, clients)
+        measurements = tuple(map(float, output.measurements))
+        return Advance(1, after, float(output.divergence), state.weights, clients, measurements)
+
+
+def _stacked(clients: Sequence[object]) -> list[tf.Tensor]:
+    return [tf.stack(leaf) for leaf in zip(*map(tf.nest.flatten, clients), strict=True)]
 
 
 @contextlib.contextmanager
@@ -99,20 +100,10 @@ def worker_context() -> Iterator[tff.framework.SyncContext]:
         return executor
 
     try:
-        yield _native_context(tff.framework.ResourceManagingExecutorFactory(connect))
+        yield private.native_context(tff.framework.ResourceManagingExecutorFactory(connect))
     except grpc.RpcError as error:
         require_worker()
         raise UserError(f"--runtime=native failed: {error.details()}") from error
     finally:
         worker.kill()
         worker.wait()
-
-
-def _native_context(executors: tff.framework.ExecutorFactory) -> tff.framework.SyncContext:
-    """TFF's native context, on executors of our choosing."""
-    return tff.framework.SyncExecutionContext(
-        executor_fn=executors,
-        compiler_fn=compiler.desugar_and_transform_to_native,
-        transform_args=tensorflow_computation.transform_args,
-        transform_result=tensorflow_computation.transform_result,
-    )

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tff_wide.errors import DamagedError
-from tff_wide.storage import files
+from tff_wide.storage import files, migrate
+from tff_wide.storage.config import FORMAT_VERSION, RunConfig
 
 CURRENT, PREVIOUS = "checkpoint.npz", "checkpoint.previous.npz"
 _LOG = logging.getLogger(__name__)
@@ -30,18 +31,19 @@ class Checkpoint(NamedTuple):
 def save(folder: Path, checkpoint: Checkpoint, copies: Sequence[str]) -> None:
     """Stores the checkpoint with the text of the files in `copies`, and keeps the one before."""
     texts = {name: np.fromfile(folder / name, np.uint8) for name in copies}
-    progress = {f"progress/{key}": value for key, value in checkpoint.progress.items()}
+    numbers = checkpoint.progress | {"format_version": FORMAT_VERSION}
+    progress = {f"progress/{key}": value for key, value in numbers.items()}
     with files.replacing(folder / CURRENT, durable=True) as file:
         files.zip_arrays(file, {**progress, **texts, **checkpoint.arrays})
         if (folder / CURRENT).exists():
             (folder / CURRENT).replace(folder / PREVIOUS)
 
 
-def load(folder: Path) -> Checkpoint | None:
+def load(folder: Path, config: RunConfig) -> Checkpoint | None:
     """The newest checkpoint that can be read. None means that training starts at round 0."""
     for path in (folder / CURRENT, folder / PREVIOUS):
         try:
-            arrays = files.read_arrays(path)
+            arrays = migrate.checkpoint(files.read_arrays(path), config.to_json())
         except FileNotFoundError:
             continue
         except DamagedError:

@@ -7,11 +7,14 @@ from typing import Any, Self
 
 from tff_wide.errors import DamagedError, NewerFormatError, UserError
 from tff_wide.fields import Stored
+from tff_wide.losses import Loss, scoring_loss
+from tff_wide.methods import method_of
 from tff_wide.notices import Notice
 from tff_wide.storage import migrate
 from tff_wide.storage.files import Json
 
 FORMAT_VERSION = 4
+_NOT_WRITTEN = ("settings", "obstacle", "mirrors_labels", "finds_logits")  # `migrate` sets three
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -28,6 +31,8 @@ class RunConfig:
         data_hash: Of the data as it was read.
         test_hash: Of the test rows, so that runs which share them can be told.
         anchors_hash: Of the file that `--anchors` names.
+        parts: By flag, the hash of the source of the user's own algorithm, loss and so on.
+        algorithm_title: The title of the user's own algorithm.
         model_hash: Of a user's model at this width.
         family_hash: Of a user's model at width factor 1, so that it is alike for all widths.
         fingerprint: Some outputs of a user's model at fixed weights.
@@ -36,9 +41,9 @@ class RunConfig:
         constant_scores: By metric name, the test score of the best guess that ignores the inputs.
         warnings: What a reader of the results must know about the data.
         limit_kernel: At infinite width, which kernel was used, in words for the reader.
-        compiled: Whether rounds run under XLA. The last digits depend on it, so it is kept.
-        fast_convolutions: Whether wide convolutions take fewer products. It is kept likewise.
-        has_earlier_rows: Today's code would hold out other rows, so the run cannot go on.
+        compiled: Whether rounds run under XLA.
+        fast_convolutions: Whether wide convolutions take fewer products.
+        obstacle: Why today's code cannot go on with the run, if it cannot.
         mirrors_labels: A client's held-out labels mirror its training labels, which flatters any
             model that knows the client.
         finds_logits: The loss was given the logits before a user's last softmax or sigmoid.
@@ -62,6 +67,8 @@ class RunConfig:
     data_hash: str
     test_hash: str | None = None
     anchors_hash: str | None = None
+    parts: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    algorithm_title: str | None = None
     model_hash: str | None = None
     family_hash: str | None = None
     fingerprint: Sequence[float] | None = None
@@ -75,13 +82,27 @@ class RunConfig:
     threads_per_operation: int = 1
     device: str = "CPU:0"
     versions: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    has_earlier_rows: bool = False
+    obstacle: str = ""
     mirrors_labels: bool = False
     finds_logits: bool = True
 
     @property
     def rounds(self) -> int:
         return int(str(self.settings["rounds"]))
+
+    @property
+    def has_earlier_rows(self) -> bool:  # MOVED
+        return bool(self.obstacle)
+
+    @property
+    def title(self) -> str:
+        """The algorithm's name in a report."""
+        return self.algorithm_title or method_of(str(self.settings["algorithm"])).title
+
+    @property
+    def criterion(self) -> Loss:
+        """The built-in loss by which its outputs are scored."""
+        return scoring_loss(str(self.settings["loss"]), str(self.settings["task"]))
 
     @classmethod
     def from_json(cls, path: Path, content: Json) -> Self:
@@ -96,7 +117,7 @@ class RunConfig:
         return cls(settings=settings, **facts)
 
     def to_json(self) -> Json:
-        facts = {key: value for key, value in vars(self).items() if key != "settings"}
+        facts = {key: value for key, value in vars(self).items() if key not in _NOT_WRITTEN}
         facts["warnings"] = [vars(w) if isinstance(w, Notice) else w for w in self.warnings]
         return {"format_version": self.format_version, **self.settings, **facts}
 

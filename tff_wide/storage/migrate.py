@@ -3,11 +3,21 @@
 import re
 import shlex
 
+import numpy as np
+
 from tff_wide.storage.files import Json
 
 # The flag that a warning advised, bare or quoted for a shell.
 _FLAG = "--(?:ignore_columns|missing_values|group_column|standardize_targets)"
 _ADVISED = re.compile(rf"(?:'{_FLAG}[^']*'(?:\"'\"'[^']*')*|{_FLAG}\S*?)(?=[.,;]?(?:\s|$))")
+_FORMAT_2_WAYS = {"width": "own", "pooled": "pooled", "alone": "alone"}
+_FORMAT_2_WAYS |= {"SCAFFOLD": "scaffold", "FedProx": "fedprox"}
+_OTHER_ROWS = (
+    "other rows would be held out now: an earlier version balanced them over client and label at "
+    "once, which flatters models that know the client"
+)
+
+Arrays = dict[str, np.ndarray]
 
 
 def config(old: Json) -> Json:
@@ -23,10 +33,36 @@ def config(old: Json) -> Json:
     alike = old.get("shuffle_clients") or old.get("partition") in ("iid", "dirichlet_per_client")
     own_models = old.get("personalize") or old.get("algorithm") == "local"
     return old | {
-        "has_earlier_rows": earlier_rows,
+        "obstacle": _OTHER_ROWS if earlier_rows else _probed_by_position(old),
         "mirrors_labels": earlier_rows or bool(alike and own_models),
         "finds_logits": not old.get("versions", {}).get("tff-wide", "").startswith("0.1."),
     }
+
+
+def _probed_by_position(old: Json) -> str:
+    position = old.get("probe_client") if old.get("probes") else 0
+    if position and old.get("client_names", [])[position : position + 1] != [str(position)]:
+        return f"its --probe_client={position} was a position and is an id now"
+    return ""
+
+
+def checkpoint(old: Arrays, run: Json) -> Arrays:
+    """The arrays of a checkpoint.npz, given the content of its run's config.json."""
+    if "progress/format_version" in old:
+        return old
+    last_rounds = np.zeros(
+        1 if run["algorithm"] == "centralized" else len(run["client_names"]), int
+    )
+    clients = [int(key.split("/")[1]) for key in old if re.fullmatch(r"client/\d+/0", key)]
+    last_rounds[clients] = old["progress/round"]  # before format 3, only who took part was kept
+    new = {"last_rounds": last_rounds, "progress/rate": np.array(run["rate"])} | old
+    server = [key for key in old if key.startswith("server/")]
+    if run["algorithm"] == "local":  # a client kept its statistics minus the server's
+        for i in range(len(run["trainable_arrays"] or server), len(server)):
+            new |= {f"client/{c}/{i}": old[f"client/{c}/{i}"] + old[f"server/{i}"] for c in clients}
+    elif run.get("message") == "outputs" and run["algorithm"] != "centralized":
+        del new[server[-1]]  # the anchors' seed, which follows from the round
+    return new
 
 
 def notice(old: str | Json) -> Json:
@@ -36,3 +72,27 @@ def notice(old: str | Json) -> Json:
     flag = shlex.split(match[0])[0] if (match := _ADVISED.search(old)) else ""
     is_whole = "=" in flag or flag == "--standardize_targets"
     return {"code": "earlier_version", "text": old, "fix": flag if is_whole else ""}
+
+
+def study(old: Json) -> Json:
+    """The content of a study.json."""
+    problems = map(_inquiry, old.pop("inquiries")) if "inquiries" in old else old["settings"]
+    return old | {
+        "settings": [p | {"warnings": list(map(notice, p["warnings"]))} for p in problems]
+    }
+
+
+def _inquiry(old: Json) -> Json:
+    """Format 2 named a remedy by its title, and judged whatever runs it had."""
+
+    def arm(entry: Json) -> Json:
+        role, title = entry.pop("role"), entry.pop("title")
+        return entry | {"way": _FORMAT_2_WAYS.get(title if role == "remedy" else role, "one_step")}
+
+    kept = {name: old[name] for name in ("data", "warnings", "rounds", "notes", "complete")}
+    return kept | {
+        "name": old["setting"],
+        "first_look": 3 if old["adaptive"] else 0,
+        "arms": list(map(arm, old["entries"])),
+        "settled": bool(old["entries"]),
+    }

@@ -135,9 +135,9 @@ class RunFolder:
             }
             if config.limit_kernel:
                 archives.add(FEATURES)
-            if config.validation_examples:  # from format 3 on
+            if config.validation_examples:
                 archives.add(VALIDATION_OUTPUTS)
-            if config.test_hash:  # format 1 has none of these
+            if config.test_hash:
                 archives.add(TEST_OUTPUTS)
                 files.read_json(self.path / ENCODING)
                 if csv_files.count_rows(self.path / CLIENT_SCORES) != len(config.client_names):
@@ -174,7 +174,13 @@ class RunFolder:
         self.write_status(Status(State.RUNNING, checkpoint.round))
 
     def load(self) -> Checkpoint | None:
-        return checkpoints.load(self.path)
+        config = self.config()
+        return checkpoints.load(self.path, config) if config else None
+
+    def keeps_rounds(self) -> bool:
+        """Whether training would go on from stored rounds, and not start from θ⁰."""
+        kept = checkpoints.CURRENT, checkpoints.PREVIOUS, FINAL_WEIGHTS
+        return any((self.path / name).exists() for name in kept)
 
     def rewind(self, checkpoint: Checkpoint | None, keeps_row: Callable[[int], bool]) -> None:
         """Returns the metrics files to a checkpoint, with the rounds that `keeps_row` accepts."""

@@ -1,23 +1,26 @@
 """A run's scores: the rows of its metrics files."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
 from tff_wide import metrics
 from tff_wide.backend import tf
-from tff_wide.data import FederatedData
+from tff_wide.data import FederatedData, rows_of
+from tff_wide.errors import UserError
 from tff_wide.losses import Loss
 from tff_wide.models.network import Weights
+from tff_wide.settings import FEW_CLIENTS
 from tff_wide.storage.csv_files import Row
-from tff_wide.training.evaluation import Evaluation, Evaluator
-from tff_wide.training.trainer import Trainer
+from tff_wide.training.evaluation import Evaluator
+from tff_wide.training.trainer import Stacked, Trainer
 
 _NUMBERS_PER_CALL = 2**22  # in the models that are scored together, and in their outputs
 
 # (round, the aggregate, each of the round's clients just before aggregation) → columns
 Probe = Callable[[int, Weights, dict[int, Weights]], Row]
+Columns = dict[str, np.ndarray]  # a score for each of several models
 
 
 def metrics_of(data: FederatedData) -> list[metrics.Metric]:
@@ -32,24 +35,35 @@ def constant_scores(data: FederatedData, loss: Loss) -> dict[str, float]:
     return {name: score for name, score in scores.items() if math.isfinite(score)}
 
 
+def as_stack(weights: Weights) -> Stacked:
+    return [tensor.numpy()[np.newaxis] for tensor in tf.nest.flatten(weights)]
+
+
 class Meter:
     """Measures a trainer as it stands. `progress` shows a bar during a long measurement."""
 
     def __init__(
         self, trainer: Trainer, probes: Sequence[Probe] = (), progress: bool = False
     ) -> None:
-        self._trainer, self._probes, data = trainer, probes, trainer.data
-        self._loss, self.metrics = trainer.settings.criterion, metrics_of(data)
-        self._evaluate = Evaluator(trainer.problem, trainer.size, progress, trainer.compiled)
-        self._initial = [tensor.numpy() for tensor in trainer.initial.trainable]
-        self._sets = {
-            part: (tf.constant(held.x), tf.constant(held.y)) for part, held in data.held_out.items()
-        }
+        self._trainer, self._probes, self._data = trainer, probes, trainer.data
+        self._loss, self.metrics = trainer.settings.criterion, metrics_of(trainer.data)
+        self._evaluate = Evaluator(trainer, progress)
+        self._initial = as_stack(trainer.initial._replace(statistics=()))
+        self._x = {part: tf.constant(held.x) for part, held in self._data.held_out.items()}
+        self._scores_all = trainer.settings.score_local_models
+        if self._scores_all is None:
+            self._scores_all = (
+                bool(trainer.settings.protocol) or trainer.problem.cohort <= FEW_CLIENTS
+            )
 
     def rows(self) -> tuple[Row, list[Row]]:
         """This round's row of metrics.csv, and its rows of client_metrics.csv."""
-        trainer, clients = self._trainer, self._client_rows()
-        scores = dict(self._scores())
+        trainer = self._trainer
+        with np.errstate(over="ignore", invalid="ignore"):  # of a run that diverges
+            local = self._local_columns()
+            alone = trainer.settings.method.isolates and trainer.round  # all begin at θ⁰
+            scores = self._scores_alone() if alone else self._scores()
+        sizes = self._data.sizes[trainer.cohort] if local else np.zeros(0)
         row: dict[str, float | None] = {
             "round": trainer.round,
             "train_seconds": trainer.spent["train_seconds"],
@@ -57,96 +71,135 @@ class Meter:
             **{m.column(): scores.pop(m.column(), None) for m in metrics.OF_LOCAL_MODELS},
         }
         for metric in reversed(metrics.OF_LOCAL_MODELS):
-            row[metric.column("local_test")] = _mean_by_size(clients, metric.column())
-        row["model_divergence"] = trainer.divergence if clients else None
+            column = local.get(metric.column())
+            mean = None if column is None else float(np.average(column, weights=sizes))
+            row[metric.column("local_test")] = mean
+        row["model_divergence"] = trainer.divergence if local else None
         row["parameter_drift"] = scores.pop("parameter_drift")
         for cost in ("bytes_communicated", "train_flops"):
             row[cost] = None if trainer.settings.infinite else int(trainer.spent[cost])
-        row |= {column: _or_none(score) for column, score in scores.items()}
-        if self._probes:
-            local = trainer.local_weights()
-            for probe in self._probes:
-                row |= probe(trainer.round, trainer.state.weights, local)
-        return row, clients
-
-    def _scores(self) -> Row:
-        """Of the aggregate or, where clients train alone, their mean by size."""
-        trainer, data = self._trainer, self._trainer.data
-        train = trainer.problem.resident[0], trainer.problem.resident[1]
-        if not (trainer.settings.method.isolates and trainer.round):  # all begin at θ⁰
-            weights, sets = trainer.state.weights, {"train": train, **self._sets}
-            results = {part: self._evaluate(weights, *arrays) for part, arrays in sets.items()}
-            return self._model_scores([tensor.numpy() for tensor in weights.trainable], results)
-        clients, rows = np.flatnonzero(data.sizes), []
-        numbers = max(trainer.size.parameters, *(held.y.size for held in data.held_out.values()))
-        at_once = max(_NUMBERS_PER_CALL // numbers, 1)
-        for some in np.split(clients, range(at_once, len(clients), at_once)):
-            models = trainer.alone(some)
-            each = {"train": self._evaluate.each(models, *train, [data.members[c] for c in some])}
-            for part, (x, y) in self._sets.items():
-                each[part] = self._evaluate.each(models, x, y, [np.arange(len(y))] * len(some))
-            for i, client in enumerate(some):
-                theta = [stacked[i] for stacked in models[: len(self._initial)]]
-                scores = self._model_scores(theta, {part: each[part][i] for part in each})
-                rows.append({"examples": data.sizes[client], **scores})
-        return {column: _mean_by_size(rows, column) for column in scores}
-
-    def _model_scores(
-        self, theta: Sequence[np.ndarray], results: Mapping[str, Evaluation]
-    ) -> dict[str, float]:
-        with np.errstate(over="ignore", invalid="ignore"):  # of a run that diverges
-            pairs = zip(theta, self._initial, strict=True)
-            squares = sum(np.square(now - then).sum(dtype=float) for now, then in pairs)
-        scores = {"train_loss": results["train"].scores[0], "parameter_drift": math.sqrt(squares)}
-        for part, held in self._trainer.data.held_out.items():
-            known = dict(zip(metrics.OF_LOCAL_MODELS, results[part].scores, strict=True))
-            for metric in self.metrics:
-                if metric not in known:
-                    known[metric] = metric.score(results[part].outputs, held.y, self._loss)
-                scores[metric.column(part)] = known[metric]
-        return scores
-
-    def _client_rows(self) -> list[Row]:
-        trainer, last = self._trainer, self._trainer.last
-        if last is None or trainer.settings.method.pools:
-            return []
-        test, aggregate = self._sets["test"], trainer.state.weights
-        table = self._evaluate.clients(last.start, last.clients, aggregate, *test).tolist()
-        return [
-            {
-                "round": trainer.round,
-                "client": client,
-                "examples": int(trainer.data.sizes[client]),
-                **{
-                    metric.column(): score if metric in self.metrics else None
-                    for metric, score in zip(metrics.OF_LOCAL_MODELS, scores, strict=True)
-                },
-                "distance": distance,
-            }
-            for client, (*scores, distance) in zip(trainer.cohort.tolist(), table, strict=True)
+        row |= {column: None if math.isnan(score) else score for column, score in scores.items()}
+        row |= trainer.measured
+        local_weights = trainer.local_weights() if self._probes else {}
+        for probe in self._probes:
+            columns = probe(trainer.round, trainer.state.weights, local_weights)
+            if twice := sorted(columns.keys() & row.keys()):
+                raise UserError(f"Two of --probes give the column {twice[0]!r}. Rename one.")
+            row |= columns
+        names = [*(metric.column() for metric in metrics.OF_LOCAL_MODELS), "distance"]
+        return row, [
+            {"round": trainer.round, "client": int(trainer.cohort[i]), "examples": int(size)}
+            | {name: float(local[name][i]) if name in local else None for name in names}
+            for i, size in enumerate(sizes)
         ]
 
-    def outputs(self, models: Iterable[tuple[int, Weights]]) -> dict[str, np.ndarray]:
-        """For `test` and `validation`, each example's outputs by its own client's model.
+    def _scores(self) -> dict[str, float]:
+        """Of the aggregate."""
+        model, everything = (
+            as_stack(self._trainer.state.weights),
+            np.arange(len(self._data.y_train)),
+        )
+        scores = self._training_scores(model, [everything])
+        for part in self._x:
+            scores |= self._held_out_scores(model, part, self.metrics)
+        return {column: float(score) for column, (score,) in scores.items()}
 
-        Where `models` has none, that is the aggregate, which stays θ⁰ if clients train alone.
+    def _scores_alone(self) -> dict[str, float]:
+        """The means by size over clients that train alone.
+
+        Unless all local models are to be scored, a few that are drawn by size stand for the rest on
+        the held-out rows.
         """
-        shared, parts = self._trainer.state.weights, self._trainer.data.held_out
-        outputs = {part: self._evaluate(shared, *self._sets[part]).outputs for part in parts}
-        for client, weights in models:
-            for part, held in parts.items():
-                if len(rows := np.flatnonzero(held.owners == client)):
-                    own = tf.constant(held.x[rows]), tf.constant(held.y[rows])
-                    outputs[part][rows] = self._evaluate(weights, *own).outputs
+        data, alone = self._data, self._trainer.alone
+        holders = np.flatnonzero(data.sizes)
+        trained = _joined(
+            self._training_scores(alone(some), [data.members[client] for client in some])
+            for some in self.in_groups(holders)
+        )
+        scores = {name: np.average(c, weights=data.sizes[holders]) for name, c in trained.items()}
+        clients, weights = holders, data.sizes[holders]
+        if len(holders) > FEW_CLIENTS and not self._trainer.settings.score_local_models:
+            evenly = np.linspace(0, len(data.client_train) - 1, FEW_CLIENTS, dtype=int)
+            clients, weights = np.unique(np.sort(data.client_train)[evenly], return_counts=True)
+        for part in self._x:
+            groups = map(alone, self.in_groups(clients))
+            held = _joined(self._held_out_scores(models, part, self.metrics) for models in groups)
+            scores |= {name: np.average(column, weights=weights) for name, column in held.items()}
+        return {name: float(score) for name, score in scores.items()}
+
+    def _local_columns(self) -> Columns:
+        """For each client of the last round: its distance from the aggregate, and its scores."""
+        trainer, last = self._trainer, self._trainer.last
+        if last is None or trainer.settings.method.pools:
+            return {}
+        aggregate, start = as_stack(trainer.state.weights._replace(statistics=())), last.start
+        cheap = [metric for metric in metrics.OF_LOCAL_MODELS if metric in self.metrics]
+
+        def of(positions: np.ndarray) -> Columns:
+            results = last.clients.take(positions.astype(np.int32))
+            pairs = zip(results.change, start.trainable, strict=True)
+            models = [change.numpy() + weights.numpy() for change, weights in pairs]
+            models += [tensor.numpy() for tensor in results.statistics]
+            scores = self._held_out_scores(models, "test", cheap) if self._scores_all else {}
+            return scores | {"distance": _distances(models, aggregate)}
+
+        return _joined(map(of, self.in_groups(np.arange(len(trainer.cohort)))))
+
+    def _training_scores(self, models: Stacked, rows: Sequence[np.ndarray]) -> Columns:
+        outputs = self._evaluate(models, self._trainer.problem.resident[0], rows)
+        each = zip(np.split(outputs, np.cumsum(list(map(len, rows)))[:-1]), rows, strict=True)
+        losses = [metrics.LOSS.score(f, self._data.y_train[own], self._loss) for f, own in each]
+        return {
+            "train_loss": np.array(losses),
+            "parameter_drift": _distances(models, self._initial),
+        }
+
+    def _held_out_scores(
+        self, models: Stacked, part: str, wanted: Sequence[metrics.Metric]
+    ) -> Columns:
+        """Of each model on all the test or validation rows."""
+        y, count = self._data.held_out[part].y, len(models[0])
+        outputs = np.split(
+            self._evaluate(models, self._x[part], [np.arange(len(y))] * count), count
+        )
+        return {
+            metric.column(part): np.array([metric.score(f, y, self._loss) for f in outputs])
+            for metric in wanted
+        }
+
+    def in_groups(self, clients: np.ndarray) -> list[np.ndarray]:
+        """The clients in groups whose models and outputs are small enough to hold at once."""
+        held = self._data.held_out.values()
+        numbers = max(self._trainer.size.parameters, *(part.y.size for part in held))
+        at_once = max(_NUMBERS_PER_CALL // numbers, 1)
+        return np.split(clients, range(at_once, len(clients), at_once))
+
+    def outputs(
+        self, shared: Weights, groups: Iterable[tuple[np.ndarray, Stacked]] = ()
+    ) -> dict[str, np.ndarray]:
+        """For `test` and `validation`, each row's outputs by its own client's model.
+
+        Args:
+            shared: The model of a row whose client has none.
+            groups: Some clients, and their models.
+        """
+        parts, model = self._data.held_out, as_stack(shared)
+        owned = {part: rows_of(held.owners, self._data.clients) for part, held in parts.items()}
+        outputs = {p: self._evaluate(model, x, [np.arange(len(x))]) for p, x in self._x.items()}
+        for clients, models in groups:
+            for part, x in self._x.items():
+                rows = [owned[part][client] for client in clients]
+                if any(map(len, rows)):
+                    outputs[part][np.concatenate(rows)] = self._evaluate(models, x, rows)
         return outputs
 
 
-def _or_none(score: float | None) -> float | None:
-    return None if score is None or math.isnan(score) else score
+def _distances(models: Stacked, theta: Stacked) -> np.ndarray:
+    """‖θᵢ − θ‖₂ for each model. Statistics, which come after θ, are left out."""
+    moves = ((own - other).reshape(len(own), -1) for own, other in zip(models, theta, strict=False))
+    return np.sqrt(sum(np.square(move).sum(axis=1, dtype=float) for move in moves))
 
 
-def _mean_by_size(rows: Sequence[Row], column: str) -> float | None:
-    if not rows or rows[0][column] is None:
-        return None
-    values, sizes = (np.array([row[name] for row in rows]) for name in (column, "examples"))
-    return float(np.average(values, weights=sizes))
+def _joined(groups: Iterator[Columns]) -> Columns:
+    parts = list(groups)
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

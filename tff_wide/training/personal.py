@@ -1,27 +1,28 @@
 """Personal models: each client goes on from the final model, by the round's own client update."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from tff_wide.algorithms import Algorithm
 from tff_wide.backend import tf
-from tff_wide.data import NO_EXAMPLE, batch_sizes, plan_round
 from tff_wide.errors import UserError
-from tff_wide.federated.client import ClientUpdate
-from tff_wide.federated.computation import round_specs
-from tff_wide.federated.values import ClientData
+from tff_wide.federated.client import ClientSide
+from tff_wide.federated.computation import data_spec, train_client
+from tff_wide.federated.parts import Parts
+from tff_wide.federated.values import Broadcast, Memory, each
 from tff_wide.models.layer_kinds import own_weights
 from tff_wide.models.network import Network, Tensors, Weights
+from tff_wide.plans import Planner
 from tff_wide.runtimes import compiled, traces
-from tff_wide.settings import TrainingSettings
+from tff_wide.runtimes.graph import planned_client, resident_spec
+from tff_wide.settings import StepSettings
 from tff_wide.training.evaluation import models_at_once
-from tff_wide.training.trainer import Trainer
+from tff_wide.training.trainer import Stacked, Trainer
 
-_ROUND = 0  # in the stream of batches, where training counts from 1
-_KEPT = ("dtype", "loss", "batch_size", "weight_decay", "clip_norm", "augment", "seed")
-_NUMBERS_PER_CALL = 2**24  # in the clients' models, and in their batches
+_ROUND = range(1)  # in the stream of batches, where training counts from 1
+_ROWS_PER_CALL = 2**22  # in the clients' batches
 _FEWEST_BATCHES = 128  # under XLA, so that the step counts of a search share one shape
 
 
@@ -57,76 +58,74 @@ class PersonalModels:
     """The clients' models under `--personalize`, from the aggregate that `trainer` holds.
 
     Attributes:
-        numbers: How many of a client's weights are its own.
+        trained: Which of the flattened weights are a client's own.
     """
 
     def __init__(self, trainer: Trainer) -> None:
-        self._trainer, network, settings = trainer, trainer.network, trainer.settings
-        self._plain = TrainingSettings(**{name: getattr(settings, name) for name in _KEPT})
-        # Under epochs, the client update expects the filling that makes uneven clients one array.
-        in_graph = dataclasses.replace(self._plain, local_epochs=1)
-        self._problem = dataclasses.replace(trainer.problem, data=trainer.data, settings=in_graph)
-        self._part = traces.shared(
-            self._problem,
-            functools.partial(trained_part, network, settings.personalize),
-            *("part", settings.personalize),
+        self._trainer, problem, part = trainer, trainer.problem, trainer.settings.personalize
+        plain = dataclasses.replace(
+            trainer.settings,
+            **{"client_optimizer": "sgd", "momentum": 0, "local_epochs": None},
+            local_steps=trainer.settings.personalize_steps,
         )
-        specs = tf.nest.flatten(network.spec)
-        self._own = self._part or range(len(specs))
-        self.numbers = sum(specs[i].shape.num_elements() for i in self._own)
+        self._plan, self._steps = Planner(trainer.data, plain), plain.part(StepSettings)
+        self._part = problem.shared(lambda: trained_part(trainer.network, part), "part", part)
+        self.trained = self._part or range(len(tf.nest.flatten(trainer.initial)))
+        count, size = compiled.batch_shape(trainer.data, plain)
+        count = max(compiled.rounded_up(count), _FEWEST_BATCHES) if plain.batch_size else 1
+        self._rows_each, self._shape = count * size, (count, size) if trainer.compiled else None
+        arrays = *trainer.data.examples, *trainer.data.totals
+        self._resident = (*problem.resident[:3], *map(tf.constant, arrays[3:]))
+        if trainer.compiled:
+            self._resident = compiled.resident(trainer.data)
+        details = self._steps, plain.criterion.name, self._part, self._shape
+        is_own = "loss" in problem.parts.sources
+        self._run = self._trace() if is_own else problem.shared(self._trace, "personal", *details)
+
+    def train(self, clients: np.ndarray) -> Stacked:
+        """Returns the `trained` weights of these clients, which must hold examples."""
+        trainer, at_once, groups = self._trainer, max(_ROWS_PER_CALL // self._rows_each, 1), []
+        rate = tf.constant(trainer.settings.personal_rate(trainer.network.width), tf.float64)
+        for some in np.split(clients, range(at_once, len(clients), at_once)):
+            (table,), rows = self._plan(_ROUND, some)
+            rows = compiled.filled(rows, len(some) * self._rows_each) if self._shape else rows
+            plan = tf.constant(table), tf.constant(rows)
+            groups.append(self._run(trainer.state.weights, rate, self._resident, *plan))
+        return [np.concatenate(tensors) for tensors in zip(*groups, strict=True)]
 
     def of(self, clients: Sequence[int]) -> Iterator[tuple[int, Weights]]:
-        """Each of these clients, which must hold examples, with its model."""
-        trainer, problem, settings = self._trainer, self._problem, self._trainer.settings
-        start, steps = trainer.state.weights, settings.personalize_steps
-        count, size = steps, int(batch_sizes(problem.data, settings).max())
-        if trainer.compiled:
-            count = max(compiled.rounded_up(steps), _FEWEST_BATCHES)
-            size = compiled.batch_size(problem)
-        count = count if settings.batch_size else 1
-        resident = compiled.resident(problem) if trainer.compiled else trainer.problem.resident
-        train = traces.shared(problem, self._trace, "personal", self._part, trainer.compiled)
-        rate = tf.constant(settings.personal_rate(trainer.network.width), tf.float64)
-        planned = dataclasses.replace(self._plain, local_steps=steps)
-        at_once = max(_NUMBERS_PER_CALL // max(self.numbers, count * size), 1)
-        for some in np.split(np.asarray(clients), range(at_once, len(clients), at_once)):
-            plan = plan_round(problem.data, planned, _ROUND, some, noisy=not trainer.compiled)
-            batches = np.full((len(some), count, size), NO_EXAMPLE, np.int32)
-            for filled, own in zip(batches, plan.batches, strict=True):
-                filled[:steps, : own.shape[1]] = own  # a full batch goes to every step
-            arrays = map(tf.constant, (np.int32(steps), batches, plan.seeds))
-            stacked = [tensor.numpy() for tensor in train(start, rate, *resident, *arrays)]
-            tensors = tf.nest.flatten(start)
-            for client, *own_arrays in zip(some.tolist(), *stacked, strict=True):
-                for i, array in zip(self._own, own_arrays, strict=True):
-                    tensors[i] = tf.constant(array)
-                yield client, tf.nest.pack_sequence_as(start, tensors)
+        """Each of these clients with its whole model."""
+        shared = self._trainer.state.weights
+        for client, *arrays in zip(clients, *self.train(np.array(clients)), strict=True):
+            own = dict(zip(self.trained, map(tf.constant, arrays), strict=True))
+            tensors = [own.get(i, tensor) for i, tensor in enumerate(tf.nest.flatten(shared))]
+            yield client, tf.nest.pack_sequence_as(shared, tensors)
 
     def _trace(self) -> Callable[..., Tensors]:
-        network, settings, xla = (
-            self._problem.network,
-            self._problem.settings,
-            self._trainer.compiled,
+        network, shape = self._trainer.network, self._shape
+        parts = Parts(Algorithm("plain descent"), self._trainer.problem.parts.loss)
+        side = ClientSide(network, self._steps, parts, bool(shape), self._part)
+
+        def train(
+            start: Weights, rate: tf.Tensor, resident: Tensors, table: tf.Tensor, rows: tf.Tensor
+        ) -> Tensors:
+            def client(entry: tf.Tensor) -> Tensors:
+                data = planned_client(resident, entry, rows, Memory(), shape)
+                result = train_client(side, Broadcast(start, rate, 0), data)
+                if self._part:
+                    return each(
+                        tf.add, tuple(start.trainable[i] for i in self._part), result.change
+                    )
+                return tuple(tf.nest.flatten(result.weights(start)))
+
+            types, at_once = (network.dtype,) * len(self.trained), models_at_once(start)
+            return tf.map_fn(client, table, fn_output_signature=types, parallel_iterations=at_once)
+
+        plan = tf.TensorSpec([None, 7], tf.int64), tf.TensorSpec([None], tf.int32)
+        given = (
+            network.spec,
+            tf.TensorSpec([], tf.float64),
+            resident_spec(data_spec(network)),
+            *plan,
         )
-        update = ClientUpdate(network, settings, fixed_shape=xla, part=self._part)
-        specs = round_specs(network, settings)
-
-        def train(start: Weights, rate: tf.Tensor, *arrays: tf.Tensor) -> Tensors:
-            *examples, steps, batches, seeds = arrays
-
-            def client(own: Tensors) -> Tensors:
-                data = ClientData._make((*examples, own[0], steps, 1.0, own[1], ()))
-                tensors = tf.nest.flatten(update(start, (), rate, data).weights(start))
-                return tuple(tensors[i] for i in self._own)
-
-            types = (network.dtype,) * len(self._own)
-            return tf.map_fn(
-                client,
-                (batches, seeds),
-                fn_output_signature=types,
-                parallel_iterations=models_at_once(start),
-            )
-
-        plans = tf.TensorSpec([None] * 3, tf.int32), tf.TensorSpec([None, 2], tf.int64)
-        given = network.spec, specs.state.rate, *specs.data[:3], specs.data.steps, *plans
-        return traces.traced(train, *given, xla=xla)
+        return traces.traced(train, *given, xla=bool(shape))

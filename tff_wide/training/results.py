@@ -1,21 +1,24 @@
 """What a run leaves after its last round: each held-out row's outputs, and each client's scores."""
 
-import collections
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from tff_wide.models.network import Weights
+from tff_wide.backend import tf
+from tff_wide.data import rows_of
 from tff_wide.storage import csv_files, files, run_folder
 from tff_wide.storage.run_folder import RunFolder
-from tff_wide.training.measurements import Meter
+from tff_wide.training.measurements import Meter, as_stack
 from tff_wide.training.personal import PersonalModels
 from tff_wide.training.trainer import Trainer
 
 _OUTPUTS = {"test": run_folder.TEST_OUTPUTS, "validation": run_folder.VALIDATION_OUTPUTS}
-_MOST_PERSONAL_BYTES = 2**25
+_DIVERGED = (
+    "The personal models diverged: a weight or an output is not finite. The shared model is kept. "
+    "Run the same command with a lower --personalize_rate, or with --personalize=none."
+)
 
 Arrays = dict[str, np.ndarray]
 
@@ -34,34 +37,23 @@ class Results(NamedTuple):
         csv_files.write_rows(folder.path / run_folder.CLIENT_SCORES, self.client_scores)
 
 
-def final_results(
-    trainer: Trainer, meter: Meter, client_names: Sequence[str], can_recompute: bool
-) -> Results:
-    """The results of the trainer's model, or of the clients' own where they train alone.
-
-    Args:
-        trainer: After its last round.
-        meter: Of that trainer.
-        client_names: For client_scores.csv.
-        can_recompute: Whether the data can be read again, so that large personal models need
-            not be stored.
-    """
-    data, settings = trainer.data, trainer.settings
-    holders = np.flatnonzero(data.sizes).tolist()
-    alone = holders if settings.method.isolates else []
-    outputs = {"outputs": meter.outputs((c, trainer.weights_of(c)) for c in alone)}
-    archives, message = {}, ""
-    if settings.personalizes:
-        personal, weights = _personal(trainer, meter, holders, can_recompute)
-        outputs["personal_outputs"] = personal
-        if weights is not None:
+def final_results(trainer: Trainer, meter: Meter, client_names: Sequence[str]) -> Results:
+    """The results of the trainer's model, or of the clients' own where they train alone."""
+    data, archives, message = trainer.data, {}, ""
+    groups = meter.in_groups(np.flatnonzero(data.sizes))
+    if trainer.settings.method.isolates:
+        alone = ((clients, trainer.alone(clients)) for clients in groups)
+        outputs = {"outputs": meter.outputs(trainer.initial, alone)}
+    else:
+        outputs = {"outputs": meter.outputs(trainer.state.weights)}
+    if trainer.settings.personalizes:
+        personal, weights = _personal(trainer, meter, groups)
+        if all(np.isfinite(array).all() for array in (*personal.values(), *weights.values())):
             archives[run_folder.PERSONAL_WEIGHTS] = weights
-        if np.isnan(personal["test"]).any():
-            message = (
-                "The personal models diverged: a weight or an output is not finite. The shared "
-                "model is kept. Run the same command with a lower --personalize_rate, or with "
-                "--personalize=none."
-            )
+        else:
+            personal = {part: np.full_like(array, math.nan) for part, array in personal.items()}
+            message = _DIVERGED
+        outputs["personal_outputs"] = personal
     for part, held in data.held_out.items():
         arrays = {name: by_part[part] for name, by_part in outputs.items()}
         arrays |= {"targets": held.y, "client_test": held.owners}
@@ -71,34 +63,23 @@ def final_results(
     return Results(archives, scores, message)
 
 
-def _personal(
-    trainer: Trainer, meter: Meter, clients: list[int], can_recompute: bool
-) -> tuple[Arrays, Arrays | None]:
-    """The personal outputs, all NaN if any model diverged; and personal_weights.npz, if kept."""
-    network, models = trainer.network, PersonalModels(trainer)
-    size = models.numbers * trainer.data.clients * np.dtype(network.dtype).itemsize
-    keeps, finite = size <= _MOST_PERSONAL_BYTES or not can_recompute, True
-    shared = network.to_keras(trainer.state.weights)
-    changed: dict[int, dict[int, np.ndarray]] = collections.defaultdict(dict)
+def _personal(trainer: Trainer, meter: Meter, groups: list[np.ndarray]) -> tuple[Arrays, Arrays]:
+    """Returns the personal models' outputs, and the content of personal_weights.npz."""
+    personal, shared = PersonalModels(trainer), as_stack(trainer.state.weights)
+    tables = {i: np.repeat(shared[i], trainer.data.clients, 0) for i in personal.trained}
 
-    def noted() -> Iterator[tuple[int, Weights]]:
-        nonlocal finite
-        for client, weights in models.of(clients):
-            for i, array in enumerate(network.to_keras(weights)):
-                if not np.array_equal(array, shared[i]):
-                    finite &= bool(np.isfinite(array).all())
-                    if keeps:
-                        changed[i][client] = array
-            yield client, weights
+    def models_of(clients: np.ndarray) -> list[np.ndarray]:
+        for i, stacked in zip(tables, personal.train(clients), strict=True):
+            tables[i][clients] = stacked
+        return [
+            tables[i][clients] if i in tables else np.repeat(array, len(clients), 0)
+            for i, array in enumerate(shared)
+        ]
 
-    outputs = meter.outputs(noted())
-    if not (finite and all(np.isfinite(part).all() for part in outputs.values())):
-        return {name: np.full_like(part, math.nan) for name, part in outputs.items()}, None
-    stacked = {
-        f"arr_{i}": np.stack([own.get(c, shared[i]) for c in range(trainer.data.clients)])
-        for i, own in sorted(changed.items())
-    }
-    return outputs, stacked if keeps else None
+    outputs = meter.outputs(trainer.state.weights, ((some, models_of(some)) for some in groups))
+    order = [id(variable) for variable in trainer.network.model.weights]
+    places = [order.index(id(variable)) for variable in tf.nest.flatten(trainer.network.variables)]
+    return outputs, {f"arr_{places[i]}": table for i, table in tables.items()}
 
 
 def _client_scores(
@@ -108,13 +89,12 @@ def _client_scores(
     columns = {"test": test["outputs"]}
     if trainer.settings.personalizes:
         columns["personal"] = test["personal_outputs"]
-    for client, name in enumerate(names):
-        own = np.flatnonzero(data.test_owners == client)
-        row = {"client": client, "name": name}
-        row |= {"train_examples": data.sizes[client], "test_examples": len(own)}
+    for client, rows in enumerate(rows_of(data.test_owners, data.clients)):
+        row = {"client": client, "name": names[client]}
+        row |= {"train_examples": data.sizes[client], "test_examples": len(rows)}
         for part, outputs in columns.items():
             for metric in meter.metrics:
-                score = metric.score(outputs[own], data.y_test[own], loss)
+                score = metric.score(outputs[rows], data.y_test[rows], loss)
                 row[metric.column(part)] = None if math.isnan(score) else score
         table.append(row)
     return table

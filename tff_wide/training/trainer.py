@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import math
 import time
 from collections.abc import Iterator
@@ -10,18 +11,19 @@ from typing import Protocol
 import numpy as np
 
 from tff_wide.backend import tf
-from tff_wide.data import FederatedData, plan_rounds
-from tff_wide.federated import server, values
-from tff_wide.federated.client import memory_like
-from tff_wide.federated.values import ServerState
-from tff_wide.models import run_costs
+from tff_wide.data import FederatedData, round_examples
+from tff_wide.federated.values import ServerState, norm, size_in_bytes
 from tff_wide.models.network import Network, Weights
+from tff_wide.plans import Planner
 from tff_wide.runtimes import compiled as xla
-from tff_wide.runtimes import traces
 from tff_wide.runtimes.contract import Advance, Problem, Runtime
-from tff_wide.runtimes.execution import open_runtime
+from tff_wide.runtimes.graph import GraphRuntime
 from tff_wide.settings import TrainingSettings
 from tff_wide.storage.checkpoints import Checkpoint
+
+_LOG = logging.getLogger(__name__)
+
+Stacked = list[np.ndarray]  # the flattened weights of several models, each as [models, ...]
 
 
 class TrainRounds(Protocol):
@@ -44,6 +46,7 @@ class Trainer:
         state: The server's state; `state.weights` is the aggregate.
         cohort: The clients of the last round.
         last: The outcome of the last round.
+        measured: The aggregator's own measurements in the last round, by name.
         spent: The seconds, bytes and FLOPs of training so far, by their columns' names.
     """
 
@@ -58,54 +61,99 @@ class Trainer:
     ) -> None:
         self.network, self.data, self.settings = network, data, settings
         held = data.pooled() if settings.method.pools else data
-        self.problem = Problem(network, held, settings, architecture)
-        self.size = traces.shared(self.problem.untrained(), lambda: network.size, "size")
+        self.problem = problem = Problem(network, held, settings, architecture)
+        self.size = problem.shared(lambda: network.size, "size")
         self.compiled = (
-            xla.suits(self.problem, self.size.forward_flops) if compiled is None else compiled
+            xla.suits(problem, self.size.forward_flops) if compiled is None else compiled
         )
-        self.initial = network.initial_weights()
+        self._start, self._plan = problem.start(self.compiled), Planner(held, settings)
+        self.state, self.initial = self._start.state, self._start.state.weights
         self.round, self.cohort = 0, np.zeros(0, int)
         self.last: Advance | None = None
-        self.state = server.initial_state(
-            self.initial, network.width, settings, self.problem.message
-        )
+        self.measured: dict[str, float] = {}
         self.spent = {"train_seconds": 0.0, "bytes_communicated": 0.0, "train_flops": 0.0}
-        # Pages of zeros take no memory until a client takes part.
-        self._memory = [
-            np.zeros((held.clients, *tensor.shape), network.dtype)
-            for tensor in memory_like(self.initial, settings)
-        ]
+        self._memory = [_table(row.numpy(), held.clients) for row in self._first_memory]
         self._last_rounds = np.zeros(held.clients, int)  # in which each client took part, or 0
-        self._arranged = True  # the last digits depend on it, so a checkpoint keeps it
+        self._step_flops = (
+            3 * self.size.forward_flops * round_examples(held, settings).astype(float)
+        )
+        if problem.parts.sources and settings.runtime == "graph":
+            self._try_own_parts()
+
+    @property
+    def _first_memory(self) -> list[tf.Tensor]:
+        return tf.nest.flatten(self._start.memory)
 
     @property
     def divergence(self) -> float:
         """Eq. 17 at the last aggregation."""
         return self.last.divergence if self.last else 0.0
 
+    @functools.cached_property
+    def _lowered(self) -> Runtime:
+        return (xla.CompiledRuntime if self.compiled else GraphRuntime)(self.problem, self._start)
+
+    def _try_own_parts(self) -> None:
+        """Traces the round now, so that a faulty part is refused before anything is written.
+
+        Only a trial round can tell whether XLA has all of a part's operations.
+        """
+        runtime = self._lowered
+        if self.compiled:
+            try:
+                runtime(self.state, self._plan(range(1, 2)), list(map(np.copy, self._memory)))
+            except tf.errors.OpError:
+                _LOG.info("XLA cannot compile your parts, so the rounds run as a plain graph.")
+                self.compiled, self._start = False, self.problem.start()
+                del self._lowered
+
     @contextlib.contextmanager
     def running(self) -> Iterator[TrainRounds]:
         """Opens the runtime."""
-        with open_runtime(self.problem, compiled=self.compiled, arranged=self._arranged) as runtime:
+        if self.settings.runtime != "native":
+            yield functools.partial(self._advance, self._lowered)
+            return
+        from tff_wide.runtimes import native
+
+        with native.worker_context() as context:
+            runtime = native.NativeRuntime(self.problem, self._start, context)
             yield functools.partial(self._advance, runtime)
 
     def _advance(self, runtime: Runtime, most: int = 1) -> bool:
-        started, data = time.perf_counter(), self.problem.data
+        started = time.perf_counter()
         self.last = None  # frees the last round's clients first
-        rounds = range(self.round + 1, self.round + 1 + min(most, runtime.block))
-        plans = plan_rounds(data, self.settings, rounds, noisy=not self.compiled)
-        self.last = runtime(self.state, plans, self._memory)
-        self.state, self.cohort = self.last.state, plans[self.last.rounds - 1].clients
-        for clients, *_ in plans[: self.last.rounds]:
-            cost = self.problem.message.cost(self.size, self.round - self._last_rounds[clients])
-            steps = run_costs.round_flops(self.size, self.settings, data, clients)
-            self.spent["bytes_communicated"] += cost.bytes
-            self.spent["train_flops"] += steps + cost.flops
-            self.round += 1
-            self._last_rounds[clients] = self.round
+        plans = self._plan(range(self.round + 1, self.round + 1 + min(most, runtime.block)))
+        self.last = last = runtime(self.state, plans, self._memory)
+        self.state, self.cohort = last.state, plans.table[last.rounds - 1, :, 0]
+        self.measured = dict(
+            zip(runtime.round.aggregation.measured, last.measurements, strict=True)
+        )
+        self._count_costs(runtime, plans.table[: last.rounds, :, 0])
         self.spent["train_seconds"] += time.perf_counter() - started
         statistics = self.state.weights.statistics
         return math.isfinite(self.divergence) and all(np.isfinite(s).all() for s in statistics)
+
+    def _count_costs(self, runtime: Runtime, cohorts: np.ndarray) -> None:
+        """Moves on by these rounds, and adds their traffic and arithmetic (docs/messages.md)."""
+        side, message = runtime.round.side, self.problem.message
+        theta, statistics = map(size_in_bytes, self.network.spec)
+        sent = size_in_bytes(runtime.round.aggregation.message.specs) if message else theta
+        extra = size_in_bytes((*side.received.specs, *side.report.specs))
+        traffic = cohorts.size * (2 * (sent + statistics) + extra)
+        flops = self._step_flops[cohorts].sum()
+        for clients in cohorts:
+            if (
+                message
+            ):  # a client fetches the messages that it missed, or the state if that is less
+                missed = self.round - self._last_rounds[clients]
+                state = theta + statistics + size_in_bytes(runtime.round.state_spec.optimizer)
+                traffic += np.minimum(missed * (sent + statistics), state).sum()
+                replays = missed[missed * (sent + statistics) <= state].sum()
+                flops += message.flops(self.size.forward_flops, len(clients), int(replays))
+            self.round += 1
+            self._last_rounds[clients] = self.round
+        self.spent["bytes_communicated"] += float(traffic) * self.settings.method.federates
+        self.spent["train_flops"] += float(flops)
 
     def local_weights(self) -> dict[int, Weights]:
         """The last round's clients, just before aggregation."""
@@ -118,45 +166,59 @@ class Trainer:
         """The model that a client ends up with: the aggregate, or its own if it trains alone."""
         if not self.settings.method.isolates:
             return self.state.weights
-        return tf.nest.pack_sequence_as(self.initial, list(map(tf.constant, self.alone(client))))
+        arrays = [tf.constant(stacked[0]) for stacked in self.alone(np.array([client]))]
+        return tf.nest.pack_sequence_as(self.initial, arrays)
 
-    def alone(self, clients: int | np.ndarray) -> list[np.ndarray]:
-        """The flattened weights of a client that trains alone, or those of several, stacked."""
-        pairs = zip(tf.nest.flatten(self.initial), self._memory, strict=True)
-        return [start.numpy() + moved[clients] for start, moved in pairs]
+    def alone(self, clients: np.ndarray) -> Stacked:
+        """The models of clients that train alone."""
+        models = [table[clients] for table in self._memory]
+        for moved, start in zip(models, self.initial.trainable, strict=False):
+            moved += start.numpy()
+        return models
 
     def wildest_client(self) -> int | None:
         """The last round's first client that is not finite, or else the one that moved farthest."""
         if self.last is None or self.settings.method.pools:
             return None
         results = (self.last.clients[i] for i in range(len(self.cohort)))
-        lengths = [float(values.norm((*r.change, *r.statistics))) for r in results]
+        lengths = [float(norm((*r.change, *r.statistics))) for r in results]
         return int(self.cohort[np.argmax(np.nan_to_num(lengths, nan=math.inf, posinf=math.inf))])
 
     def checkpoint(self) -> Checkpoint:
-        tensors = tf.nest.flatten(self._vectors())
-        arrays = {f"server/{i}": tensor.numpy() for i, tensor in enumerate(tensors)}
-        for client in np.flatnonzero(self._last_rounds):
-            arrays |= {f"client/{client}/{i}": kept[client] for i, kept in enumerate(self._memory)}
-        progress = {"round": self.round, "rate": float(self.state.rate), "arranged": self._arranged}
+        """The run as it stands. A part's state is left out where it is still the first one."""
+        weights = len(tf.nest.flatten(self.initial))
+        pairs = zip(_stored(self.state), _stored(self._start.state), strict=True)
+        arrays = {
+            f"server/{i}": now.numpy()
+            for i, (now, first) in enumerate(pairs)
+            if i < weights or not np.array_equal(now, first)
+        }
+        for i, (table, first) in enumerate(zip(self._memory, self._first_memory, strict=True)):
+            rows, first = ((c, table[c]) for c in np.flatnonzero(self._last_rounds)), first.numpy()
+            arrays |= {f"client/{c}/{i}": row for c, row in rows if not np.array_equal(row, first)}
+        progress = {"round": self.round, "rate": float(self.state.rate)}
         return Checkpoint(progress | self.spent, arrays | {"last_rounds": self._last_rounds.copy()})
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        progress, arrays = checkpoint
+        (progress, arrays), first = checkpoint, self._start.state
         self.round, self.spent = checkpoint.round, {name: progress[name] for name in self.spent}
-        self._arranged = bool(progress.get("arranged"))  # from format 3 on
-        count = len(tf.nest.flatten(vectors := self._vectors()))
-        tensors = [tf.constant(arrays[f"server/{i}"]) for i in range(count)]
-        rate = tf.constant(progress.get("rate", self.state.rate), tf.float64)  # format 1 has none
-        state = tf.nest.pack_sequence_as(vectors, tensors)
-        self.state = state._replace(rate=rate, pool=self.state.pool, pull=self.state.pull)
-        took_part = [c for c in range(len(self._last_rounds)) if f"client/{c}/0" in arrays]
-        self._last_rounds[took_part] = self.round  # before format 3, only whether they did
-        self._last_rounds[:] = arrays.get("last_rounds", self._last_rounds)
-        for client in took_part:
-            for i, kept in enumerate(self._memory):
-                kept[client] = arrays[f"client/{client}/{i}"]
+        tensors = [tf.constant(arrays.get(f"server/{i}", t)) for i, t in enumerate(_stored(first))]
+        like = first.weights, first.optimizer, first.aggregator
+        weights, optimizer, aggregator = tf.nest.pack_sequence_as(like, tensors)
+        rate, seed = tf.constant(progress["rate"], tf.float64), tf.add(first.seed, [0, self.round])
+        self.state = ServerState(
+            weights, rate, first.round + self.round, seed, optimizer, aggregator
+        )
+        self._last_rounds[:] = arrays["last_rounds"]
+        for client in np.flatnonzero(self._last_rounds):
+            for i, table in enumerate(self._memory):
+                table[client] = arrays.get(f"client/{client}/{i}", table[client])
 
-    def _vectors(self) -> ServerState:
-        """The state without its rate, which is stored apart, and without what never changes."""
-        return self.state._replace(rate=(), pool=(), pull=())
+
+def _stored(state: ServerState) -> list[tf.Tensor]:
+    return tf.nest.flatten((state.weights, state.optimizer, state.aggregator))
+
+
+def _table(row: np.ndarray, clients: int) -> np.ndarray:
+    """A row for each client. Pages of zeros take no memory until a client takes part."""
+    return np.repeat([row], clients, 0) if row.any() else np.zeros((clients, *row.shape), row.dtype)

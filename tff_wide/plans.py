@@ -1,0 +1,116 @@
+"""Which clients take part in a round, and which of their examples each step takes.
+
+A client's examples are shuffled once. Each of its passes then walks through them from a random
+place with a random stride that is coprime to their number. So a pass is a uniform sample without
+replacement, and costs nothing for the examples that it does not reach. Places and strides are a
+hash of the seed, the round, the client and the pass, taken for many rounds at once.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tff_wide import streams
+from tff_wide.data import FederatedData, batch_sizes, cohort, step_counts
+from tff_wide.settings import TrainingSettings
+
+NO_EXAMPLE = -1
+
+
+class Plan(NamedTuple):
+    """A round's clients and their batches. Each field has an entry for each client."""
+
+    clients: np.ndarray
+    seeds: np.ndarray  # [clients, 2], for dropout and augmentation
+    steps: np.ndarray  # step r takes batch r modulo the number of batches
+    batches: list[np.ndarray]  # [batches, size] indices; NO_EXAMPLE fills up a short batch
+
+
+class Plans(NamedTuple):
+    """The plans of several rounds, as two arrays.
+
+    Attributes:
+        table: [rounds, clients, 7]: the client, its steps, the number of its batches, their size,
+            where they start in `rows`, and its two seeds.
+        rows: All batches, end to end.
+    """
+
+    table: np.ndarray
+    rows: np.ndarray
+
+    def first(self) -> Plan:
+        clients, steps, counts, sizes, starts = self.table[0, :, :5].T
+        shapes = zip(starts, counts, sizes, strict=True)
+        batches = [
+            self.rows[i : i + count * size].reshape(count, size) for i, count, size in shapes
+        ]
+        return Plan(clients, self.table[0, :, 5:], steps, batches)
+
+
+class Planner:
+    """Plans a run's rounds. They depend on the seed and the split, and not on the model."""
+
+    def __init__(self, data: FederatedData, settings: TrainingSettings) -> None:
+        self._data, self._settings = data, settings
+        self._sizes, self._steps = batch_sizes(data, settings), step_counts(data, settings)
+        self._draws = self._sizes < data.sizes  # any other client's one batch is all that it has
+        rng = streams.generator(settings.seed, streams.Stream.BATCHES)
+        self._key = rng.integers(2**63, size=1, dtype=np.uint64)
+        keys = _hash(self._key, np.arange(len(data.client_train))) * self._draws[data.client_train]
+        self._order = np.lexsort((keys, data.client_train)).astype(np.int32)
+        self._firsts = np.cumsum(data.sizes) - data.sizes
+
+    def __call__(self, rounds: range, clients: np.ndarray | None = None) -> Plans:
+        """`clients` take part in place of the rounds' own. That changes no one's batches."""
+        data, settings = self._data, self._settings
+        cohorts = np.array(
+            [cohort(data, settings, r) if clients is None else clients for r in rounds]
+        )
+        keys = _hash(_hash(~self._key, np.array(rounds))[:, np.newaxis], cohorts).ravel()
+        clients = cohorts.ravel()
+        steps, sizes = self._steps[clients], self._sizes[clients]
+        counts = np.where(self._draws[clients], steps, 1)
+        owners, numbers = _repeated(counts)
+        rows = self._batches(clients[owners], numbers, keys[owners])
+        starts = np.cumsum(counts * sizes) - counts * sizes
+        seeds = (_hash(~keys, np.array([[0], [1]])) >> np.uint64(2)).astype(np.int64)
+        table = np.stack([clients, steps, counts, sizes, starts, *seeds], axis=1)
+        return Plans(table.reshape(*cohorts.shape, -1), rows)
+
+    def _batches(self, clients: np.ndarray, numbers: np.ndarray, keys: np.ndarray) -> np.ndarray:
+        """The rows of batches, end to end. Each has a client, a number in its round, and a key."""
+        examples, sizes = self._data.sizes[clients], self._sizes[clients]
+        per_pass = -(-examples // sizes) if self._settings.local_epochs else examples // sizes
+        passes, within = np.divmod(numbers, per_pass)
+        drawn = (_hash(keys, 2 * passes + np.array([[0], [1]])) >> np.uint64(1)).astype(np.int64)
+        places, strides = np.where(self._draws[clients], drawn % examples, [[0], [1]])
+        while (shared := np.gcd(strides, examples) > 1).any():
+            strides += shared
+        positions = _repeated(sizes)[1] + np.repeat(within * sizes, sizes)
+        examples, places, strides, firsts = np.repeat(
+            [examples, places, strides, self._firsts[clients]], sizes, axis=1
+        )
+        rows = self._order[firsts + (places + strides * positions) % examples]
+        rows[positions >= examples] = NO_EXAMPLE
+        return rows
+
+
+def plan_round(
+    data: FederatedData, settings: TrainingSettings, round_: int, clients: np.ndarray | None = None
+) -> Plan:
+    """The plan of one round, counted from 1."""
+    return Planner(data, settings)(range(round_, round_ + 1), clients).first()
+
+
+def _repeated(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For counts 2 and 3: whose each item is, 0 0 1 1 1, and its number there, 0 1 0 1 2."""
+    owners = np.repeat(np.arange(len(counts)), counts)
+    return owners, np.arange(len(owners)) - np.repeat(np.cumsum(counts) - counts, counts)
+
+
+def _hash(keys: np.ndarray, counters: np.ndarray) -> np.ndarray:
+    """The outputs of SplitMix64 (Steele et al., 2014) from these states, at these positions."""
+    z = keys + (counters.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        z = (z ^ (z >> np.uint64(shift))) * np.uint64(factor)
+    return z ^ (z >> np.uint64(31))
