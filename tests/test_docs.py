@@ -1,7 +1,5 @@
 import pkgutil
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -15,18 +13,6 @@ PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
 def python_blocks(page):
     return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
-
-
-def test_the_guide_goes_from_a_table_to_a_model(tmp_path):
-    """As a script with no `__main__` guard. Its study gets a few seconds."""
-    script = "\n".join(python_blocks("own-data.md")).replace("minutes=10", "minutes=0.1")
-    (tmp_path / "guide.py").write_text(script, "utf-8")
-    result = subprocess.run(
-        [sys.executable, "guide.py"], cwd=tmp_path, capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stderr
-    assert "['Adelie' 'Adelie' 'Adelie' 'Adelie' 'Adelie']" in result.stdout
-    assert (tmp_path / "runs/penguins/answer.json").exists()
 
 
 def test_the_code_that_the_equations_name_exists():

@@ -34,10 +34,13 @@ def test_it_opens_whole_and_is_reported_on(name):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_it_extends_to_what_the_release_reached(name):
+def test_it_extends_to_what_the_release_reached(name, released_batches):
     settings = Settings(**CASES[name]["settings"] | {"rounds": 8})
     if grid := CASES[name].get("grid"):
-        analysis.sweep(settings, name, grid=grid)
+        for cell in Path(name).glob("*/config.json"):  # in this process, which has those batches
+            values = {axis: json.loads(cell.read_bytes())[axis] for axis in grid}
+            analysis.train(settings.replace(**values), cell.parent)
+        assert set(analysis.sweep(settings, name, grid=grid).values()) == {"finished"}
     else:
         analysis.train(settings, name)
     released = [path.parent for path in Path("round_8", name).rglob("metrics.csv")]
@@ -53,7 +56,7 @@ def test_it_extends_to_what_the_release_reached(name):
         np.testing.assert_allclose(ours[columns], theirs[columns], rtol=1e-8, atol=1e-13)
 
 
-def test_a_resumed_run_keeps_its_times_and_equals_a_fresh_one():
+def test_a_resumed_run_keeps_its_times_and_equals_a_fresh_one(released_batches):
     stored = analysis.load_sweep("run")
     assert (list(stored["round"]), set(stored["state"])) == ([0, 2, 4], {"finished"})
     flags = json.loads(Path("settings.json").read_text()) | {"rounds": 8}
@@ -65,3 +68,12 @@ def test_a_resumed_run_keeps_its_times_and_equals_a_fresh_one():
     np.testing.assert_allclose(resumed[columns], fresh[columns], rtol=1e-9)
     assert list(resumed.columns) == list(fresh.columns)
     np.testing.assert_allclose(resumed.iloc[3:, 2:], fresh.iloc[3:, 2:], rtol=1e-9)
+
+
+def test_it_goes_on_with_todays_batches_and_says_so(caplog):
+    before = pd.read_csv("scaffold/metrics.csv")
+    analysis.train(Settings(**CASES["scaffold"]["settings"] | {"rounds": 8}), "scaffold")
+    after = pd.read_csv("scaffold/metrics.csv")
+    assert "trained with tff-wide 0.1.0 and goes on from its weights" in caplog.text
+    pd.testing.assert_frame_equal(after.loc[:2, before.columns], before)
+    assert list(after["round"]) == [0, 2, 4, 6, 8]

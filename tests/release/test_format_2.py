@@ -34,9 +34,10 @@ def stored_answer(folder):
 
 
 def assert_same_widths(now, then):
-    """An upper limit may have risen, as it now allows for skewed seeds."""
+    """An upper limit may have risen, as it now allows for skewed seeds, but not to twice as far."""
     for ours, theirs in zip(now["widths"], then["widths"], strict=True):
-        assert ours["gap_high"] >= theirs.pop("gap_high") - 1e-12
+        limit, reach = theirs.pop("gap_high"), theirs["gap"] - theirs["gap_low"]
+        assert limit - 1e-12 <= ours["gap_high"] <= limit + reach
         assert {name: ours[name] for name in theirs} == pytest.approx(theirs, abs=1e-12)
 
 
@@ -68,11 +69,13 @@ def test_its_models_load_and_predict_the_same(cases):
 
 
 @pytest.mark.parametrize("name", RUNS[1:])
-def test_it_extends_to_what_the_release_reached(name, cases):
+def test_it_extends_to_what_the_release_reached(name, cases, released_batches):
     case = cases["runs"][name]
     settings = Settings(**case["settings"] | {"rounds": 8})
     if grid := case.get("grid"):
-        analysis.sweep(settings, name, grid=grid)
+        for cell in Path(name).glob("*/config.json"):  # in this process, which has those batches
+            values = {axis: json.loads(cell.read_bytes())[axis] for axis in (*grid, "seed")}
+            analysis.train(settings.replace(**values), cell.parent)
     else:
         analysis.train(settings, name)
     released = [path.parent for path in Path("round_8", name).rglob("metrics.csv")]

@@ -79,14 +79,16 @@ def test_its_models_predict_the_same(cases):
         analysis.load_model("own_model")
 
 
-def test_personal_models_that_were_not_stored_are_made_from_the_rows_of_then(cases):
+def test_personal_models_that_were_not_stored_are_made_from_the_rows_of_then(
+    cases, released_batches
+):
     Path("personal/personal_weights.npz").unlink()
     for client, expected in cases["probabilities"]["personal"]:
         found = first_probabilities("personal", client)
         np.testing.assert_allclose(found, expected, rtol=0, atol=1e-10)
 
 
-def test_a_run_whose_rows_are_todays_goes_on(cases):
+def test_a_run_whose_rows_are_todays_goes_on(cases, released_batches):
     analysis.train(Settings(**cases["runs"]["message"] | {"rounds": 8}), "message")
     paths = (Path(folder, "message/final_weights.npz") for folder in (".", "round_8"))
     np.testing.assert_allclose(*(flat(np.load(p).values()) for p in paths), rtol=0, atol=1e-10)
@@ -134,7 +136,7 @@ def test_no_cell_joins_a_sweep_under_such_folds(cases):
 def test_which_runs_mirror_their_labels(changes, mirrors, other_rows, cases):
     path = Path("message/config.json")
     config = RunConfig.from_json(path, json.loads(path.read_bytes()) | changes)
-    assert (config.mirrors_labels, config.has_earlier_rows) == (mirrors, other_rows)
+    assert (config.mirrors_labels, bool(config.obstacle)) == (mirrors, other_rows)
 
 
 def test_a_run_that_probed_a_position_does_not_go_on_with_another_client(cases):

@@ -23,6 +23,12 @@ SURFACES = {
 
 # From Python, a study was silent for minutes. `progress=False` still is.
 CORRECTED = {("study", "progress"): "None"}
+# Left out, it is a study's own and otherwise the aggregate, as it always was.
+CORRECTED |= {("report", "gap_of"): "None", ("recommend_width", "gap_of"): "None"}
+
+
+def positional(parameters):
+    return [parameter for parameter in parameters if parameter[1] != "KEYWORD_ONLY"]
 
 
 def released(part):
@@ -34,7 +40,8 @@ def test_a_name_keeps_its_signature_and_gains_only_options(release, name):
     then, now = SURFACES[release]["names"][name], surface.parameters(name)
     then = [[*p[:2], CORRECTED[name, p[0]]] if (name, p[0]) in CORRECTED else p for p in then]
     assert name.partition(".")[0] in analysis.__all__
-    assert [parameter for parameter in now if parameter in then] == then
+    assert [parameter for parameter in then if parameter not in now] == []
+    assert positional(now) == positional(then)
     for _, kind, default in (parameter for parameter in now if parameter not in then):
         assert kind == "KEYWORD_ONLY" and "empty" not in default
 

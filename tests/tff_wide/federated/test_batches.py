@@ -1,14 +1,15 @@
 import dataclasses
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.helpers import random_data
-from tff_wide import streams
 from tff_wide.backend import tf
-from tff_wide.data import NO_EXAMPLE, plan_round, round_examples
+from tff_wide.data import round_examples
 from tff_wide.federated.batches import draw_augmentations, flip_and_crop
+from tff_wide.plans import NO_EXAMPLE, Planner, plan_round
 from tff_wide.settings import TrainingSettings
 
 
@@ -52,18 +53,27 @@ def test_each_epoch_is_one_pass_and_takes_no_idle_step(sizes, batch, epochs):
             assert (epoch[sizes[client] :] == NO_EXAMPLE).all()
 
 
-@given(sizes=st.lists(st.integers(1, 30), min_size=1, max_size=4), batch=st.integers(1, 12))
-def test_batches_are_the_released_draws_whether_or_not_seeds_are_read(sizes, batch):
-    data, settings = random_data(sizes=sizes), TrainingSettings(batch_size=batch)
-    plans = (plan_round(data, settings, 2, noisy=noisy).batches for noisy in (True, False))
-    for client, (members, *drawn) in enumerate(zip(data.members, *plans, strict=True)):
-        rng, expected = streams.generator(0, streams.Stream.BATCHES, 2, client), [members]
-        rng.bit_generator.random_raw(2)
-        if batch < len(members):
-            per_pass = len(members) // batch
-            shapes = [(min(per_pass, 5 - done), batch) for done in range(0, 5, per_pass)]
-            expected = np.vstack([rng.choice(members, shape, replace=False) for shape in shapes])
-        assert all(np.array_equal(batches, expected) for batches in drawn)
+@given(sizes=st.lists(st.integers(1, 30), min_size=2, max_size=4), batch=st.integers(0, 12))
+def test_a_round_is_the_same_alone_and_in_a_block(sizes, batch):
+    settings = TrainingSettings(batch_size=batch, clients_per_round=2)
+    plan = Planner(random_data(sizes=sizes), settings)
+    block, each = plan(range(3, 6)), [plan(range(r, r + 1)) for r in range(3, 6)]
+    assert np.array_equal(block.rows, np.concatenate([alone.rows for alone in each]))
+    tables = np.concatenate([alone.table for alone in each])
+    assert np.array_equal(np.delete(block.table, 4, 2), np.delete(tables, 4, 2))
+    assert len(np.unique(block.table[..., 5:])) == 12
+
+
+@pytest.mark.parametrize("size", [97, 120, 128])
+def test_a_batchs_mean_varies_as_that_of_a_sample_without_replacement(size):
+    """Also where a client's rows are sorted, or alternate between two values."""
+    data, settings = random_data(sizes=(size,)), TrainingSettings(batch_size=16)
+    planners = (Planner(data, dataclasses.replace(settings, seed=seed)) for seed in range(60))
+    rows = np.concatenate([plan(range(1, 101)).rows for plan in planners]).reshape(-1, 16)
+    np.testing.assert_allclose(np.bincount(rows.ravel()), rows.size / size, rtol=0.04)
+    for values in (np.arange(size), np.arange(size) % 2):
+        expected = values.var() / 16 * (size - 16) / (size - 1)
+        assert values[rows].mean(axis=1).var() == pytest.approx(expected, rel=0.06)
 
 
 def test_each_epoch_is_shuffled_afresh():
@@ -82,17 +92,6 @@ def test_batches_depend_on_seed_client_and_round_only():
     assert np.array_equal(sampled, drawn()[client])
     assert not np.array_equal(drawn()[0], drawn(round_=2)[0])
     assert not np.array_equal(drawn()[0], drawn(seed=1)[0])
-
-
-def test_a_seed_gives_the_first_releases_round_under_any_numpy():
-    data = dataclasses.replace(
-        random_data((1,), sizes=(5, 7, 20000)), client_train=np.repeat([0, 1, 2], [5, 7, 20000])
-    )
-    settings = TrainingSettings(seed=3, batch_size=2, local_steps=3, clients_per_round=2)
-    plan = plan_round(data, settings, 7)
-    assert plan.clients.tolist() == [0, 2]
-    assert plan.seeds[1].tolist() == [378791781050343259, 3710008283146599834]
-    assert np.ravel(plan.batches).tolist() == [3, 2, 1, 4, 2, 0, 9379, 1287, 5039, 4467, 7356, 5292]
 
 
 def test_cohorts_are_uniform_over_the_clients_that_have_data():

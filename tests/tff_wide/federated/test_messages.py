@@ -1,21 +1,24 @@
 """Compressed messages, against dense Jacobians and NumPy, in float64."""
 
 import dataclasses
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from tests import helpers
 from tests.helpers import NumpyFNN, flat, network_for, random_data, trained
+from tff_wide.algorithms import Vector
 from tff_wide.backend import tf, tff
 from tff_wide.data import cohort
 from tff_wide.errors import UserError
-from tff_wide.federated import messages, server
-from tff_wide.federated.computation import build_round
-from tff_wide.federated.values import flattened
+from tff_wide.federated import messages
+from tff_wide.federated.values import flattened, unflattened
 from tff_wide.models import run_costs
 from tff_wide.models.network import Network
+from tff_wide.runtimes.contract import Problem
 from tff_wide.settings import TrainingSettings
+from tff_wide.storage.checkpoints import Checkpoint
 from tff_wide.training.trainer import Trainer
 
 BASE = TrainingSettings(
@@ -67,15 +70,20 @@ def test_the_message_is_jv_and_the_step_has_the_least_norm(model, data, monkeypa
     monkeypatch.setattr(messages, "ITERATIONS", 40)
     settings = changed(model=model, **OUTPUTS)
     network = network_for(settings, data)
-    message, weights = messages.message_of(network, settings, data), network.initial_weights()
-    state = server.initial_state(weights, network.width, settings, message)
+    problem, weights = Problem(network, data, settings), network.initial_weights()
+    aggregator, state = problem.message.aggregator, problem.start().state
     v = np.random.default_rng(0).normal(size=network.parameters)
 
     @tf.function(autograph=False)
     def exchange(state, v):
-        common = message.common(state)
-        (sent,) = message.encode(state.weights, common, v)
-        return common[0], sent, message.decode(state.weights, common, sent, state.kept)[0]
+        pool = state.aggregator[0] if state.aggregator else None
+        common = aggregator.send(pool, state.view())
+        change = Vector(unflattened(v, state.weights.trainable))
+        client = SimpleNamespace(
+            start=state.view().weights, change=change, state=0, received=common
+        )
+        sent = aggregator.encode(client)
+        return common[0], sent, flattened(aggregator.apply(sent, pool, state.view(sent=common))[0])
 
     anchors, sent, step = exchange(state, tf.constant(v))
     jacobian = dense_jacobian(network, weights, anchors)
@@ -169,12 +177,10 @@ def test_anchors_are_fresh_in_each_round_and_follow_the_seed(pool):
 
     def anchors(seed, rounds):
         settings = changed(seed=seed, **OUTPUTS)
-        message = messages.message_of(network := network_for(settings, data), settings, data)
-        state = server.initial_state(network.initial_weights(), 8, settings, message)
-        for _ in range(rounds):
-            common = message.common(state)
-            kept = message.decode(state.weights, common, tf.ones([4, 3], tf.float64), state.kept)[1]
-            state = state._replace(kept=kept)
+        trainer = Trainer(network_for(settings, data), data, settings)
+        progress, arrays = trainer.checkpoint()
+        trainer.restore(Checkpoint(progress | {"round": rounds - 1}, arrays))
+        common = trainer.problem.message.aggregator.send(pool, trainer.state.view())
         return tuple(common[0][:, 0].numpy())
 
     drawn = [anchors(*key) for key in ((0, 1), (0, 2), (1, 1), (0, 1))]
@@ -186,9 +192,7 @@ def test_anchors_are_fresh_in_each_round_and_follow_the_seed(pool):
 def test_no_aggregation_takes_more_than_the_message(changes, numbers):
     settings = changed(**changes)
     network = network_for(settings, DATA)
-    computation = build_round(
-        network, settings, message=messages.message_of(network, settings, DATA)
-    )
+    computation = Problem(network, DATA, settings).start().round.computation(3)
 
     def size(type_):
         if isinstance(type_, tff.StructType):
@@ -203,8 +207,8 @@ def test_no_aggregation_takes_more_than_the_message(changes, numbers):
         for child in node.children():
             yield from sent_up(child)
 
-    # With Eq. 17's one number. Top-k's share goes with its values and indices.
-    assert sorted(sent_up(computation.to_building_block())) == [0, 1, numbers]
+    # With Eq. 17's one number, and the share. Top-k's also goes with its values and indices.
+    assert sorted(sent_up(computation.to_building_block())) == [0, 0, 1, 1, numbers]
 
 
 def test_bytes_count_indices_statistics_and_catching_up():
@@ -235,12 +239,13 @@ def test_flops_and_memory_count_every_client():
     def of(clients, **changes):
         settings, data = changed(batch_size=2, **changes), random_data(sizes=(2,) * clients)
         trainer = Trainer(network_for(settings, data), data, settings)
-        cost = trainer.problem.message.cost(trainer.size, np.zeros(clients, int))
-        return cost.flops, run_costs.training_memory(trainer.size, settings, data), trainer.size
+        message = trainer.problem.message
+        flops = message.flops(trainer.size.forward_flops, clients, 0) if message else 0
+        return flops, run_costs.training_memory(trainer.size, settings, data), trainer.size
 
     (few, _, size), (many, memory, _) = of(2, **OUTPUTS), of(600, **OUTPUTS)
     assert many == 300 * few > 600 * 4 * 27 * size.forward_flops
-    assert memory - of(600)[1] >= 600 * 8 * size.parameters and of(600)[0] == 0
+    assert memory - of(600)[1] >= 600 * 8 * size.parameters
 
 
 @pytest.mark.parametrize("changes", [OUTPUTS, TOP_K], ids=str)
@@ -259,7 +264,7 @@ def test_it_resumes_bit_for_bit(changes):
 @pytest.mark.parametrize(
     ("changes", "data", "cause"),
     [
-        ({"algorithm": "scaffold"}, DATA, "controls would still travel"),
+        ({"algorithm": "scaffold"}, DATA, "sends more than a client's change"),
         ({"algorithm": "fednova"}, DATA, "--algorithm=fednova"),
         ({"width_factor": np.inf, "eta0": 1}, DATA, "no infinite-width limit with --message"),
         ({"message_size": 2}, DATA, "at least the model's 3 outputs"),

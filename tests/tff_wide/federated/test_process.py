@@ -52,8 +52,8 @@ def test_the_process_gives_the_weights_of_train_on_tffs_executor(blobs, tmp_path
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-12)
     final = experiment.load_weights(tmp_path / "final_weights.npz")
     np.testing.assert_allclose(flat(*state.weights), flat(*final), rtol=0, atol=1e-12)
-    if "message" not in changes:  # programs unpack it
-        assert state._fields == ("weights", "moments", "control", "rate", "memory")
+    if changes.get("algorithm") == "scaffold":  # the clients' controls
+        assert [table.shape for table in state.memory] == [(4, *w.shape) for w in final.trainable]
 
 
 @pytest.mark.tff

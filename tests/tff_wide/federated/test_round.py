@@ -7,17 +7,13 @@ import scipy.special
 
 from tests.helpers import NumpyFNN, flat, network_for, numpy_training, random_data, trained
 from tff_wide.backend import tf
-from tff_wide.data import FederatedData, plan_round
-from tff_wide.federated import factored
-from tff_wide.federated.client import ClientUpdate
-from tff_wide.federated.computation import build_round
-from tff_wide.federated.server import initial_state
+from tff_wide.data import FederatedData
 from tff_wide.federated.values import ClientData
 from tff_wide.models.network import Network
+from tff_wide.plans import plan_round
 from tff_wide.runtimes import lowering
-from tff_wide.runtimes.compiled import _group_sizes
 from tff_wide.runtimes.context import GraphContext
-from tff_wide.runtimes.contract import Problem, own_data
+from tff_wide.runtimes.contract import Problem, client_arrays
 from tff_wide.settings import TrainingSettings
 from tff_wide.training.measurements import Meter
 from tff_wide.training.trainer import Trainer
@@ -102,32 +98,9 @@ def test_compiled_rounds_match_numpy(changes):
     assert_matches_numpy(changed(**changes), DATA, compiled=True)
 
 
-def test_rearranged_gradients_match_numpy():
-    """Between them, these kernels give each product both its forms."""
-    data = random_data(shape=(150,), outputs=15)
-    assert_matches_numpy(changed(width_factor=9, learning_rate=0.02), data, compiled=True)
-    assert_matches_numpy(changed(width_factor=4, learning_rate=0.02), data, compiled=True)
-
-
-def test_clients_grouped_by_size_match_numpy():
+def test_small_clients_among_large_ones_match_numpy():
     settings = changed(width_factor=8, batch_size=8, algorithm="scaffold", **EPOCHS)
-    data = random_data(sizes=(2, 0, 3, 4, 5, 19, 1))
-    assert _group_sizes(Problem(network_for(settings, data), data, settings)) == (2, 4, 8)
-    assert_matches_numpy(settings, data, compiled=True)
-
-
-@pytest.mark.parametrize(
-    "changes",
-    [
-        {},
-        {"algorithm": "fedprox", "prox_mu": 0.7, "weight_decay": 0.05, "clip_norm": 2},
-        {"algorithm": "local", "local_steps": 5, "local_epochs": 1, "learning_rate_decay": 0.5},
-    ],
-)
-def test_factored_wide_kernels_match_numpy(changes):
-    settings, data = changed(width_factor=64, rounds=2, **changes), random_data(shape=(600,))
-    assert sorted(factored.factored_layers(network_for(settings, data), rows=12)) == [0, 2]
-    assert_matches_numpy(settings, data)
+    assert_matches_numpy(settings, random_data(sizes=(2, 0, 3, 4, 5, 19, 1)), compiled=True)
 
 
 @pytest.mark.parametrize(
@@ -170,16 +143,6 @@ def test_the_linear_model_is_logistic_regression_at_any_width():
         kernel, bias = kernel - 0.1 * DATA.x_train.T @ error, bias - 0.1 * error.sum(0)
     np.testing.assert_allclose(weights(trainer), flat([kernel, bias]), rtol=0, atol=1e-13)
     assert trainer.network.width == 1 and "width_factor" in trainer.settings.unused()
-
-
-def test_a_factored_cnn_matches_its_plain_eager_steps():
-    settings, data = changed(model="cnn", width_factor=6, rounds=1), random_data((16, 16, 1))
-    network = network_for(settings, data)
-    assert factored.factored_layers(network, rows=12)
-    start, last = network.initial_weights(), own_data(data, plan_round(data, settings, 1), [])[2]
-    plain = ClientUpdate(network, settings)(start, (), np.float64(0.1), last).weights(start)
-    local = trained(settings, data, network).local_weights()[3]
-    np.testing.assert_allclose(flat(*local), flat(*plain), rtol=0, atol=1e-13)
 
 
 def test_averaging_adds_no_rounding_to_weights_that_stand_still():
@@ -242,21 +205,16 @@ def test_running_means_are_averaged_by_client_size():
         [tf.keras.layers.BatchNormalization(momentum=0.0, input_shape=(1,))]
     )
     network = Network(model, (1,))
-    computation = build_round(network, settings)
+    round_, state, _ = Problem(network, DATA, settings).start()
     clients = [
         ClientData(
-            np.full((size, 1), mean),
-            np.zeros((size, 1)),
-            np.ones(size),
-            [range(size)],
-            1,
-            size / 40,
-            [0, 0],
+            *(np.full((size, 1), mean), np.zeros((size, 1)), np.ones(size)),
+            *(size / 40, size, [0, 0], [range(size)], 1, [0, 0]),
         )
         for mean, size in ((0.0, 10), (4.0, 30))
     ]
     with GraphContext():
-        output = computation(initial_state(network.initial_weights(), 1, settings), clients)
+        output = round_.computation(2)(state, clients)
     assert [float(client.statistics[0][0]) for client in output.clients] == [0, 4]
     assert float(output.state.weights.statistics[0][0]) == 3
 
@@ -271,9 +229,9 @@ def test_loop_bodies_survive_garbage_collection():
 def test_the_graph_does_not_grow_with_clients_or_steps():
     def nodes(clients, steps):
         network = network_for(BASE, DATA)
-        run = lowering.lower(build_round(network, changed(local_steps=steps)), clients=clients)
-        data = own_data(DATA, plan_round(DATA, changed(local_steps=steps), 1), [])[0]
-        state = initial_state(network.initial_weights(), 8, BASE)
+        round_, state, _ = Problem(network, DATA, changed(local_steps=steps)).start()
+        run = lowering.lower(round_.computation(clients), clients=clients)
+        data = client_arrays(DATA, plan_round(DATA, changed(local_steps=steps), 1))[0]
         at_clients = lowering.AtClients(lambda _: tf.nest.map_structure(tf.constant, data))
         traced = tf.function(lambda: run(state, at_clients).state, autograph=False)
         graph = traced.get_concrete_function().graph.as_graph_def()

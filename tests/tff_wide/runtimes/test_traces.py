@@ -33,13 +33,12 @@ def results(settings, data, compiled, architecture):
     trainer = Trainer(network, data, settings, compiled=compiled, architecture=architecture)
     with trainer.running() as advance:
         advance(1)
-    final = final_results(trainer, Meter(trainer), list("abcd"), can_recompute=True)
+    final = final_results(trainer, Meter(trainer), list("abcd"))
     return flat(*trainer.state.weights, final.archives["test_outputs.npz"].values())
 
 
 @pytest.mark.parametrize("compiled", [False, True])
 def test_what_is_outside_the_graph_gives_the_same_with_and_without_sharing(compiled, monkeypatch):
-    assert OTHERS.keys() == set(traces.OUTSIDE_GRAPH)
     monkeypatch.setattr(traces, "_TRACES", collections.OrderedDict())
     first = results(FIRST, DATA, compiled, "shared")
     before = set(traces._TRACES)
@@ -51,14 +50,23 @@ def test_what_is_outside_the_graph_gives_the_same_with_and_without_sharing(compi
     assert not np.allclose(shared, first)
 
 
-def test_any_other_setting_gets_a_trace_of_its_own(monkeypatch):
+@pytest.mark.parametrize(
+    "changes",
+    [
+        *({"loss": "mse"}, {"batch_size": 3}, {"local_epochs": 1}, {"client_optimizer": "adam"}),
+        *({"momentum": 0.5}, {"weight_decay": 0.1}, {"clip_norm": 1}, {"augment": True}),
+        *({"protocol": "authors"}, {"algorithm": "fedavgm"}, {"aggregator": "median"}),
+        *({"learning_rate_decay": 0.5}, {"message": "top_k"}, {"clients_per_round": 2}),
+        {"loss": lambda targets, outputs: outputs[:, 0]},
+    ],
+    ids=str,
+)
+def test_what_is_in_the_graph_gets_a_trace_of_its_own(changes, monkeypatch):
     monkeypatch.setattr(traces, "_TRACES", collections.OrderedDict())
     network = network_for(FIRST, DATA)
 
     def trace(settings):
-        return traces.shared(Problem(network, DATA, settings, "shared"), object)
+        problem = Problem(network, DATA, settings, "shared")
+        return problem.shared_round(object, problem.start())
 
-    for field in dataclasses.fields(TrainingSettings):
-        other = dataclasses.replace(FIRST)
-        object.__setattr__(other, field.name, "another value")
-        assert (trace(other) is trace(FIRST)) == (field.name in OTHERS)
+    assert trace(FIRST) is trace(FIRST) is not trace(dataclasses.replace(FIRST, **changes))

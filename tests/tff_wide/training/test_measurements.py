@@ -1,3 +1,5 @@
+import dataclasses
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -85,7 +87,7 @@ def test_a_long_measurement_is_taken_in_parts_to_the_same_result(monkeypatch):
 
 
 def test_many_clients_of_a_compiled_round_are_scored_by_their_definitions():
-    data = random_data(sizes=range(1, evaluation._COMPILED_FROM + 1))
+    data = random_data(sizes=range(1, 17))
     trainer = trained(TrainingSettings(dtype="float64", rounds=1), data, compiled=True)
     oracle = NumpyFNN(trainer.network.model.get_weights(), "cross_entropy")
     rows, aggregate = Meter(trainer).rows()[1], flat(*trainer.state.weights)
@@ -123,3 +125,29 @@ def test_a_diverged_run_names_the_client_at_which_it_began(settings, tmp_path):
     wild = settings.replace(dataset=tmp_path / "d.npz", input_scaling="none", loss="mse")
     with pytest.raises(DivergedError, match=r"round 1: .*began at client 'south'"):
         analysis.train(wild.replace(dtype="float32"), tmp_path / "run")
+
+
+@pytest.mark.parametrize("algorithm", ["fedavg", "local"])
+def test_the_rows_that_are_scored_grow_with_the_job_and_no_faster(algorithm, monkeypatch):
+    def measured(clients, **changes):
+        data = random_data(sizes=(2,) * clients)
+        data = dataclasses.replace(data, x_test=data.x_train, y_test=data.y_train, client_test=None)
+        settings = TrainingSettings(width_factor=1, dtype="float64", algorithm=algorithm, **changes)
+        trainer, scored = trained(dataclasses.replace(settings, rounds=1), data), []
+        with monkeypatch.context() as patch:
+            patch.setattr(
+                evaluation.Evaluator,
+                "__call__",
+                lambda *given: scored.append(sum(map(len, given[-1]))) or evaluate(*given),
+            )
+            return Meter(trainer).rows(), sum(scored)
+
+    evaluate = evaluation.Evaluator.__call__
+    ((row, clients), few), (_, many) = measured(30), measured(60)
+    (whole, all_clients), everything = measured(30, score_local_models=True)
+    assert many == 2 * few < everything * 1.5
+    assert row["local_test_loss"] is clients[0]["test_loss"] is None
+    assert whole["local_test_loss"] == pytest.approx(np.mean([c["test_loss"] for c in all_clients]))
+    assert [c["distance"] for c in clients] == [c["distance"] for c in all_clients]
+    assert row["train_loss"] == whole["train_loss"]
+    assert row["test_loss"] == pytest.approx(whole["test_loss"], rel=0.03)

@@ -16,7 +16,7 @@ from tests.helpers import NumpyFNN, flat, network_for, random_data, results_of, 
 from tests.release.test_format_2 import ARCHIVE
 from tests.tff_wide.models.common import network_of
 from tff_wide.backend import tf
-from tff_wide.data import plan_round
+from tff_wide.plans import plan_round
 from tff_wide.settings import TrainingSettings
 from tff_wide.storage import files
 from tff_wide.storage.run_folder import RunFolder
@@ -50,7 +50,7 @@ RUN = TrainingSettings(
     ids=str,
 )
 def test_personal_models_match_numpy(part, numbers, compiled, changes, rate, monkeypatch):
-    monkeypatch.setattr(personal, "_NUMBERS_PER_CALL", 2**24 if compiled else 300)
+    monkeypatch.setattr(personal, "_ROWS_PER_CALL", 2**24 if compiled else 300)
     settings = dataclasses.replace(RUN, personalize=part, **changes)
     trainer = Trainer(network_for(settings, DATA), DATA, settings, compiled=compiled)
     oracle = NumpyFNN(trainer.network.model.get_weights(), "cross_entropy")
@@ -61,7 +61,7 @@ def test_personal_models_match_numpy(part, numbers, compiled, changes, rate, mon
         for batch in np.resize(batches, (7, batches.shape[1])):
             g = oracle.gradient(theta, DATA.x_train[batch], DATA.y_train[batch]) + 0.05 * theta
             theta[-numbers:] -= rate * g[-numbers:]
-    archives = results.final_results(trainer, Meter(trainer), list("abcd"), True).archives
+    archives = results.final_results(trainer, Meter(trainer), list("abcd")).archives
     stored = np.hstack([a.reshape(4, -1) for a in archives["personal_weights.npz"].values()])
     np.testing.assert_allclose(stored, expected[:4, -numbers:], rtol=0, atol=1e-13)
     pairs = zip(DATA.client_test, DATA.x_test, strict=True)
@@ -110,7 +110,7 @@ def test_under_local_a_row_of_no_client_gets_the_initial_model():
         "blocks_test": np.r_[:6],
     }
     trainer = trained(settings, dataclasses.replace(DATA, **held))
-    archives = results.final_results(trainer, Meter(trainer), list("abcd"), True).archives
+    archives = results.final_results(trainer, Meter(trainer), list("abcd")).archives
     test, validation = archives.values()
     oracle = NumpyFNN(trainer.network.model.get_weights(), "cross_entropy")
     models = [flat(*trainer.weights_of(3)), oracle.initial]
@@ -225,18 +225,6 @@ def test_cut_short_it_is_done_with_neither_flags_and_resumes(settings, copy, mon
     assert_loads_its_personal_models(copy, settings)
     (copy / "validation_outputs.npz").unlink()
     assert not RunFolder(copy).is_whole()
-
-
-def test_large_personal_models_are_made_again_from_the_data(settings, copy, monkeypatch):
-    monkeypatch.setattr(results, "_MOST_PERSONAL_BYTES", 0)
-    analysis.train(settings.replace(personalize="all"), copy)
-    before = snapshot(copy)
-    assert copy / "personal_weights.npz" not in before
-    assert_loads_its_personal_models(copy, settings)
-    assert snapshot(copy) == before
-    in_memory = settings.replace(dataset=dict(np.load(settings.dataset)), personalize="bias")
-    analysis.train(in_memory, copy)
-    assert (copy / "personal_weights.npz").exists()
 
 
 def test_at_infinite_width_it_is_weighted_descent_in_kernel_space(settings, tmp_path):
