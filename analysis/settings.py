@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 
-from tasks.forms import reader_of
+from tasks.forms import place
 from tasks.settings import READER_SETTINGS, TaskSettings
 from tasks.source import DEFAULT_CLIENTS
 from tff_wide import fields, losses, machine
@@ -140,7 +140,7 @@ def place_of(reference: str) -> str:
     """The same text for all spellings of a data file's path, or of a function's module."""
     if reference.startswith("<") or reference in FAMILIES:  # an object in memory has no place
         return str(reference)
-    return reader_of(reference).place(reference)
+    return place(reference)
 
 
 def describe(changes: Mapping[str, tuple[Stored, Stored]]) -> list[str]:

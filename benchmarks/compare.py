@@ -14,9 +14,10 @@ from absl import app, flags, logging
 from benchmarks.timing import Side, interleaved, noise, table_row, timed
 from tff_wide import backend
 from tff_wide.backend import tf, tff
-from tff_wide.data import FederatedData, plan_round
+from tff_wide.data import FederatedData
 from tff_wide.models import keras_models
 from tff_wide.models.network import Network
+from tff_wide.plans import plan_round
 from tff_wide.settings import TrainingSettings
 from tff_wide.training.trainer import Trainer
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tasks.readers.public_sets import load_tfds
+from tasks.read.public_sets import load_tfds
 
 # Client i holds class i and this one, as Flower's `niid_bench` draws them at its default seed.
 _SECOND_CLASS = (7, 6, 4, 4, 8, 0, 2, 0, 5, 7)

@@ -36,7 +36,7 @@ def trained(settings, data, network=None, compiled=False):
     """A trainer after `settings.rounds` rounds."""
     from tff_wide.training.trainer import Trainer
 
-    shared = "of a test" if network is None and settings.model == "fnn" else None
+    shared = repr(settings.family) if network is None and settings.model == "fnn" else None
     network = network or network_for(settings, data)
     trainer = Trainer(network, data, settings, compiled=compiled, architecture=shared)
     with trainer.running() as advance:

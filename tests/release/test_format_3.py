@@ -5,6 +5,7 @@ extended a run from 4 rounds to 8, and cases.json the settings and what `load_mo
 """
 
 import json
+import shlex
 import tarfile
 from pathlib import Path
 
@@ -64,6 +65,8 @@ def test_a_study_gives_the_same_answer(name, cases):
     assert f"--output_dir={name}_2" in now.pop("text") and then.pop("text")
     for field in ("widths", "options"):
         assert now.pop(field) == [pytest.approx(row, abs=1e-12) for row in then.pop(field)]
+    commands = [sorted(shlex.split(a["recommendation"].pop("command") or "")) for a in (now, then)]
+    assert commands[0] == commands[1]
     assert now.pop("recommendation") == pytest.approx(then.pop("recommendation"), abs=1e-12)
     assert now == then
 

@@ -45,7 +45,8 @@ def build_steps(
 
     def first_state() -> ProcessState:
         weights, *rest = tf.nest.map_structure(tf.constant, arrays)
-        return ProcessState(weights, tuple(rest), each(lambda r: tf.repeat([r], clients, 0), rows))
+        tables = each(lambda row: tf.broadcast_to(row, [clients, *row.shape]), rows)
+        return ProcessState(weights, tuple(rest), tables)
 
     def recall(given: ProcessData, memory: Tensors) -> ClientData:
         kept = [tf.gather(table, given.client) for table in memory]

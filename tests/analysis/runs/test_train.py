@@ -11,7 +11,7 @@ import pytest
 import analysis
 from analysis import DivergedError, Settings, UserError
 from analysis.runs.train import train_from
-from tasks.readers import public_sets
+from tasks.read import public_sets
 from tasks.source import Source
 from tests.helpers import results_of, snapshot
 from tff_wide import backend, machine

@@ -203,7 +203,8 @@ def test_no_aggregation_takes_more_than_the_message(changes, numbers):
         if getattr(getattr(node, "function", None), "uri", "").endswith(
             ("mean", "sum", "aggregate")
         ):
-            yield size(node.argument.type_signature[0])
+            given = node.argument.type_signature
+            yield size(given if isinstance(given, tff.FederatedType) else given[0])
         for child in node.children():
             yield from sent_up(child)
 
