@@ -59,7 +59,7 @@ def warm_pool():
     from analysis.workers.pool import open_pool
 
     def reset():
-        pool.sources, pool.known = Sources(), {}
+        pool.sources = Sources()
         return pool
 
     with open_pool(1, None) as pool, pytest.MonkeyPatch.context() as patch:

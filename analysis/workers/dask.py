@@ -70,7 +70,6 @@ class DaskPool:
     """The `Pool` of a scheduler's workers."""
 
     def __init__(self, address: str) -> None:
-        self.known: dict = {}  # MOVED
         self.sources, self._address = Sources(), address
         self._data: dict[int, tuple[object, distributed.Future]] = {}  # by the id of a source
         try:

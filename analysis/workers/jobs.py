@@ -12,7 +12,7 @@ import cloudpickle
 
 from analysis.runs import train
 from analysis.settings import Settings
-from tasks.settings import READER_SETTINGS
+from tasks.settings import ReadSettings
 from tasks.source import Source
 from tasks.task import read_source
 from tff_wide import machine
@@ -60,11 +60,10 @@ class Sources:
     """The data sets of a pool's cells, each read once."""
 
     def __init__(self) -> None:
-        self._read: dict[tuple[object, ...], Source] = {}
+        self._read: dict[ReadSettings, Source] = {}
 
-    def of(self, cell: Settings, data_hash: object = None) -> Source:  # MOVED: data_hash goes
-        key = tuple(getattr(cell, name) for name in READER_SETTINGS)
-        if key not in self._read:
+    def of(self, cell: Settings) -> Source:
+        if (key := cell.part(ReadSettings)) not in self._read:
             self._read[key] = read_source(cell)
         return self._read[key]
 

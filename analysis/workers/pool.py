@@ -8,14 +8,13 @@ import math
 import threading
 import time
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Protocol
 
 from analysis.workers.jobs import Ended, Job, Results, Sources
 from analysis.workers.worker import POLL_SECONDS, Answer, Crowded, Share, Slot
 from tff_wide import fields, machine
 from tff_wide.errors import UserError
 
-__all__ = ["Pool", "Sources", "open_pool"]  # MOVED
 _LOG = logging.getLogger(__name__)
 _SCHEMES = ("tcp", "tls", "inproc", "ucx", "ws", "wss")  # Dask's own
 
@@ -24,10 +23,6 @@ class Pool(Protocol):
     """Workers that live across calls, and the data that was read for them."""
 
     sources: Sources
-    known: dict  # MOVED
-
-    def __init__(self) -> None:  # MOVED
-        self.sources, self.known = Sources(), {}
 
     @property
     def size(self) -> int:
@@ -46,18 +41,11 @@ class Pool(Protocol):
     def close(self) -> None:
         """Ends the workers."""
 
-    def run(self, jobs: Mapping[str, Job], deadline: float = math.inf) -> Any:  # MOVED
-        with contextlib.closing(self.as_completed(jobs, deadline)) as ended:
-            yield from (job[:2] for job in ended)
-
 
 class LocalPool:
     """Processes on this machine, among which its cores, memory and GPUs are shared."""
 
-    run = Pool.run  # MOVED
-
     def __init__(self, size: int) -> None:
-        self.known: dict = {}  # MOVED
         self.size, self.sources = size, Sources()
         self._slots = [Slot(environment) for environment in machine.deal_gpus(size)]
         self._kinds = dict.fromkeys(self._slots, "")  # of each slot's last job
@@ -134,5 +122,4 @@ def open_pool(workers: int, scheduler: str | None) -> contextlib.closing[Pool]:
         raise UserError("--scheduler needs Dask: install tff-wide with its dask extra.")
     from analysis.workers.dask import DaskPool
 
-    DaskPool.run = Pool.run  # type: ignore  # MOVED
-    return contextlib.closing(DaskPool(address))  # type: ignore  # MOVED
+    return contextlib.closing(DaskPool(address))

@@ -32,7 +32,6 @@ from tff_wide import machine, reuse
 from tff_wide.errors import InstallError
 from tff_wide.storage.run_folder import RunFolder
 
-__all__ = ["Job", "Lost"]  # MOVED
 POLL_SECONDS = 0.1
 _KEPT_WORKERS = 2  # pooled and federated cells split their threads differently
 _MOST_GROWTH = 10**9  # bytes, beyond which a worker makes way for a new one
