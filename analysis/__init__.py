@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from tff_wide.algorithms import ServerOptimizer as ServerOptimizer
     from tff_wide.errors import DivergedError as DivergedError
     from tff_wide.errors import UserError as UserError
+    from tff_wide.federated.robust import sort_clients as sort_clients
     from tff_wide.runtimes.context import context as context
 
 _HOMES = {
@@ -39,6 +40,7 @@ _HOMES = {
     "predict": "analysis.runs.predict",
     "Experiment": "analysis.experiment",
     "context": "tff_wide.runtimes.context",
+    "sort_clients": "tff_wide.federated.robust",
     "LinearDynamics": "analysis.theory.dynamics",
     **dict.fromkeys(
         ("Algorithm", "ClientTransform", "Aggregator", "ServerOptimizer"), "tff_wide.algorithms"

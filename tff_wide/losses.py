@@ -13,8 +13,9 @@ import numpy as np
 
 
 def _log_softmax(outputs: np.ndarray) -> np.ndarray:
-    shifted = outputs - outputs.max(axis=1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+    shifted = np.array(outputs.T, order="C")  # NumPy is slow along a short last axis
+    shifted -= shifted.max(axis=0)
+    return (shifted - np.log(np.exp(shifted).sum(axis=0))).T
 
 
 NUMPY = types.SimpleNamespace(log_softmax=_log_softmax)

@@ -65,9 +65,7 @@ def _own_probe(experiment: Experiment, reference: str) -> Probe:
         ids = [experiment.clients[client] for client in local]
         with user_code.calling(reference, "probes"):
             columns = function(View(round_, weights, list(local.values()), ids, experiment))
-            if not (
-                isinstance(columns, Mapping) and all(np.ndim(v) == 0 for v in columns.values())
-            ):
+            if not (isinstance(columns, Mapping) and all(map(_is_number, columns.values()))):
                 raise ValueError(f"it must return {{name: number}}, not {reprlib.repr(columns)}.")
             for name in columns:
                 if not (metrics.own_columns([name]) and re.fullmatch(r"\w[\w .-]*", str(name))):
@@ -75,6 +73,10 @@ def _own_probe(experiment: Experiment, reference: str) -> Probe:
             return {str(name): None if v is None else float(v) for name, v in columns.items()}
 
     return probe
+
+
+def _is_number(value: object) -> bool:
+    return value is None or isinstance(value, int | float) or getattr(value, "shape", None) == ()
 
 
 class _Probe:
