@@ -1,17 +1,42 @@
+"""The pages whose examples take a user's own data to a model."""
+
 import json
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-PAGE = Path(__file__).parents[1] / "docs" / "recipes.md"
+# What a flag gives is not searched, so this study ends in seconds.
+SMALL = {"width_factor": [1, 4], "learning_rate": [0.1], "rounds": [30], "local_steps": [5]}
+SMALL |= {"folds": [1], "algorithm": ["fedavg"], "message": ["weights"], "personalize": ["none"]}
+
+
+def code_of(page):
+    text = (Path(__file__).parents[1] / "docs" / page).read_text("utf-8")
+    return "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
+
+
+def test_the_guide_goes_from_a_table_to_an_answer_and_a_model(tmp_path):
+    """As a script with no `__main__` guard."""
+    script = code_of("own-data.md").replace("minutes=10", f"seeds=2, workers=1, grid={SMALL}")
+    (tmp_path / "guide.py").write_text(script, "utf-8")
+    result = subprocess.run(
+        [sys.executable, "guide.py"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    (answer,) = json.loads((tmp_path / "runs/penguins/answer.json").read_text("utf-8"))["answers"]
+    print(answer)
+    assert answer["complete"]
+    assert "['Adelie' 'Adelie' 'Adelie' 'Adelie' 'Adelie']" in result.stdout
 
 
 def test_each_recipe_trains_a_model_that_has_learned(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", PAGE.read_text("utf-8"), re.DOTALL)), names)
+    exec(code_of("recipes.md"), names)
     shapes = {"hospitals": [30], "scans": [8, 8, 1], "sensors": [20, 2], "visits": [6]}
     for run, shape in shapes.items():
         config = json.loads(Path("runs", run, "config.json").read_text("utf-8"))
