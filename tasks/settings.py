@@ -174,8 +174,8 @@ class SplitSettings(fields.Checked):
     )
     partition: str = setting(
         "iid",
-        f"How examples are split among clients: {', '.join(PARTITIONS)}, or your own function "
-        "(x, y, clients, rng) as package.module:function.",
+        "How examples are split among clients. Your own is a function (x, y, clients, rng).",
+        choices=PARTITIONS,
         objects=True,
     )
     alpha: float = setting(0.1, "Dirichlet concentration; lower is less IID.", above=0)
@@ -196,12 +196,6 @@ class SplitSettings(fields.Checked):
         super().__post_init__()
         object.__setattr__(self, "class_weight", _in_one_spelling(self.class_weight))
         _require_local("anchors", self.anchors)
-        is_object = isinstance(self.partition, InMemory)
-        if not (self.partition in PARTITIONS or is_object or forms.is_function(self.partition)):
-            raise UserError(
-                f"--partition must be one of {', '.join(PARTITIONS)}, or package.module:function, "
-                f"not {self.partition!r}."
-            )
         if len(self.classes) == 1 or len(set(self.classes)) < len(self.classes):
             raise UserError(f"--classes needs two or more different classes, not {self.classes}.")
         if self.fold >= self.fold_count:

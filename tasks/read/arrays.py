@@ -1,6 +1,7 @@
-"""Reads a user's arrays, from a dict or from a .npz, without ever unpickling."""
+"""Reads a user's arrays, from a dict, a .npz or LEAF's JSON, without ever unpickling."""
 
 import dataclasses
+import json
 import logging
 import zipfile
 import zlib
@@ -12,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from tasks.read import images
-from tasks.read.reading import Examples, Reading, require_room
+from tasks.read.reading import Examples, Files, Reading, require_room
 from tasks.read.table import key
 from tasks.settings import ReadSettings
 from tasks.source import ARRAY_NAMES, CLIENT_NAMES, MOST_OBVIOUS_CLASSES, Layout, Source
@@ -60,6 +61,33 @@ def read_dict(given: Mapping, reading: Reading, where: str = "The dict of arrays
             raise UserError(f"{where}: {name} is not an array of one shape: {error}") from error
         arrays[name] = array
     return Examples(where, arrays)
+
+
+def read_leaf(files: Files, reading: Reading) -> Examples:
+    """The JSON of the LEAF benchmark (Caldas et al. 2018), whose users are clients."""
+    xs, ys, ids, size = [], [], [], 0
+    for path in files.names:
+        require_room(path, size / 4 + path.stat().st_size, remedy="Sample fewer users.")
+        cause = "it has no user_data"
+        try:
+            content = json.loads(path.read_bytes())
+            for user in map(str, content.get("users", content["user_data"])):
+                examples = content["user_data"][user]
+                cause = f"the x of the user {user!r} is not numbers of one shape, one for each y"
+                x = np.array(examples["x"], float)
+                y = [None] * len(x) if reading.predicting else examples["y"]
+                for example, label in zip(x, y, strict=True):
+                    xs.append(example)
+                    ys.append(label)
+                ids += [user] * len(x)
+                size += x.nbytes
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            raise UserError(
+                f"{path} is not LEAF's JSON of numbers: {cause}. Load it in a function of your "
+                "own, and give --dataset=module:function."
+            ) from error
+    read = read_dict({"x_train": xs, "y_train": ys, "client_train": ids}, reading, files.where)
+    return dataclasses.replace(read, warnings=files.warnings)
 
 
 def to_source(train: Examples, test: Examples | None, settings: ReadSettings) -> Source:

@@ -67,8 +67,8 @@ def read_frame(frame: pd.DataFrame, reading: Reading, where: str = "The DataFram
         if _is_nested(column):
             table.nested.append(name)
             table.flaws[name] = (
-                f"column {name!r} holds several values in a cell. Give each a column, or leave it "
-                "out with --ignore_columns"
+                f"column {name!r} holds several values in a cell. Make them equally long lists of "
+                "numbers, or leave it out with --ignore_columns"
             )
             column = pd.Series("", column.index)
         elif _holds_codes(column):

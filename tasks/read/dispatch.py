@@ -18,7 +18,6 @@ from tasks.read import (
     dataframes,
     folders,
     images,
-    leaf_files,
     public_sets,
     roles,
     sites,
@@ -102,7 +101,7 @@ def _read_named(name: str, reading: Reading) -> object:
             return function()
     if form in forms.PUBLIC_SETS and not reading.predicting:
         return public_sets.read(name, reading.settings)
-    if form is Form.FOLDER or path.is_dir():
+    if form is Form.FOLDER or (form is Form.PUBLIC and path.is_dir()):
         return folders.list_files(name, reading)
     if not path.exists():
         raise UserError(f"{reading.named(name)} cannot be read: there is no such file or folder.")
@@ -118,7 +117,7 @@ def _read_named(name: str, reading: Reading) -> object:
 
 def _read_files(files: Files, reading: Reading) -> Table | Examples:
     if files.kind != "tables":
-        return (images if files.kind == "images" else leaf_files).read(files, reading)
+        return (images.read if files.kind == "images" else arrays.read_leaf)(files, reading)
     require_room(files.where, sum(path.stat().st_size for path in files.names))
     paths = tqdm.tqdm(files.names, "Reading", unit="file", delay=2, leave=False, disable=None)
     tables: list[Any] = [_read_named(str(path), reading) for path in paths]

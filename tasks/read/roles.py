@@ -1,7 +1,6 @@
 """Gives each of a table's columns its role, and makes a `Source` of the table."""
 
 import dataclasses
-import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +13,6 @@ from tasks.source import CLIENT_NAMES, LABEL_NAMES, Column, Layout, Schema, Sour
 from tasks.wording import listed
 from tff_wide.errors import UserError
 
-_LOG = logging.getLogger(__name__)
 _Roles = dict[str, Column]  # under label, client, group and time, where the table has them
 
 
@@ -26,7 +24,7 @@ def to_source(table: Table, test: Table | None, settings: ReadSettings) -> Sourc
     parts: dict[str, Any] = {"labelled_train": _drop_unlabelled(table, roles, settings)}
     nested.spread_lists(table, set(table.nested) - {*ignored, *taken})
     schema = _schema(table, roles, ignored, settings)
-    if not (whole := nested.whole_examples(table, [column.name for column in schema.columns])):
+    if not (pictures := nested.image_column(table, [column.name for column in schema.columns])):
         x, schema = columns.read_inputs(table, schema)
         columns.check_categories(table, x, schema)
     if label := roles.get("label"):
@@ -35,6 +33,8 @@ def to_source(table: Table, test: Table | None, settings: ReadSettings) -> Sourc
     if test and label:
         test.where = test.where.replace("The DataFrame", "The test DataFrame")
         schema = _read_test(test, schema, roles, parts, settings)
+        if bool(pictures) == ("x_test" in parts):
+            test.problems.append("only one of the training and the test set has images as inputs")
     require_sound(*filter(None, (table, test)))
     assert label  # its lack is a problem
     for name in ignored if test is None and "group" not in roles else ():
@@ -45,9 +45,12 @@ def to_source(table: Table, test: Table | None, settings: ReadSettings) -> Sourc
             table.warnings.append(repeating_ids.warning(name, "ignored column", fault))
     parts["warnings"] = tuple(dict.fromkeys([*table.warnings, *(test.warnings if test else ())]))
     parts["given_labels"] = columns.given_labels(table, label.name, y)
-    if whole:
-        return _of_whole_examples(table, test, whole, parts, settings)
-    _warn_of_unmatched(table, schema, label.markers if settings.drop_unlabelled else ())
+    if pictures:
+        x = nested.decode(table, pictures, settings.image_size)
+        if test:
+            tested = nested.decode(test, test.find(pictures)[0], settings.image_size)
+            x, parts["x_test"] = images.alike(x, tested)
+        return Source(x, **parts).arranged(Layout.of(x.shape[1:], settings, decoded=True))
     source = Source(x, schema=schema, **parts)
     if settings.input_shape and source.needs_encoding:
         gaps = np.isnan(np.vstack([x, parts.get("x_test", x[:0])])).any(axis=0)
@@ -166,7 +169,7 @@ def _read_test(
     parts["labelled_test"] = _drop_unlabelled(table, roles, settings)
     names, read = [column.name for column in schema.columns], schema
     nested.spread_lists(table, table.find(*(name.rpartition("[")[0] for name in names)))
-    if len(names) > 1 or not set(table.find(*names)) & set(table.nested):
+    if len(names) > 1 or not nested.image_column(table, table.find(*names)):
         parts["x_test"], read = columns.read_like(table, schema, settings.decimal)
     if not (label := roles.get("label")):
         table.problems.append(f"the label's column {trained['label'].name!r} is lacking")
@@ -177,28 +180,3 @@ def _read_test(
     parts["y_test"] = columns.read_texts(table, label.name) if is_text else y
     parts |= _read_ids(table, roles, "test", settings)
     return dataclasses.replace(schema, columns=read.columns)
-
-
-def _of_whole_examples(
-    table: Table, test: Table | None, name: str, parts: dict[str, Any], settings: ReadSettings
-) -> Source:
-    x, decoded = nested.examples(table, name, settings.image_size)
-    if test:
-        tested = nested.examples(test, test.find(name)[0], settings.image_size)[0]
-        x, parts["x_test"] = images.alike(x, tested) if decoded else (x, tested)
-        if x.shape[1:] != parts["x_test"].shape[1:]:
-            raise UserError(f"{test.where}: {name!r} has not the shape {x.shape[1:]} of training.")
-    return Source(x, **parts).arranged(Layout.of(x.shape[1:], settings, decoded))
-
-
-def _warn_of_unmatched(table: Table, schema: Schema, used: Sequence[str]) -> None:
-    """Names the markers of `--missing_values` that make no further cell missing."""
-
-    def count(name: str, *given: str) -> int:
-        return columns.numbers(table, Column(name, markers=given), schema.decimal)[1].sum()
-
-    for marker in dict.fromkeys(marker for column in schema.columns for marker in column.markers):
-        names = (column.name for column in schema.columns if marker in column.markers)
-        harmless = marker in used or numerals.is_missing(marker)
-        if not (harmless or any(count(name, marker) > count(name) for name in names)):
-            _LOG.warning("--missing_values has %r, which no input cell holds.", marker)

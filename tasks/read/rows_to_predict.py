@@ -70,12 +70,10 @@ def read_examples(rows: Any, layout: Layout) -> object:
         settings = ReadSettings(dataset=rows, image_size=size, sequences=len(layout.shape) == 2)
         x, decoded = _read(rows, Reading(settings, predicting=True))
     if isinstance(table := x, Table):
-        if whole := nested.whole_examples(table, table.nested):
-            x, decoded = nested.examples(table, whole, size)
-        elif table.given and not table.nested:
-            x = table.frame
-        else:
+        if not (name := nested.image_column(table, table.nested)):
             raise UserError(f"{table.where} is a table, but the model takes arrays or images.")
+        require_sound(table)
+        x, decoded = nested.decode(table, name, size), True
     if decoded and not layout.decoded:
         raise UserError(
             "The model was trained on arrays, so the scale of its pixels is not known. Give the "

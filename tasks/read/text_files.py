@@ -205,11 +205,9 @@ class _Sample:
         others = [r.cells for r in self.rows if r.cells[: row.filled] != row.cells[: row.filled]]
         recurs = [any(r[i : i + 1] == [cell] for r in others) for i, cell in enumerate(row.cells)]
         counting = [str(i) for i in range(len(row.cells) + 1)]  # as pandas names columns
-        if (
-            row is self.rows[0]
-            and len(row.cells) > 2
-            and row.cells in (counting[:-1], counting[1:])
-        ):
+        rest = [c for c in row.cells if c.isdecimal() or (c and key(c) not in self.wanted)]
+        counts = rest in (counting[: len(rest)], counting[1 : len(rest) + 1])
+        if counts and len(rest) > 2 and row is self.rows[0]:
             return all(recurs)
         numeric, alike, unlike = self._numeric(), 0, 0
         for i, cell in enumerate(row.cells):

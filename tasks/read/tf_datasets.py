@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -77,18 +77,16 @@ def _gather(
     data: Any, where: str, reading: Reading, warnings: dict[str, Notice]
 ) -> tuple[dict[str, np.ndarray], np.ndarray | None]:
     """Each feature over all examples, and the client of each example, if there are clients."""
-    parts, size = collections.defaultdict(list), 0
+    parts, firsts, size = collections.defaultdict(list), [], 0
     ids: list[object] = []
     for client in getattr(data, "client_ids", [None]):
         dataset = data if client is None else data.create_tf_dataset_for_client(client)
         if dataset.cardinality() == _ENDLESS:
             raise UserError("The data repeats for ever. Give it without repeat().")
         dataset = _in_batches(dataset, reading, warnings)
-        if len(ids) < _BATCH and _first_batch(dataset) != _first_batch(dataset):
-            if reading.predicting:
-                raise UserError(_SHUFFLED.text, _SHUFFLED.code)
-            warnings[_SHUFFLED.code] = _SHUFFLED
-        for batch in _batches(dataset):
+        for number, batch in enumerate(map(_features, dataset.as_numpy_iterator())):
+            if not number and len(ids) < _BATCH:
+                firsts.append((batch, dataset))
             for name, values in batch.items():
                 parts[name].append(values)
                 size += values.nbytes
@@ -96,6 +94,12 @@ def _gather(
             require_room(where, size, arrays=True)
     if not ids:
         raise UserError(f"{where} holds no examples.")
+    for batch, dataset in firsts:
+        again = _features(next(dataset.as_numpy_iterator(), batch))
+        if not all(pd.Series(batch[n].ravel()).equals(pd.Series(again[n].ravel())) for n in batch):
+            if reading.predicting:
+                raise UserError(_SHUFFLED.text, _SHUFFLED.code)
+            warnings[_SHUFFLED.code] = _SHUFFLED
     features = {name: np.concatenate(values) for name, values in parts.items()}
     return features, None if ids[0] is None else np.array(list(map(str, ids)))
 
@@ -112,15 +116,6 @@ def _in_batches(dataset: Any, reading: Reading, warnings: dict[str, Notice]) -> 
         return dataset.batch(_BATCH)
     warnings[_FULL_BATCHES.code] = _FULL_BATCHES  # as drop_remainder=True makes them
     return dataset
-
-
-def _batches(dataset: Any) -> Iterator[dict[str, np.ndarray]]:
-    return map(_features, dataset.as_numpy_iterator())
-
-
-def _first_batch(dataset: Any) -> list[object]:
-    parts = next(_batches(dataset), {}).values()
-    return [part.tolist() if part.dtype == object else part.tobytes() for part in parts]
 
 
 def _features(element: Any) -> dict[str, Any]:

@@ -58,11 +58,9 @@ def test_lists_of_numbers_are_inputs(tmp_path):
     encoding = task_of(tmp_path / "d.parquet", input_scaling="none", folds=2, clients=1).encoding
     one = encoding.inputs([{"v": [1, 2], "c": 9}])
     np.testing.assert_array_equal(encoding.inputs(tmp_path / "d.parquet")[:1], one)
-    squares = np.arange(24).reshape(6, 2, 2)
-    x = from_parquet(tmp_path, {"v": squares.tolist()}, sequences=True).x_train
-    np.testing.assert_array_equal(x, squares)
-    with pytest.raises(UserError, match=r"'v' has 2 values in row 0 .* and 1 in row 5"):
-        from_parquet(tmp_path, {"v": [[1, 2]] * 5 + [[1]]})
+    for cells in (np.arange(24).reshape(6, 2, 2).tolist(), [[1, 2]] * 5 + [[1]]):
+        with pytest.raises(UserError, match="'v' holds several values .* equally long lists"):
+            from_parquet(tmp_path, {"v": cells})
 
 
 def test_an_index_level_that_looks_like_the_clients_is_named():

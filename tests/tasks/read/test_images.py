@@ -121,6 +121,8 @@ def test_parquet_may_hold_images(tmp_path, wrap):
     tested = {"x_test": X[:3], "y_test": Y[:3].astype("U3"), "client_test": ["c2"] * 3}
     assert_same_run(task, task_of(ARRAYS | tested))
     np.testing.assert_array_equal(stored(task).inputs(path), task.data.x_train)
+    with pytest.raises(UserError, match="only one of the training and the test set has images"):
+        source_of(path, ignore_columns="batch", test_dataset=frame.assign(image=1))
 
 
 def test_leaf_users_are_clients(tmp_path):
@@ -135,5 +137,5 @@ def test_leaf_users_are_clients(tmp_path):
     task = task_of(tmp_path, input_shape="6,8,1")
     assert_same_run(task, task_of(ARRAYS | {"x_train": X.astype(float)}, input_shape="6,8,1"))
     np.testing.assert_array_equal(stored(task).inputs(last), task.encoding.inputs(X[12:]))
-    with pytest.raises(UserError, match="user 'c2' is not numbers of one shape, but begins 'bus'"):
+    with pytest.raises(UserError, match="user 'c2' is not numbers of one shape"):
         source_of(write("text.json", range(12), Y))

@@ -119,6 +119,12 @@ def test_a_header_may_hold_numbers(tmp_path, header, label):
     assert list(source_of(path, label_column=label).y_train) == [i % 2 for i in range(9)]
 
 
+def test_pandas_may_number_both_the_rows_and_the_columns(tmp_path):
+    frame = noise()[["a", "b", "label"]].set_axis(range(3), axis=1)
+    source = source_of(written(tmp_path, frame.to_csv()), label_column="2")
+    assert source.digest() == source_of(noise()).digest()
+
+
 @pytest.mark.parametrize("header", ["age,dose,relapse", None])
 def test_a_lone_y_in_the_first_row_of_data_makes_no_header(tmp_path, header):
     path = written(tmp_path, lines(header, [f"{40 + i},{50 + i},{'yn'[i > 0]}" for i in range(30)]))
@@ -165,11 +171,6 @@ def test_column_names_drop_no_header_in_silence(tmp_path):
     assert len(source_of(path, column_names="a,b,label").x_train) == 100
     with pytest.raises(UserError, match="row 1 looks like a header"):
         source_of(path, column_names="u,v,label")
-
-
-def test_a_marker_that_matches_no_cell_is_warned_of(caplog):
-    source_of(noise(c=[1, -9] * 50), missing_values="-9,-77,NA")
-    assert caplog.messages == ["--missing_values has '-77', which no input cell holds."]
 
 
 def test_unlike_columns_of_one_name_can_be_ignored(tmp_path):

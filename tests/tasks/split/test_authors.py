@@ -90,7 +90,7 @@ def test_the_report_has_the_last_clients_drop_over_the_last_100_rounds(tmp_path)
     )
     for partition in ("iid", "dirichlet"):
         analysis.train(settings.replace(partition=partition), tmp_path / partition)
-    assert "where the paper has 17.4%" in analysis.report(tmp_path).findings[0]
+    assert " 17.40 " in analysis.report(tmp_path).gaps
     rows = (pd.read_csv(tmp_path / name / "client_metrics.csv") for name in ("iid", "dirichlet"))
     iid, split = (own.query("client == 9 and round > 20")["test_accuracy"].mean() for own in rows)
     (row,) = pd.read_csv(tmp_path / "authors.csv").itertuples()
