@@ -29,7 +29,10 @@ def test_the_guide_goes_from_a_table_to_an_answer_and_a_model(tmp_path):
     assert result.returncode == 0, result.stderr
     (answer,) = json.loads((tmp_path / "runs/penguins/answer.json").read_text("utf-8"))["answers"]
     assert answer["complete"]
-    assert [(width["width_factor"], width["seeds"]) for width in answer["widths"]] == [(1, 2), (4, 2)]
+    assert [(width["width_factor"], width["seeds"]) for width in answer["widths"]] == [
+        (1, 2),
+        (4, 2),
+    ]
     assert all(width["score"] > 0.9 and abs(width["gap"]) < 0.05 for width in answer["widths"])
     assert answer["reason"] == "too_noisy"  # 67 test rows cannot resolve five points
     assert answer["recommendation"]["name"] == "Linear model"

@@ -22,13 +22,17 @@ def spread_lists(table: Table, names: Collection[str]) -> None:
             frame, place = table.frame, table.frame.columns.get_loc(name)
             names_of_items = [f"{name}[{i}]" for i in range(lists.shape[1])]
             items = pd.DataFrame(lists, frame.index[present], names_of_items).reindex(frame.index)
-            table.frame = pd.concat([frame.iloc[:, :place], items, frame.iloc[:, place + 1 :]], axis=1)
+            table.frame = pd.concat(
+                [frame.iloc[:, :place], items, frame.iloc[:, place + 1 :]], axis=1
+            )
             table.nested.remove(name)
 
 
 def image_column(table: Table, inputs: list[str]) -> str | None:
     """The one of these columns that holds images, if any does. Others beside it are a problem."""
-    name = next((name for name in inputs if name in table.nested and any(_files(table, name))), None)
+    name = next(
+        (name for name in inputs if name in table.nested and any(_files(table, name))), None
+    )
     if name and (others := ",".join(other for other in inputs if other != name)):
         table.problems.append(
             f"the column {name!r} holds images, and a model takes no inputs beside those. Leave "

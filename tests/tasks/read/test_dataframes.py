@@ -59,7 +59,7 @@ def test_lists_of_numbers_are_inputs(tmp_path):
     one = encoding.inputs([{"v": [1, 2], "c": 9}])
     np.testing.assert_array_equal(encoding.inputs(tmp_path / "d.parquet")[:1], one)
     for cells in (np.arange(24).reshape(6, 2, 2).tolist(), [[1, 2]] * 5 + [[1]]):
-        with pytest.raises(UserError, match="'v' holds several values .* equally long lists"):
+        with pytest.raises(UserError, match=r"'v' holds several values .* equally long lists"):
             from_parquet(tmp_path, {"v": cells})
 
 

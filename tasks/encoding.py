@@ -1,1 +1,0 @@
-from tasks.encode.encoding import Encoding  # noqa: F401  # MOVED
