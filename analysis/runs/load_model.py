@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 from collections.abc import Callable
 from pathlib import Path
 
@@ -9,17 +10,15 @@ import numpy as np
 
 from analysis.results.load import OUTPUTS
 from analysis.runs import infinite_width, prepare
-from analysis.runs.identity import require_unchanged
 from analysis.settings import Settings
 from analysis.theory.limit import Basis, analytic_kernel
 from tasks.encode.encoding import Encoding
 from tasks.split.clients import number_of
 from tasks.task import Task, load_task, read_source
 from tasks.wording import listed
-from tff_wide import backend, limit_model, metrics
+from tff_wide import backend, fields, limit_model, metrics
 from tff_wide.backend import tf
 from tff_wide.errors import DivergedError, UserError
-from tff_wide.losses import LOSSES
 from tff_wide.models import assembly, stored_layers
 from tff_wide.models.adapters import Model
 from tff_wide.models.network import Network
@@ -30,9 +29,9 @@ from tff_wide.storage.run_folder import RunFolder
 from tff_wide.storage.status import State
 from tff_wide.training.personal import PersonalModels
 
+_LOG = logging.getLogger(__name__)
 _ROWS_PER_BATCH = 256
-
-ReadTask = Callable[[], Task[Settings]]
+_MOST_ERROR = 0.01  # of the outputs on data that is read again, relative to their size
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -85,7 +84,7 @@ class TrainedModel:
                 examples, in the form that the run read.
         """
         self._require_classes()
-        return LOSSES[str(self._config.settings["loss"])].probabilities(self._outputs(rows))
+        return self._config.criterion.probabilities(self._outputs(rows))
 
     def _require_classes(self) -> None:
         if self._config.settings["task"] != "classification":
@@ -124,9 +123,13 @@ def load_model(
     folder = RunFolder(run_dir)
     config = _finished(folder)
     settings = _model_settings(folder, config, model)
-    task = functools.partial(_task, folder, config, settings, dataset)
-    encoding, shape, outputs = _encoding(folder, config, task)
-    arrays = _final_arrays(folder, config, settings, client, task)
+    task = functools.partial(_task_again, folder, config, settings, dataset)
+    if (path := folder.path / run_folder.ENCODING).exists():
+        encoding = Encoding.from_json(files.read_json(path))
+        shape, outputs = tuple(config.example_shape or ()), config.outputs or 0
+    else:
+        again = task(run_folder.ENCODING)
+        encoding, shape, outputs = again.encoding, again.data.input_shape, again.data.outputs
 
     def restore(begun: RunConfig, weights: list[np.ndarray]) -> Network:
         try:
@@ -136,16 +139,17 @@ def load_model(
                 raise _asking_for_model(folder, config) from error
             raise
 
+    arrays = _final_arrays(folder, config, settings, client, task)
     if not settings.infinite:
         return TrainedModel(restore(config, arrays), encoding, config)
-    stored = files.read_arrays(folder.path / run_folder.FEATURES)
-    if begun := infinite_width.stand_in_of(config, stored):
-        kernel = infinite_width.estimated_kernel(restore(*begun))
-    else:
-        kernel = analytic_kernel(settings)
-    network = limit_model.linear_network(len(stored["landmarks"]), outputs, settings.dtype)
+    features = files.read_arrays(folder.path / run_folder.FEATURES)
+    begun = infinite_width.stand_in_of(config, features)
+    kernel = (
+        infinite_width.estimated_kernel(restore(*begun)) if begun else analytic_kernel(settings)
+    )
+    network = limit_model.linear_network(len(features["landmarks"]), outputs, settings.dtype)
     network.model.set_weights(arrays)
-    return TrainedModel(network, encoding, config, Basis(kernel, stored["landmarks"]))
+    return TrainedModel(network, encoding, config, Basis(kernel, features["landmarks"]))
 
 
 def _finished(folder: RunFolder) -> RunConfig:
@@ -160,21 +164,20 @@ def _finished(folder: RunFolder) -> RunConfig:
 
 
 def _model_settings(folder: RunFolder, config: RunConfig, model: object) -> TrainingSettings:
-    names = [field.name for field in dataclasses.fields(TrainingSettings)]
-    values: dict = {name: config.settings[name] for name in names if name in config.settings}
-    if model is not None:
-        if not config.model_hash:
-            raise UserError(f"{folder.path} trained the built-in {values['model']}. Give no model.")
-        values["model"] = model
-    elif values.get("model") not in FAMILIES:
+    """Returns the run's settings, with a model that runs no code but the caller's."""
+    values: dict = {k: v for k, v in config.settings.items() if k in fields.names(TrainingSettings)}
+    if model is not None and not config.model_hash:
+        raise UserError(f"{folder.path} trained the built-in {values['model']}. Give no model.")
+    if model is None and values["model"] not in FAMILIES:
         if not config.keras_model:
             raise _asking_for_model(folder, config)
-        values["model"] = stored_layers.StoredLayers(config.keras_model)
-    return TrainingSettings(**values)
+        model = stored_layers.StoredLayers(config.keras_model)
+    values["model"] = values["model"] if model is None else model
+    return TrainingSettings(**values | {"loss": config.criterion.name})
 
 
 def _asking_for_model(folder: RunFolder, config: RunConfig) -> UserError:
-    name = str(config.settings.get("model"))
+    name = str(config.settings["model"])
     given = "function" if name.startswith("<") else repr(name)
     return UserError(
         f"{folder.path} trained the model {name}, which cannot be rebuilt from what is stored, "
@@ -183,52 +186,14 @@ def _asking_for_model(folder: RunFolder, config: RunConfig) -> UserError:
     )
 
 
-def _encoding(
-    folder: RunFolder, config: RunConfig, read: ReadTask
-) -> tuple[Encoding, tuple[int, ...], int]:
-    """The encoding, an example's shape and the outputs. Format 1 needs the data for them."""
-    if config.example_shape and config.outputs:
-        encoding = Encoding.from_json(files.read_json(folder.path / run_folder.ENCODING))
-        return encoding, tuple(config.example_shape), config.outputs
-    task = read()
-    return task.encoding, task.data.input_shape, task.data.outputs
-
-
-def _task(
-    folder: RunFolder, config: RunConfig, training: TrainingSettings, dataset: object
-) -> Task[Settings]:
-    """The run's data, read again, with the rows that it held out."""
-    settings = Settings().replace(**{**config.settings, "model": training.model})
-    if dataset is not None:
-        replaced = dict.fromkeys(settings.read_by_code) | {"dataset": dataset}
-        settings = settings.replace(**replaced)
-    elif settings.read_by_code:
-        named = " and ".join(getattr(settings, name) for name in settings.read_by_code)
-        raise UserError(
-            f"{folder.path} needs its data, {named}, and no code that a folder names is run. "
-            "Pass the data, with a test set as a (train, test) pair: "
-            "load_model(run_dir, dataset=...)."
-        )
-    source = read_source(settings)
-    require_unchanged(folder, config, settings, data_hash=source.digest())
-    paths = {part: folder.path / name for part, name in OUTPUTS.items()}
-    stored = {part: files.read_arrays(path) for part, path in paths.items() if path.exists()}
-    held = {part: arrays["rows"] for part, arrays in stored.items() if "rows" in arrays}
-    if settings.test_per_class:  # which keeps only some of the rows that were held out
-        held.pop("test", None)
-    task = load_task(settings, dataclasses.replace(source, held_out=held))
-    if config.test_hash not in (None, task.test_hash):
-        raise UserError(f"The rows that {folder.path} trained on cannot be found again.")
-    return task
-
-
 def _final_arrays(
     folder: RunFolder,
     config: RunConfig,
     settings: TrainingSettings,
     client: int | str | None,
-    read: ReadTask,
+    task: Callable[[str], Task[Settings]],
 ) -> list[np.ndarray]:
+    """Returns the shared model's weights, or those of one client's model."""
     arrays = list(files.read_arrays(folder.path / run_folder.FINAL_WEIGHTS).values())
     if client is None:
         if settings.method.isolates:
@@ -248,26 +213,64 @@ def _final_arrays(
     if message := folder.status().message:
         raise DivergedError(message)
     if (path := folder.path / run_folder.PERSONAL_WEIGHTS).exists():
-        own = files.read_arrays(path)
-        return [own[f"arr_{i}"][number] if f"arr_{i}" in own else a for i, a in enumerate(arrays)]
-    return _personalized_again(folder, config, read, number) or arrays
+        personal = {name: stacked[number] for name, stacked in files.read_arrays(path).items()}
+        return [personal.get(f"arr_{i}", shared) for i, shared in enumerate(arrays)]
+    again = task(run_folder.PERSONAL_WEIGHTS)
+    if not again.data.sizes[number]:
+        return arrays
+    trainer = prepare.prepare(again, folder, config, config.threads_per_operation).finished(folder)
+    then = files.read_arrays(folder.path / run_folder.TEST_OUTPUTS)["outputs"][:_ROWS_PER_BATCH]
+    now = trainer.network.predict(
+        trainer.state.weights, tf.constant(trainer.data.x_test[: len(then)])
+    )
+    if now.shape != then.shape or np.linalg.norm(now - then) > _MOST_ERROR * np.linalg.norm(then):
+        raise UserError(f"This data is not that of {folder.path}: its test rows get other outputs.")
+    ((_, weights),) = PersonalModels(trainer).of([number])
+    return trainer.network.to_keras(weights)
 
 
-def _personalized_again(
-    folder: RunFolder, config: RunConfig, read: ReadTask, client: int
-) -> list[np.ndarray] | None:
-    """A personal model that was too large to store, or None for a client with no examples."""
+def _task_again(
+    folder: RunFolder, config: RunConfig, training: TrainingSettings, dataset: object, missing: str
+) -> Task[Settings]:
+    """Reads the data of a run that lacks the file `missing`, and holds out the rows that it did."""
+    settings = Settings().replace(**{**config.settings, "model": training.model})
+    code = [*settings.own_parts, *(settings.read_by_code if dataset is None else ())]
+    if dataset is not None:
+        settings = settings.replace(**dict.fromkeys(settings.read_by_code) | {"dataset": dataset})
+    paths = {part: folder.path / name for part, name in OUTPUTS.items()}
+    stored = {part: files.read_arrays(path) for part, path in paths.items() if path.exists()}
+    held = {part: arrays["rows"] for part, arrays in stored.items() if "rows" in arrays}
+    if settings.test_per_class:  # which keeps only some of the rows that were held out
+        held.pop("test", None)
     try:
-        task = read()
+        if code:
+            named = f"--{code[0]}={getattr(settings, code[0])}"
+            raise UserError(f"{named} is code, and no code that a folder names is run.")
+        task = load_task(settings, dataclasses.replace(read_source(settings), held_out=held))
+        _require_the_runs_data(
+            task, folder, config, same_split=missing == run_folder.PERSONAL_WEIGHTS
+        )
     except UserError as error:
         raise UserError(
-            f"{folder.path} has no {run_folder.PERSONAL_WEIGHTS}, so a personal model is made "
-            f"from the run's data: {error}"
+            f"{folder.path} has no {missing}, which is made again from the run's data: {error} "
+            "Pass that data, with a test set as a pair: load_model(run_dir, dataset=...).",
+            "needs_data",
         ) from error
-    if not task.data.sizes[client]:
-        return None
-    run = prepare.prepare(task, folder, config, config.threads_per_operation)
-    require_unchanged(folder, config, task.settings, model_hash=run.config.model_hash)
-    trainer = run.finished(folder)
-    ((_, weights),) = PersonalModels(trainer).of([client])
-    return trainer.network.to_keras(weights)
+    doubt = " The data does not read exactly as it did then: check that it is unchanged."
+    _LOG.warning(
+        "%s has no %s, so that is fitted again, and the model's digits may differ.%s",
+        *(folder.path, missing, doubt if task.data_hash != config.data_hash else ""),
+    )
+    return task
+
+
+def _require_the_runs_data(
+    task: Task[Settings], folder: RunFolder, config: RunConfig, same_split: bool
+) -> None:
+    """Refuses other classes or counts of them, and with `same_split` other rows for a client."""
+    then = files.read_arrays(folder.path / run_folder.PARTITION)
+    same = np.array_equal(task.class_counts.sum(axis=0), then["class_counts"].sum(axis=0))
+    same &= not task.data.classification or task.class_names == tuple(config.class_names)
+    same &= not same_split or np.array_equal(task.data.client_train, then["client_train"])
+    if not same:
+        raise UserError(f"--dataset={task.settings.dataset} has other rows than it trained on.")

@@ -1,4 +1,5 @@
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -79,6 +80,33 @@ def test_a_function_is_asked_for_and_checked(tmp_path):
     np.testing.assert_allclose(own, model.predict_proba(TEST), rtol=0, atol=1e-13)
 
 
+PARTS = """import pathlib, analysis, numpy as np, tensorflow as tf
+pathlib.Path("ran").touch()
+aggregator = lambda changes, shares: [tf.reduce_mean(change, 0) for change in changes]
+loss = lambda targets, outputs: 2 * tf.nn.softmax_cross_entropy_with_logits(targets, outputs)
+partition = lambda x, y, clients, rng: np.arange(len(y)) % clients
+probes = lambda view: {"seen": view.round}
+algorithm = analysis.Algorithm("Mine")
+"""
+
+
+def test_a_run_with_the_users_parts_loads_and_runs_none_of_them(blobs, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("parts.py").write_text(PARTS)
+    flags = ("algorithm", "aggregator", "loss", "partition", "probes")
+    parts = {flag: f"parts.py:{flag}" for flag in flags}
+    analysis.train(Settings(dataset=blobs, clients=3, rounds=2, personalize="all", **parts), "run")
+    Path("ran").unlink()
+    probabilities = analysis.load_model("run").predict_proba(np.load(blobs)["x_test"])
+    expected = scipy.special.softmax(stored_outputs(Path("run")), axis=1)
+    np.testing.assert_allclose(probabilities, expected, atol=1e-6)
+    assert len(analysis.load_model("run", client=1).classes) == 3
+    Path("run/personal_weights.npz").unlink()
+    with pytest.raises(UserError, match="no code that a folder names is run"):
+        analysis.load_model("run", client=1, dataset=blobs)
+    assert not Path("ran").exists()
+
+
 def test_clients_that_trained_alone_are_loaded_by_name(tmp_path):
     analysis.train(SPECIES.replace(algorithm="local"), tmp_path)
     with pytest.raises(UserError, match=r"client=.*Biscoe"):
@@ -102,7 +130,7 @@ def test_a_client_is_named_by_its_id_and_by_nothing_else(ids, tmp_path):
         analysis.load_model(tmp_path, client=0)
 
 
-def test_a_run_of_the_first_release_gives_its_model(tmp_path, monkeypatch):
+def test_a_run_of_the_first_release_gives_its_model(tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(shutil.copytree(FORMAT_1, tmp_path / "format_1"))
     model = analysis.load_model("clinic", "clinic_model:build")
     assert set(model.predict("clinic.csv")) <= set(model.classes) == {"guéri", "décédé"}
@@ -110,3 +138,33 @@ def test_a_run_of_the_first_release_gives_its_model(tmp_path, monkeypatch):
     assert all(map(np.array_equal, model.keras_model.get_weights(), final))
     with pytest.raises(UserError, match=r"not a run folder.*width_factor=1"):
         analysis.load_model("sweep")
+    assert "no encoding.json, so that is fitted again" in caplog.text
+    table = Path("clinic.csv")
+    table.write_bytes(b"".join(table.read_bytes().splitlines(keepends=True)[:31]))
+    with pytest.raises(UserError, match="other rows") as refusal:
+        analysis.load_model("clinic", "clinic_model:build")
+    assert refusal.value.notice.code == "needs_data"
+
+
+def test_only_a_personal_model_that_was_not_stored_needs_the_runs_data(blobs, tmp_path, caplog):
+    arrays, run = dict(np.load(blobs)), tmp_path / "run"
+    file = shutil.copy(blobs, tmp_path)
+    analysis.train(Settings(dataset=file, partition="natural", rounds=3, personalize="all"), run)
+    Path(file).unlink()
+
+    def probabilities(**given):
+        return analysis.load_model(run, client=2, **given).predict_proba(arrays["x_test"])
+
+    stored = probabilities()
+    (run / "personal_weights.npz").unlink()
+    assert "digits may differ" not in caplog.text
+    with pytest.raises(UserError, match=r"no personal_weights\.npz.*dataset="):
+        probabilities()
+    np.testing.assert_allclose(probabilities(dataset=blobs), stored, atol=1e-6)
+    assert "digits may differ" in caplog.text and "unchanged" not in caplog.text
+    rounded = arrays | {"x_train": arrays["x_train"].round(4)}
+    np.testing.assert_allclose(probabilities(dataset=rounded), stored, atol=1e-3)
+    assert "check that it is unchanged" in caplog.text
+    for name, changed in (("x_train", np.square), ("client_train", np.flip), ("y_train", np.sign)):
+        with pytest.raises(UserError, match=r"other (rows|outputs)"):
+            probabilities(dataset=arrays | {name: changed(arrays[name])})
