@@ -14,7 +14,7 @@ import pandas as pd
 from analysis import sizing
 from analysis.experiment import KERNELS, Experiment
 from analysis.results.publish import publish, published
-from analysis.runs.identity import check_same_run, require_unchanged
+from analysis.runs import identity
 from analysis.settings import Settings, effective
 from analysis.theory import analytic
 from analysis.theory.dynamics import apply_kernel, block_indices, rank_tolerance, rms
@@ -182,7 +182,7 @@ def _begin(command: str, settings: Settings, output_dir: str | Path) -> tuple[Ex
     for sentence in settings.replace(**read).idle_flags():
         _LOG.warning(sentence)
     folder = RunFolder(fields.folder(output_dir))
-    stored = check_same_run(settings, folder)
+    stored = identity.check_same_run(settings, folder)
     if stored is None or settings.infinite:
         experiment = Experiment(settings)
     else:
@@ -197,8 +197,9 @@ def _begin(command: str, settings: Settings, output_dir: str | Path) -> tuple[Ex
 
 def _require_free(command: str, experiment: Experiment, folder: RunFolder) -> None:
     """Refuses another run's folder, and to replace a file that is not this command's."""
-    stored, path = check_same_run(experiment.settings, folder), folder.path
-    require_unchanged(folder, stored, experiment.settings, **experiment.hashes())
+    stored, path = identity.check_same_run(experiment.settings, folder), folder.path
+    hashes = {"dataset": experiment.task.data_hash, **identity.part_hashes(experiment.settings)}
+    identity.require_same_hashes(folder, stored, experiment.settings, hashes)
     if path.is_file():
         raise UserError(f"--output_dir={path} is a file.")
     ours = published(path, command)

@@ -12,7 +12,7 @@ import cloudpickle
 
 from analysis.runs import train
 from analysis.settings import Settings
-from tasks.settings import ReadSettings
+from tasks.settings import READER_SETTINGS
 from tasks.source import Source
 from tasks.task import read_source
 from tff_wide import machine
@@ -60,10 +60,12 @@ class Sources:
     """The data sets of a pool's cells, each read once."""
 
     def __init__(self) -> None:
-        self._read: dict[ReadSettings, Source] = {}
+        self._read: dict[tuple[object, ...], Source] = {}
 
     def of(self, cell: Settings) -> Source:
-        if (key := cell.part(ReadSettings)) not in self._read:
+        # Without `task`, which a study decides after it has read the data.
+        key = tuple(getattr(cell, name) for name in READER_SETTINGS)
+        if key not in self._read:
             self._read[key] = read_source(cell)
         return self._read[key]
 
@@ -74,14 +76,17 @@ def pack(work: Work, source: Source, settings: Settings, folder: Path) -> Job:
     for name in ("dataset", "test_dataset"):
         if isinstance(data := getattr(settings, name), InMemory):
             settings = settings.replace(**{name: data.emptied()})
-    try:
-        pickled = cloudpickle.dumps((work, settings))
-    except Exception as error:
-        raise UserError(
-            f"--model={settings.model} cannot be sent to a worker process: {error}. Let the "
-            "function make what it uses, or put it in a file and name it as file.py:function."
-        ) from error
-    kind = f"{settings.model} {settings.width_factor} {settings.algorithm}"
+    for flag, references in {"model": (settings.model,), **settings.own_parts}.items():
+        try:
+            cloudpickle.dumps(references)
+        except Exception as error:
+            raise UserError(
+                f"--{flag}={','.join(references)} cannot be sent to a worker process: {error}. "
+                "Give a function that makes it, and all that it uses, or name it as file.py:name.",
+                "unpicklable",
+            ) from error
+    pickled = cloudpickle.dumps((work, settings))
+    kind = f"{settings.model} {settings.width_factor} {settings.algorithm} {settings.aggregator}"
     path = list(map(os.path.abspath, sys.path))
     return Job(folder.resolve(), pickled, source, kind, os.getcwd(), path)
 

@@ -16,8 +16,9 @@ import analysis
 from analysis import Settings, UserError
 from analysis.sweeps.sweep import run_cells
 from analysis.workers import dask as dask_pool
-from analysis.workers.jobs import Job, Lost
+from analysis.workers.jobs import Job, Lost, pack, train_cell
 from analysis.workers.pool import open_pool
+from tests.analysis.workers import parts
 from tests.helpers import all_gone, command, started, wait_until
 from tests.user_models import plain
 from tff_wide import machine
@@ -36,8 +37,8 @@ class Cluster:
             started([*DASK, "scheduler", f"--port={port}", *LOCAL])
         )
 
-    def add_worker(self, threads=1):
-        flags = [self.address, f"--nthreads={threads}", "--no-nanny", *LOCAL]
+    def add_worker(self, threads=1, nanny="--no-nanny"):
+        flags = [self.address, f"--nthreads={threads}", nanny, *LOCAL]
         return psutil.Process(self._stack.enter_context(started([*DASK, "worker", *flags])).pid)
 
 
@@ -82,6 +83,24 @@ def test_a_long_cell_outlasts_a_lost_worker_and_its_own_lock(dask, endless, tmp_
     assert all_gone([process])
     assert (tmp_path / "short/log.txt").read_text() == log and log.count("Training") == 1
     assert RunFolder(tmp_path / "short").is_whole() and not list(tmp_path.rglob("error.txt"))
+
+
+def test_a_worker_under_its_nanny_trains_each_part_as_it_stands_now(dask, blobs, tmp_path):
+    servers, settings, rule = dask[0], parts.one_round(blobs), tmp_path / "rule.py"
+    servers.add_worker(nanny="--nanny")
+    with open_pool(1, servers.address) as pool:
+
+        def train(**aggregators):
+            cells = {name: settings.replace(aggregator=a) for name, a in aggregators.items()}
+            source = pool.sources.of(settings)
+            todo = {n: pack(train_cell, source, cell, tmp_path / n) for n, cell in cells.items()}
+            assert {ended.result for ended in pool.as_completed(todo)} == {Status("finished", 1)}
+
+        rule.write_text(parts.SOURCE.format(2))
+        train(mean="mean", file=f"{rule}:scaled", closure=parts.closure(4))
+        rule.write_text(parts.SOURCE.format(3))
+        train(edited=f"{rule}:scaled")
+    parts.assert_scaled(tmp_path, {"file": 2, "closure": 4, "edited": 3})
 
 
 def test_a_dead_scheduler_leaves_the_cells_pending(dask, endless, tmp_path, caplog):

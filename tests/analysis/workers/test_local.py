@@ -19,10 +19,13 @@ from analysis.workers import jobs
 from analysis.workers.jobs import Job
 from analysis.workers.pool import open_pool
 from analysis.workers.worker import Answer, Crowded, Share, Worker
+from tests.analysis.workers import parts
 from tests.helpers import all_gone, snapshot, wait_until
+from tests.user_models import plain
 from tff_wide import machine
 from tff_wide.fields import InMemory
 from tff_wide.storage.run_folder import RunFolder
+from tff_wide.storage.status import Status
 
 ONE_THREAD = Settings(threads=1)
 SOURCE = np.arange(3)
@@ -78,12 +81,33 @@ def test_a_function_beside_the_script_is_found_and_shadows_nothing(pool, tmp_pat
     assert not any(b"cloudpickle" in content for content in snapshot(tmp_path / "sweep").values())
 
 
+def test_a_warm_worker_trains_each_part_as_it_stands_now(pool, blobs, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "wrapper.py").write_text("from rule import scaled")
+    settings, worker = parts.one_round(blobs), ask(pool, pid, tmp_path)
+
+    def train(name, aggregator):
+        cell = settings.replace(aggregator=aggregator)
+        job = jobs.pack(jobs.train_cell, pool.sources.of(cell), cell, tmp_path / name)
+        assert [ended.result for ended in pool.as_completed({name: job})] == [Status("finished", 1)]
+
+    train("mean", "mean")
+    for scale in (2, 3):  # the edit keeps the file's size
+        (tmp_path / "rule.py").write_text(parts.SOURCE.format(scale))
+        train(f"file-{scale}", "wrapper.py:scaled")
+    train("closure", parts.closure(4))
+    parts.assert_scaled(tmp_path, {"file-2": 2, "file-3": 3, "closure": 4})
+    assert ask(pool, pid, tmp_path) == worker
+
+
 def test_what_cannot_be_pickled_is_left_behind_or_refused(tmp_path):
     lock = threading.Lock()
     job = jobs.pack(pid, SOURCE, Settings(dataset=InMemory.of(lock)), tmp_path)
     assert str(pickle.loads(job.work)[1].dataset) == "<lock>"
     with pytest.raises(UserError, match="--model=<lambda> cannot be sent"):
         jobs.pack(pid, SOURCE, Settings(model=lambda *_: lock), tmp_path)
+    with pytest.raises(UserError, match=r"^--aggregator=<lambda> cannot be sent"):
+        jobs.pack(pid, SOURCE, Settings(model=plain, aggregator=lambda *_: lock), tmp_path)
 
 
 def test_a_cell_gets_its_threads_and_a_grown_worker_is_replaced(pool, tmp_path):
