@@ -165,6 +165,7 @@ def test_only_a_personal_model_that_was_not_stored_needs_the_runs_data(blobs, tm
     rounded = arrays | {"x_train": arrays["x_train"].round(4)}
     np.testing.assert_allclose(probabilities(dataset=rounded), stored, atol=1e-3)
     assert "check that it is unchanged" in caplog.text
-    for name, changed in (("x_train", np.square), ("client_train", np.flip), ("y_train", np.sign)):
+    changes = {"x_train": np.square, "client_train": np.flip, "y_train": lambda y: np.r_[1, y[1:]]}
+    for name, changed in changes.items():
         with pytest.raises(UserError, match=r"other (rows|outputs)"):
             probabilities(dataset=arrays | {name: changed(arrays[name])})
