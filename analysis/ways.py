@@ -2,9 +2,8 @@
 
 import dataclasses
 import enum
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-from analysis.settings import Settings
 from tff_wide.algorithms import OPTION_NAMES
 
 
@@ -19,41 +18,22 @@ class Method(enum.StrEnum):
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Way:
-    """How a way of training differs from the user's own.
+    """How a way of training differs from the user's own."""
 
-    Attributes:
-        id: Its name in study.json.
-        title: Its name in a report, where that is not its algorithm's.
-        meaning: What it is, for a reader who has not met it.
-        changes: (the user's settings, the number of clients) → the settings that it sets.
-        values: Settings to search beside the rate. Each begins at its first value.
-        own_rates: The one of `values` for each of whose values the rate is searched anew.
-        start: Its search begins at this multiple of the user's training's rate.
-        ruled_out_by: It is not tried if the user has given one of these flags.
-        stretches: It takes as many more rounds as it takes fewer local steps.
-    """
-
-    id: str
-    title: str = ""
-    meaning: str
+    id: str  # its name in study.json
+    title: str = ""  # its name in a report, where that is not its algorithm's
+    meaning: str  # for a reader who has not met it
     method: Method = Method.FEDERATED
-    changes: Callable[[Settings, int], Mapping[str, object]] = lambda settings, clients: {}
+    changes: Mapping[str, object] = dataclasses.field(default_factory=dict)  # of the settings
+    # Settings to search beside the rate. Each begins at its first value.
     values: Mapping[str, Sequence[object]] = dataclasses.field(default_factory=dict)
-    own_rates: str | None = None
-    start: float = 1.0
-    ruled_out_by: tuple[str, ...] = ()
-    stretches: bool = False
+    own_rates: str | None = None  # the one of `values` for which each value gets its own rate
+    start: float = 1.0  # its search begins at this multiple of the rate of the user's training
+    ruled_out_by: tuple[str, ...] = ()  # it is not tried if the user has given one of these flags
+    stretches: bool = False  # it takes as many more rounds as it takes fewer local steps
 
 
-def _baseline(algorithm: str) -> dict[str, object]:
-    return {**dict.fromkeys((*OPTION_NAMES, "clients_per_round")), "algorithm": algorithm}
-
-
-def _pooled(settings: Settings, clients: int) -> dict[str, object]:
-    """A step sees as many examples as all clients' steps do together."""
-    batch = settings.batch_size * (settings.clients_per_round or clients)
-    return _baseline("centralized") | ({} if settings.local_epochs else {"batch_size": batch})
-
+_NO_SERVER = dict.fromkeys((*OPTION_NAMES, "clients_per_round"))
 
 OWN = Way(
     id="own",
@@ -64,20 +44,20 @@ POOLED = Way(
     meaning="The same network, trained on all clients' data in one place.",
     title="Pooled training",
     method=Method.POOLED,
-    changes=_pooled,
+    changes=_NO_SERVER | {"algorithm": "centralized"},
 )
 ALONE = Way(
     id="alone",
     meaning="Each client trains its own model, and shares nothing.",
     title="Each client alone",
     method=Method.ALONE,
-    changes=lambda *_: _baseline("local"),
+    changes=_NO_SERVER | {"algorithm": "local"},
 )
 LINEAR = Way(
     id="linear",
     meaning="Logistic or linear regression, trained in the same federated rounds.",
     title="Linear model",
-    changes=lambda *_: {"model": "linear"},
+    changes={"model": "linear"},
 )
 TREES = Way(
     id="boosted_trees",
@@ -96,7 +76,7 @@ PERSONAL = Way(  # goes on from the best shared model
 SCAFFOLD = Way(
     id="scaffold",
     meaning="FedAvg with a correction for each client's drift, at twice the traffic.",
-    changes=lambda *_: {"algorithm": "scaffold"},
+    changes={"algorithm": "scaffold"},
     ruled_out_by=("algorithm",),
 )
 REMEDIES = (
@@ -104,7 +84,7 @@ REMEDIES = (
     Way(
         id="fedprox",
         meaning="FedAvg with a pull of strength μ that keeps each client near the shared model.",
-        changes=lambda *_: {"algorithm": "fedprox"},
+        changes={"algorithm": "fedprox"},
         values={"prox_mu": (1.0, 0.1, 10.0)},
         ruled_out_by=("algorithm",),
     ),
@@ -112,7 +92,7 @@ REMEDIES = (
         id="server_momentum",
         meaning="FedAvg in which the server adds 0.9 of its last step to the next.",
         title="Server momentum",
-        changes=lambda *_: {"algorithm": "fedavgm"},
+        changes={"algorithm": "fedavgm"},
         start=0.1,
         ruled_out_by=("algorithm",),
     ),
@@ -120,7 +100,7 @@ REMEDIES = (
         id="one_step",
         meaning="One step between averages, for as many more rounds as keep the steps in all.",
         title="One local step",
-        changes=lambda *_: {"local_steps": 1},
+        changes={"local_steps": 1},
         ruled_out_by=("local_steps", "local_epochs"),
         stretches=True,
     ),
@@ -130,14 +110,14 @@ MESSAGES = (  # for a wide shared model, at the narrowest one's traffic
         id="outputs",
         meaning="A change of the weights travels as its effect on the outputs for some inputs.",
         title="Sending outputs",
-        changes=lambda *_: {"message": "outputs"},
+        changes={"message": "outputs"},
         ruled_out_by=("message",),
     ),
     Way(
         id="top_k",
         meaning="Only the largest changes of the weights travel, and the rest wait for their turn.",
         title="Sending top-k",
-        changes=lambda *_: {"message": "top_k"},
+        changes={"message": "top_k"},
         ruled_out_by=("message",),
     ),
 )

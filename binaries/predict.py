@@ -19,15 +19,12 @@ def main(values: flags.FlagValues) -> None:
     It needs --loss=mse and --batch_size=0. With no flag that chooses data, it takes the setting
     of Fig. 3 on the embedded digits.
     """
-    settings, folder = (
-        from_flags.theory_settings(cli.given_settings(values)),
-        cli.output_dir(values),
-    )
+    settings = from_flags.theory_settings(cli.given_settings(values))
+    folder = cli.output_dir(values)
     last = analysis.predict(settings, folder, kernel=values.kernel).iloc[-1]
     rate = f"η₀ = {settings.eta0:g}" if settings.eta0 else f"η = {settings.rate(1):g}"
-    print(
-        f"At round {settings.rounds}, τ = {settings.local_steps}, {rate}, {values.kernel} kernel:"
-    )
+    steps = f"τ = {settings.local_steps}"
+    print(f"At round {settings.rounds}, {steps}, {rate}, {values.kernel} kernel:")
     for key, name in (("fedavg", "FedAvg"), ("centralized", "centralized GD"), ("flow", "Eq. 39")):
         train, test = last[f"{key}_train_loss"], last[f"{key}_test_loss"]
         print(f"  {name:16}train loss {train:<13.6g}test loss {test:.6g}")

@@ -20,40 +20,29 @@ from tff_wide.storage.status import State, Status
 def fit(source: Source, settings: Settings, folder: Path, name: str) -> Status:
     """Stores the trees' outputs on a run's held-out rows, as that run would, in `folder / name`."""
     task = load_task(settings, source)
-    data = task.data
     with threadpoolctl.threadpool_limits(1):
-        test, validation = _outputs(data, task.settings.criterion)
-    parts = {
-        "test": (test, data.y_test, data.test_owners, data.rows_test, data.blocks_test),
-        "validation": (
-            validation,
-            data.y_validation,
-            data.client_validation,
-            data.rows_validation,
-            data.blocks_validation,
-        ),
-    }
+        outputs = _outputs(task.data, task.settings.criterion)
     config = RunConfig(
         settings=task.settings.resolved(),
         width=None,
         parameters=None,
-        train_examples=len(data.x_train),
-        test_examples=len(data.x_test),
+        train_examples=len(task.data.x_train),
+        test_examples=len(task.data.x_test),
         data_hash=task.data_hash,
         test_hash=task.test_hash,
     )
     with files.writing_to(folder / name):
-        for part, arrays in parts.items():
-            named = zip(
-                ("outputs", "targets", "client_test", "rows", "blocks"), arrays, strict=True
-            )
-            kept = {key: array for key, array in named if array is not None}
-            files.write_arrays(folder / name / OUTPUTS[part], **kept)
+        for part, held in task.data.held_out.items():
+            arrays = {"outputs": outputs[part], "targets": held.y, "client_test": held.owners}
+            known = {
+                k: v for k, v in (("rows", held.rows), ("blocks", held.blocks)) if v is not None
+            }
+            files.write_arrays(folder / name / OUTPUTS[part], **arrays, **known)
         files.write_json(folder / name / REFERENCE, config.to_json())
     return Status(State.FINISHED)
 
 
-def _outputs(data: FederatedData, loss: Loss) -> tuple[np.ndarray, np.ndarray]:
+def _outputs(data: FederatedData, loss: Loss) -> dict[str, np.ndarray]:
     """On the test and the validation rows, with as many trees as the latter's loss prefers."""
     from sklearn import ensemble
 
@@ -77,4 +66,4 @@ def _outputs(data: FederatedData, loss: Loss) -> tuple[np.ndarray, np.ndarray]:
         stages = (np.column_stack(columns) for columns in zip(*each, strict=True))
     targets = data.y_validation
     best = min(stages, key=lambda outputs: metrics.LOSS.score(outputs[tests:], targets, loss))
-    return best[:tests], best[tests:]
+    return {"test": best[:tests], "validation": best[tests:]}

@@ -12,7 +12,7 @@ _SHRINKAGES = (3, 30, 300, 3000)  # in rows, of a client's own part of the linea
 
 
 def measure(task: Task) -> dict[str, list[float]]:
-    """Each measure on the split, and on its control: the same rows dealt to the clients at random.
+    """Returns each measure on the split, and with the same rows dealt to the clients at random.
 
     `labels` is `unlikeness`. `inputs` is the share of held-out rows whose client a forest tells
     from their inputs. `rule` is the share of a pooled linear model's squared error on them that a
@@ -23,14 +23,14 @@ def measure(task: Task) -> dict[str, list[float]]:
     dealt = np.zeros_like(counts)
     classes = np.repeat(np.arange(counts.shape[1]), counts.sum(axis=0))
     np.add.at(dealt, (rng.permutation(data.client_train), classes), 1)
-    found = {"labels": [unlikeness(counts), unlikeness(dealt)]}
+    measures = {"labels": [unlikeness(counts), unlikeness(dealt)]}
     x, y, clients, trains = _sample(data, rng)
     if trains.any() and not trains.all() and len(np.unique(clients)) > 1:
         sides = clients, rng.permutation(clients)
         with threadpoolctl.threadpool_limits(1):
-            found["inputs"] = [_told(x, side, trains) for side in sides]
-            found["rule"] = [_explained(x, y, side, trains) for side in sides]
-    return found
+            measures["inputs"] = [_told(x, side, trains) for side in sides]
+            measures["rule"] = [_explained(x, y, side, trains) for side in sides]
+    return measures
 
 
 def unlikeness(class_counts: np.ndarray) -> float:
@@ -45,9 +45,8 @@ def unlikeness(class_counts: np.ndarray) -> float:
 
 def _sample(data: FederatedData, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
     """Inputs, targets and clients of some rows of the largest clients, and which of them train."""
-    largest = np.argsort(-data.sizes, kind="stable")[
-        : min(_MOST_CLIENTS, np.count_nonzero(data.sizes))
-    ]
+    count = min(_MOST_CLIENTS, np.count_nonzero(data.sizes))
+    largest = np.argsort(-data.sizes, kind="stable")[:count]
     parts = [
         (data.x_train, data.y_train, data.client_train),
         (data.x_validation, data.y_validation, data.client_validation),
@@ -62,7 +61,8 @@ def _sample(data: FederatedData, rng: np.random.Generator) -> tuple[np.ndarray, 
     if x.shape[1] > _MOST_INPUTS:
         x = x @ rng.normal(size=(x.shape[1], _MOST_INPUTS)).astype(x.dtype)
     x = x.astype(float) - x.mean(axis=0)
-    return x / (np.sqrt(np.square(x).mean()) or 1), y.astype(float), clients, trains
+    spread = np.sqrt(np.square(x).mean())
+    return x / spread if spread > 0 else x, y.astype(float), clients, trains
 
 
 def _told(x: np.ndarray, clients: np.ndarray, trains: np.ndarray) -> float:
@@ -80,10 +80,10 @@ def _explained(x: np.ndarray, y: np.ndarray, clients: np.ndarray, trains: np.nda
     residual = y - x @ ridge(x[trains], y[trains], np.ones(x.shape[1]))
     errors = np.zeros(len(_SHRINKAGES))
     for client in np.unique(clients[~trains]):
-        own, held = (clients == client) & trains, (clients == client) & ~trains
+        trained, held = (clients == client) & trains, (clients == client) & ~trains
         for i, rows in enumerate(_SHRINKAGES):
             penalties = np.array([_SHRINKAGES[0], *[rows] * (x.shape[1] - 1)])
-            correction = x[held] @ ridge(x[own], residual[own], penalties)
+            correction = x[held] @ ridge(x[trained], residual[trained], penalties)
             errors[i] += np.square(residual[held] - correction).sum()
     pooled = np.square(residual[~trains]).sum()
     return float(max(1 - errors.min() / pooled, 0)) if pooled > 0 else 0.0

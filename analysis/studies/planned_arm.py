@@ -143,7 +143,7 @@ class PlannedArm:
             twice = sweep == SEARCH and self.way is not ways.ALONE
             spacing = {"eval_every": max(9 * rounds // 10, 1) if twice else rounds}
         elif sweep == SEARCH:
-            spacing = {"eval_every": self.request.spacing}
+            spacing = {"eval_every": self.request.search_spacing}
         else:
             spacing = {"eval_every": max(rounds // 10, 1), "final_eval_every": max(rounds // 60, 1)}
         free = {name: value for name, value in spacing.items() if name not in self.request.fixed}

@@ -1,10 +1,8 @@
 """What the user fixed, and what a study is left to decide."""
 
 import contextlib
-import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 from analysis import ways
 from analysis.reporting.text.commands import as_flags, grid_flag
@@ -33,26 +31,60 @@ _VALIDATION_ROWS, _FEW_VALIDATION_ROWS = 2000, 500
 _MANY_ROWS = 10_000  # beyond which measuring costs as much as training
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Request:
     """All that the policy knows of one non-IID setting before any run."""
 
-    name: str  # in a report
-    prefix: str  # of its cells' folder names
-    settings: Settings  # what its cells share
-    task: Task[Settings]  # the data of its first replicate
-    question: Question
-    fixed: frozenset[str]  # the names of the settings that the user gave
-    allowed: Mapping[str, Sequence[Any]]  # the user's values of the settings that are searched
-    widths: Sequence[float]  # the width factors to begin with, narrowest first
-    seeds: Sequence[int]  # the user's, or none if the study decides how many
-    lengths: Sequence[int]  # the rounds that it may choose, shortest first
-    ways: Mapping[ways.Way, Mapping[str, object]]  # to try, each with the settings that it changes
-    skipped: dict[str, str]  # by a way's id, the flag that rules it out
-    no_limit: str  # why infinite width is left out, if it is
-    search_replicates: Sequence[Replicate]  # they measure no gap, so no lucky run counts twice
-    spacing: int  # the rounds between the measurements of those runs
-    memo: dict = dataclasses.field(default_factory=dict, init=False)  # the cells made from it
+    def __init__(self, given: "Given", cell: Settings, task: Task[Settings], question: Question):
+        self.settings, self.task, self.question = cell, task, question  # that its cells share
+        self.fixed, self.lengths = given.fixed, given.lengths
+        self.memo: dict = {}  # the cells that have been made from it
+        data = task.data
+        if data.x_validation is None:
+            raise UserError(
+                "A study chooses rates and rounds on validation rows, and "
+                f"--validation_fraction={cell.validation_fraction:g} leaves none. Raise it."
+            )
+
+        # Its name in a report, and the start of its folders' names, tell it from the grid's others.
+        varied = {k: v for k, v in given.others.items() if v[1:] and k not in cell.ignored()}
+        labels = grids.labels(cell, varied)
+        named = [f"{k}={v}" for k, v in labels.items() if k not in SPLITS and v is not None]
+        self.name = ", ".join([*named, split_title(vars(cell) | labels)])
+        self.prefix = grids.name_of(labels)
+
+        widths = [1] if cell.model == "linear" else given.widths
+        self.no_limit = (limit.obstacle(cell) or "") if math.inf in widths else ""
+        if self.no_limit and "width_factor" in self.fixed:
+            raise UserError(f"--width_factor=inf cannot be trained: {self.no_limit}.")
+        self.widths = [k for k in widths if math.isfinite(k) or not self.no_limit]
+
+        # The user's seeds, if any, and their values of the settings that are searched.
+        self.seeds = list(dict.fromkeys(given.axes.get("seed", ())))
+        allowed = {name: sorted({*given.values.get(name, ())} - {"none"}) for name in _SEARCHED}
+        self.allowed = {name: values for name, values in allowed.items() if values}
+
+        # The replicates that score a rate measure no gap, so that no lucky run counts twice.
+        first = max(cell.seed + 1000, max(self.seeds, default=0) + 1)
+        count = FEWEST_SEEDS if len(data.x_validation) < _FEW_VALIDATION_ROWS else 1
+        self.search_replicates = [Replicate(first + i, i % self.folds) for i in range(count)]
+        self.search_spacing = 20 if len(data.x_train) + len(data.x_test) > _MANY_ROWS else 10
+
+        self.ways: dict[ways.Way, Mapping[str, object]] = {}  # to try, with what each changes
+        self.skipped: dict[str, str] = {}  # by a way's id, the flag that rules it out
+        unseen = "group_column" if (data.test_owners < 0).all() else None
+        declined = "personalize" if given.values.get("personalize") == ["none"] else None
+        causes = {ways.ALONE: unseen, ways.PERSONAL: unseen or declined}
+        pointless = {ways.TREES: len(data.input_shape) > 1, ways.LINEAR: cell.model == "linear"}
+        for way in ways.WAYS.values():
+            changes = dict(way.changes)
+            if way is ways.POOLED and not cell.local_epochs:  # a step sees what all clients' do
+                changes["batch_size"] = cell.batch_size * (cell.clients_per_round or data.clients)
+            if cause := causes.get(way) or min(self.fixed & {*way.ruled_out_by}, default=None):
+                self.skipped[way.id] = cause
+            elif not pointless.get(way):
+                with contextlib.suppress(UserError):  # it does not suit the user's optimizer
+                    cell.replace(**changes)
+                    self.ways[way] = changes
 
     @property
     def folds(self) -> int:
@@ -86,7 +118,7 @@ class Request:
             return [Replicate(s, fold) for s in self.seeds for fold in range(self.folds)][:count]
         return [Replicate(self.settings.seed + i, i % self.folds) for i in range(count)]
 
-    def values_of(self, way: "ways.Way") -> dict[str, Sequence[object]]:
+    def values_of(self, way: ways.Way) -> dict[str, Sequence[object]]:
         """Returns the values to search beside a way's rate."""
         return {name: self.allowed.get(name, usual) for name, usual in way.values.items()}
 
@@ -105,30 +137,33 @@ class Given:
         if seeds is None and "seed" not in grid:
             del axes["seed"]
         changed = {k: [v] for k, v in vars(settings).items() if v != grids.DEFAULTS[k]}
-        self._settings, self._axes, self._values = settings, axes, changed | axes
-        self._fixed = frozenset(self._values)
-        self._widths = sorted(set(self._values.get("width_factor", WIDTHS)))
+        self._settings, self.axes, self.values = settings, axes, changed | axes
+        self.fixed = frozenset(self.values)
+        self.widths = sorted(set(self.values.get("width_factor", WIDTHS)))
+        most = self._counts.get("max_rounds", MAX_ROUNDS)
+        doubled = {min(FIRST_ROUNDS * 2**i, most) for i in range(most.bit_length())}
+        self.lengths = sorted(self.values.get("rounds", doubled))  # among which it chooses
         # Each of their combinations is a setting, and gets an answer.
-        self._others = {k: axes[k] for k in axes if k not in ("width_factor", "seed", *_SEARCHED)}
-        if "fold" in self._fixed:
+        self.others = {k: axes[k] for k in axes if k not in ("width_factor", "seed", *_SEARCHED)}
+        if "fold" in self.fixed:
             raise UserError("A study runs all of its --folds, so it takes no --fold.")
-        if max_rounds and "rounds" in self._fixed:
+        if max_rounds and "rounds" in self.fixed:
             raise UserError("--rounds fixes the length that --max_rounds would cap. Give one.")
-        if math.isinf(self._widths[0]):
+        if math.isinf(self.widths[0]):
             raise UserError("A study needs a finite --width_factor, as it never recommends inf.")
 
     def flags(self) -> list[str]:
         """Returns the settings that have one value, as flags."""
         first_seed = (
-            self._settings.seed if "seeds" in self._counts or "seed" not in self._axes else 0
+            self._settings.seed if "seeds" in self._counts or "seed" not in self.axes else 0
         )
-        values = self._values | {"seed": [first_seed] if first_seed else []}
+        values = self.values | {"seed": [first_seed] if first_seed else []}
         return as_flags({k: values[k][0] for k in grids.DEFAULTS if len(values.get(k, ())) == 1})
 
     def grid_flags(self) -> list[str]:
         """Returns the --grid, --seeds and --max_rounds that ask for the rest."""
         axes = {
-            k: v for k, v in self._axes.items() if v[1:] or k not in grids.DEFAULTS or k == "seed"
+            k: v for k, v in self.axes.items() if v[1:] or k not in grids.DEFAULTS or k == "seed"
         }
         if "seeds" in self._counts:
             del axes["seed"]
@@ -143,12 +178,12 @@ class Given:
             read: Gives a setting's data.
             folds: Those that a stored study began with.
         """
-        split = {} if "partition" in self._fixed else {"partition": "dirichlet"}
+        split = {} if "partition" in self.fixed else {"partition": "dirichlet"}
         shared = {name: grids.DEFAULTS[name] for name in PERSONAL} | split
-        base = self._settings.replace(width_factor=self._widths[0], **shared)
+        base = self._settings.replace(width_factor=self.widths[0], **shared)
         tasks = [
             self._completed(cell, read(cell), folds)
-            for cell in grids.expand(base, self._others, 1).values()
+            for cell in grids.expand(base, self.others, 1).values()
             if not (cell.partition == "iid" or cell.shuffle_clients) and cell.method.federates
         ]
         if not tasks:
@@ -160,47 +195,6 @@ class Given:
             raise UserError("--grid mixes classification and regression. Study each on its own.")
         return tasks
 
-    def request(self, cell: Settings, task: Task[Settings], question: Question) -> Request:
-        """Returns the request for one of `tasks`."""
-        data, seeds = task.data, list(dict.fromkeys(self._axes.get("seed", ())))
-        if data.x_validation is None:
-            raise UserError(
-                "A study chooses rates and rounds on validation rows, and "
-                f"--validation_fraction={cell.validation_fraction:g} leaves none. Raise it."
-            )
-        widths = [1] if cell.model == "linear" else self._widths
-        no_limit = limit.obstacle(cell) if math.inf in widths else None
-        if no_limit and "width_factor" in self._fixed:
-            raise UserError(f"--width_factor=inf cannot be trained: {no_limit}.")
-        varied = {k: v for k, v in self._others.items() if v[1:] and k not in cell.ignored()}
-        labels = grids.labels(cell, varied)  # what sets it apart from the grid's other settings
-        named = [f"{k}={v}" for k, v in labels.items() if k not in SPLITS and v is not None]
-        first = max(cell.seed + 1000, max(seeds, default=0) + 1)
-        searches = FEWEST_SEEDS if len(data.x_validation) < _FEW_VALIDATION_ROWS else 1
-        most = self._counts.get("max_rounds", MAX_ROUNDS)
-        lengths = sorted({min(FIRST_ROUNDS * 2**i, most) for i in range(most.bit_length())})
-        tried, skipped = self._ways(cell, task)
-        allowed = {name: sorted({*self._values.get(name, ())} - {"none"}) for name in _SEARCHED}
-        return Request(
-            name=", ".join([*named, split_title(vars(cell) | labels)]),
-            prefix=grids.name_of(labels),
-            settings=cell,
-            task=task,
-            question=question,
-            fixed=self._fixed,
-            allowed={name: values for name, values in allowed.items() if values},
-            widths=[k for k in widths if not (no_limit and math.isinf(k))],
-            seeds=seeds,
-            lengths=[cell.rounds] if "rounds" in self._fixed else lengths,
-            ways=tried,
-            skipped=skipped,
-            no_limit=no_limit or "",
-            search_replicates=[
-                Replicate(first + i, i % (cell.folds or 1)) for i in range(searches)
-            ],
-            spacing=20 if len(data.x_train) + len(data.x_test) > _MANY_ROWS else 10,
-        )
-
     def _completed(
         self, cell: Settings, source: Source, folds: int | None
     ) -> tuple[Settings, Task[Settings]]:
@@ -208,40 +202,18 @@ class Given:
         # Sums depend on the threads, so their number follows neither the cores nor the workers.
         changes: dict[str, object] = {"threads": cell.threads or 1}
         has_ids = source.client_train is not None and cell.clients in (None, source.default_clients)
-        if has_ids and not self._fixed & {"partition", "alpha"}:
+        if has_ids and not self.fixed & {"partition", "alpha"}:
             changes["partition"] = "natural"
         if cell.test_seed is None and (source.x_test is None or cell.test_per_class):
             changes["test_seed"] = cell.seed
         rows = len(source.x_train)
-        if "validation_fraction" not in self._fixed:
+        if "validation_fraction" not in self.fixed:
             share = 1 if cell.train_per_class else round(_VALIDATION_ROWS / rows, 2)
             changes["validation_fraction"] = min(max(share, 0.05), 0.2)
         cell = cell.replace(**changes)
-        chosen = self._fixed & {"folds", "test_fraction", "time_column", "test_per_class"}
+        chosen = self.fixed & {"folds", "test_fraction", "time_column", "test_per_class"}
         if not chosen and source.x_test is None and rows < _MOST_ROWS_FOR_FOLDS and folds != 1:
             with contextlib.suppress(UserError):  # such as too few groups
                 folded = cell.replace(folds=folds or _FOLDS)
                 return folded, load_task(folded, source)
         return cell, load_task(cell, source)
-
-    def _ways(
-        self, cell: Settings, task: Task[Settings]
-    ) -> tuple[dict[ways.Way, Mapping[str, object]], dict[str, str]]:
-        """The ways to try with their changes, and by id the flag that rules each other out."""
-        unseen = "group_column" if (task.data.test_owners < 0).all() else None
-        declined = "personalize" if self._values.get("personalize") == ["none"] else None
-        causes = {ways.ALONE: unseen, ways.PERSONAL: unseen or declined}
-        pointless = {
-            ways.TREES: len(task.data.input_shape) > 1,
-            ways.LINEAR: cell.model == "linear",
-        }
-        tried, skipped = {}, {}
-        for way in ways.WAYS.values():
-            changes = way.changes(cell, task.data.clients)
-            if cause := causes.get(way) or min(self._fixed & {*way.ruled_out_by}, default=None):
-                skipped[way.id] = cause
-            elif not pointless.get(way):
-                with contextlib.suppress(UserError):  # it does not suit the user's optimizer
-                    cell.replace(**changes)
-                    tried[way] = changes
-        return tried, skipped

@@ -130,7 +130,7 @@ def ask(
         _LOG.warning("One class has nearly all the rows, so the study judges by --metric=auc.")
         metric = "auc"
     question = questions.Question(max_gap, metrics.choose(metric, kind), gap_of)
-    requests = [given.request(cell, task, question) for cell, task in tasks]
+    requests = [Request(given, cell, task, question) for cell, task in tasks]
     kinds = [request.settings for request in requests]
     kinds += [
         r.settings.replace(**r.ways[w]) for r in requests for w in r.ways if w in ways.MESSAGES

@@ -2,34 +2,33 @@
 
 import atexit
 import dataclasses
-import functools
 import gc
 import io
 import logging
+import os
 import sys
 import textwrap
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from absl import app, flags
 
-from analysis.settings import NAMES, Settings
-from analysis.sweeps.grid import warn_of_idle_flags
-from binaries.common import flag_files
+from analysis.settings import Settings
+from analysis.sweeps.grid import DEFAULTS, warn_of_idle_flags
 from tff_wide import fields, machine
 from tff_wide.errors import DivergedError, UserError
 
 _USAGE, _FAILED, _INTERRUPTED = 2, 1, 130
 
-Define = Callable[[flags.FlagValues], None]
+Define = Work = Callable[[flags.FlagValues], None]
 Main = Callable[[Sequence[str] | None], None]
 
 
-def binary(name: str, *defines: Define) -> Callable[[Callable[[flags.FlagValues], None]], Main]:
+def binary(name: str, *defines: Define) -> Callable[[Work], Main]:
     """Makes `work(flags)` a binary with these groups of flags. Its docstring is the help."""
 
-    def decorate(work: Callable[[flags.FlagValues], None]) -> Main:
+    def decorate(work: Work) -> Main:
         def main(arguments: Sequence[str] | None = None) -> None:
             escape_what_cannot_be_printed()
             gc.set_threshold(machine.OBJECTS_PER_COLLECTION)
@@ -42,9 +41,7 @@ def binary(name: str, *defines: Define) -> Callable[[Callable[[flags.FlagValues]
             if {"--help", "-h", "--helpfull", "--helpshort"} & set(given):
                 print(_help(name, work.__doc__ or "", values))
                 return
-            app.run(
-                lambda _: _guarded(functools.partial(_parse_and_run, work, values, given)), [name]
-            )
+            app.run(lambda _: _exit_status(work, values, given), [name])
 
         return main
 
@@ -61,7 +58,9 @@ def settings_flags(values: flags.FlagValues) -> None:
     """One flag for each setting. `Settings` itself converts and checks their text."""
     for field in dataclasses.fields(Settings):
         text, choices = field.metadata["help"], field.metadata["choices"]
-        text += f" One of {', '.join(choices)}." if choices else ""
+        if choices:
+            own = ", or your own as file.py:name or module:name" * field.metadata["objects"]
+            text += f" One of {', '.join(choices)}{own}."
         if fields.value_type(field) is bool:
             flags.DEFINE_bool(field.name, field.default, text, values)
         else:
@@ -70,28 +69,19 @@ def settings_flags(values: flags.FlagValues) -> None:
 
 
 def dry_run_flag(values: flags.FlagValues) -> None:
-    flags.DEFINE_bool(
-        "dry_run", False, "List parameters, memory and a rough time; run nothing.", values
-    )
+    flags.DEFINE_bool("dry_run", False, "Only list parameters, memory and a rough time.", values)
 
 
 def given_settings(values: flags.FlagValues) -> dict[str, Any]:
     """The settings that the command line or its flag files name."""
-    given = {name: values[name].value for name in NAMES if values[name].present}
+    given = {name: values[name].value for name in DEFAULTS if values[name].present}
     refuse_both_lengths(given)
-    for field in dataclasses.fields(Settings):
-        if field.name in ("dataset", "test_dataset"):
-            remedy = "For a file for each client, give their folder or a quoted pattern, as in "
-            remedy += f"--{field.name}='sites/*.csv'"
-        elif fields.value_type(field) is tuple:
-            remedy = "Join the items with commas"
-        else:
-            continue
-        if (times := values[field.name].present) > 1:
-            logging.getLogger("analysis").warning(
-                "--%s is given %d times, and only the last is read: %s. %s.",
-                *(field.name, times, given[field.name], remedy),
-            )
+    for name in (name for name in given if values[name].present > 1):
+        if name in ("dataset", "test_dataset") or isinstance(DEFAULTS[name], tuple):
+            remedy = f"Give the files' folder or a quoted pattern, as in --{name}='sites/*.csv'"
+            remedy = remedy if name.endswith("dataset") else "Join the items with commas"
+            text = "--%s is given several times, and only the last is read: %s. %s."
+            logging.getLogger("analysis").warning(text, name, given[name], remedy)
     return given
 
 
@@ -112,26 +102,37 @@ def output_dir(values: flags.FlagValues) -> Path:
     return fields.folder(values.output_dir)
 
 
-def _parse_and_run(
-    work: Callable[[flags.FlagValues], None], values: flags.FlagValues, arguments: list[str]
-) -> None:
-    if stray := values(["tff-wide", *flag_files.expanded(arguments)])[1:]:
-        quote = (
-            " Put a pattern in quotes: --dataset='sites/*.csv'." * Path(stray[0][:255]).is_file()
-        )
-        raise UserError(f"{stray[0]!r} is not a flag. Write flags as --name=value.{quote}")
+def with_flag_files(arguments: Iterable[str], within: tuple[Path, ...] = ()) -> Iterator[str]:
+    """Puts each --flagfile's lines in its place. absl would read them in the locale's encoding."""
+    for argument in (remaining := iter(arguments)):
+        flag, equals, name = argument.partition("=")
+        if flag not in ("--flagfile", "-flagfile"):
+            yield argument
+            continue
+        path = Path((name if equals else next(remaining, "")).strip()).expanduser().absolute()
+        if not path.exists():
+            raise UserError(f"--flagfile={path} does not exist.")
+        if {"\0", "\ufffd"} & set(text := path.read_text("utf-8-sig", "replace")):
+            raise UserError(f"--flagfile={path} is not UTF-8 text. Save it as UTF-8.")
+        lines = [line for line in map(str.strip, text.split("\n")) if line]
+        if path not in within:  # a file inside itself is skipped
+            flags_ = (line for line in lines if not line.startswith(("#", "//")))
+            yield from with_flag_files(flags_, (*within, path))
+
+
+def _exit_status(work: Work, values: flags.FlagValues, arguments: list[str]) -> int:
+    """Parses the flags and does the work. What a user can mend is printed without a traceback."""
     for package in ("analysis", "tasks", "tff_wide"):
         logger = logging.getLogger(package)
         logger.handlers, logger.propagate = [_Notes()], False
         logger.setLevel(logging.INFO)
     logging.getLogger().setLevel(logging.ERROR)  # other libraries, through absl's handler
     logging.getLogger("absl").setLevel(logging.ERROR)
-    work(values)
-
-
-def _guarded(run: Callable[[], None]) -> int:
     try:
-        run()
+        if stray := values(["tff-wide", *with_flag_files(arguments)])[1:]:
+            hint = " Put a pattern in quotes: --dataset='sites/*.csv'." * os.path.isfile(stray[0])
+            raise UserError(f"{stray[0]!r} is not a flag. Write flags as --name=value.{hint}")
+        work(values)
     except (UserError, flags.Error, OSError, MemoryError) as error:
         print(f"error: {str(error) or 'out of memory'}", file=sys.stderr)
         return _FAILED if isinstance(error, DivergedError | OSError | MemoryError) else _USAGE

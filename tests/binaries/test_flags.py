@@ -3,7 +3,7 @@
 import pytest
 from absl import flags
 
-from binaries.common import cli, flag_files, sweeping
+from binaries.common import cli, sweeping
 from tff_wide.errors import UserError
 
 
@@ -11,7 +11,7 @@ def parsed(*arguments):
     values = flags.FlagValues()
     cli.settings_flags(values)
     sweeping.sweep_flags(values)
-    values(["tff-wide", *flag_files.expanded(arguments)])
+    values(["tff-wide", *cli.with_flag_files(arguments)])
     return values
 
 
