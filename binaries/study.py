@@ -7,6 +7,7 @@ from absl import flags
 
 import analysis
 from analysis.sweeps import from_flags
+from analysis.sweeps.grid import Grid
 from binaries.common import answering, cli, printing, sweeping
 from tff_wide import machine
 
@@ -26,13 +27,13 @@ def study_flags(*, max_gap: float, minutes: float) -> cli.Define:
     return define
 
 
-def run_study(values: flags.FlagValues, folder: str | Path, grid: dict[str, list[str]]) -> None:
+def run_study(values: flags.FlagValues, folder: str | Path, grid: Grid) -> None:
     """Studies what the flags and the grid ask, and prints the answer or a forecast."""
     from analysis.studies import request, study
 
     # A flag fixes its setting even at the default value, which only a grid can say in Python.
     changes = cli.given_settings(values)
-    grid = grid | {name: [changes.pop(name)] for name in sorted(request.DECIDED & changes.keys())}
+    grid = {**grid, **{k: [changes.pop(k)] for k in sorted(request.DECIDED & changes.keys())}}
     others = {name: axis for name, axis in grid.items() if name != "width_factor"}
     sweep = from_flags.make_sweep(changes, Path(folder), others, 1)
     grid = {**sweep.grid, **grid}

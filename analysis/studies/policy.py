@@ -75,7 +75,9 @@ class _Policy:
 
     def __init__(self, request: Request, results: Results) -> None:
         self.request, self.results, self.question = request, results, request.question
-        self.length, self.settled, self.no_limit = request.lengths[0], False, request.no_limit
+        self.length: int = request.lengths[0]
+        self.settled: bool = False
+        self.no_limit: str = request.no_limit
         self.kept: dict[tuple[Way, float], PlannedArm] = {}  # whose runs have all ended
         self.refusals: dict[Way, str] = {}
 
@@ -194,9 +196,11 @@ class _Policy:
             values = {}  # the user's own training stands in, as those would send more
         narrowest = self._config(self._own_widths()[request.widths[0]])
 
+        untuned = chosen.but(tried=())
+
         def add(way: Way) -> None:
             size = {"message_size": _message_size(request, narrowest, way)}
-            arm = chosen.but(way=way, values=values | size, tried=())
+            arm = untuned.but(way=way, values=values | size)
             if reason := self._refusal(arm):
                 self.refusals[way] = f"{way.title} was not tried. {reason}"
             else:

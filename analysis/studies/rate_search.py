@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from analysis import ways
-from analysis.inference import constant_guess
+from analysis.inference import convergence
 from analysis.results import rate_choice
 from analysis.settings import Settings
 from analysis.studies.planned_arm import PlannedArm, Results, each, need
@@ -114,6 +114,6 @@ def _race(
 
 def _has_learned(arm: PlannedArm, results: Results) -> bool:
     metric, first = arm.request.question.metric, merit(arm, results, 1)
-    constant = constant_guess.constant_score(results[arm.search_cells()[0]], metric)
+    constant = convergence.constant_score(results[arm.search_cells()[0]], metric)
     assert first
     return not (first.score <= constant if metric.higher_is_better else first.score >= constant)

@@ -132,6 +132,6 @@ def add_predictions(root: Path, states: Mapping[str, str]) -> None:
         due = states.get(name) == State.FINISHED and not predict.has_prediction(root / name)
         if due and covered:
             try:
-                predict.predict(Settings(**values), root / name)
+                predict.predict(Settings().replace(**values), root / name)
             except UserError as error:
                 _LOG.warning("%s has no prediction. %s", name, error)

@@ -115,7 +115,7 @@ class Checks:
             alike[config.settings.get("seed"), config.settings.get("width_factor")].append(path)
         # A run takes other personal models, unless the grid compares them.
         in_grid = len({tuple(getattr(cell, k) for k in PERSONAL) for cell in cells.values()}) > 1
-        placed = {}
+        homes = {}
         for name, cell in cells.items():
             paths = alike[cell.seed, stored(cell.width_factor)]
             matches = (
@@ -124,8 +124,22 @@ class Checks:
                 if path.name == name or not in_grid or _has_personal_models(cell, runs[path])
                 if not (cell.changes(runs[path]) or self._other_content(cell, path, runs[path]))
             )
-            placed[next(matches, "") or _free_name(name, cell, root, runs)] = cell
-        return placed
+            homes[name] = next(matches, "")
+        taken = set(homes.values())
+        return {homes[n] or self._free_name(n, c, root, runs, taken): c for n, c in cells.items()}
+
+    def _free_name(self, name: str, cell: Settings, root: Path, runs: Runs, taken: set[str]) -> str:
+        """The name, with what sets this cell apart from a run that has it."""
+        while config := runs.get(root / name):
+            changes = cell.changes(config)
+            if changes and changes.keys() <= _COMPARED:
+                shown = {key: here for key, (here, _) in changes.items() if here is not None}
+                name = grid.joined(grid.name_of(shown), name)
+            elif name in taken:  # by another object of the same name
+                name = grid.joined(name, "other")
+            else:
+                break  # `state` says what the conflict is
+        return name
 
     def _other_content(self, cell: Settings, path: Path, config: RunConfig) -> str | None:
         """The first flag that points to other data or code than it did for the run."""
@@ -138,19 +152,16 @@ class Checks:
         if cell.model in FAMILIES:
             return True  # its settings say all
         if (key := (cell.model, config.model_hash)) not in self._models:
-            # A user's model may crash, so a worker builds it.
-            job = jobs.pack(jobs.hash_model, self.pool.sources.of(cell), cell.as_in(config), path)
-            ((_, answer, _),) = self.pool.as_completed({path.name: job})
-            if not isinstance(answer, set):
-                why = answer.reason.partition("\n")[0] if isinstance(answer, jobs.Lost) else answer
+            job = jobs.pack(_builds_same_model, self.pool.sources.of(cell), cell, path)
+            ((_, same, _),) = self.pool.as_completed({path.name: job})
+            if isinstance(same, jobs.Lost):
+                why = same.reason.partition("\n")[0]
                 raise UserError(f"--model={cell.model} cannot be compared with {path}: {why}")
-            self._models[key] = config.model_hash in answer
+            self._models[key] = bool(same)
         return self._models[key]
 
     def _names_same(self, flag: str, cell: Settings, config: RunConfig) -> bool:
         """Whether a flag names the file or the object that it named for the run."""
-        if flag == "model" and not self._has("dataset", cell, Path(), config):
-            return False  # a model is built for its data
         names = READER_SETTINGS if flag == "dataset" else (flag,)
         return flag in (*self.hashes(cell), "model") and all(
             name in (flag, "test_dataset") and place_of(str(here)) == place_of(str(there))
@@ -169,6 +180,23 @@ class Checks:
         raise refusals[0]
 
 
+def _builds_same_model(source: Source, cell: Settings, path: Path) -> bool | jobs.Lost:
+    """Whether the cell's function builds the run's model. It may crash, so a worker calls this."""
+    from tff_wide.models import assembly
+
+    config = RunFolder(path).config()
+    assert config
+    try:
+        settings, shape, outputs = cell.as_in(config), config.example_shape, config.outputs
+        if not (shape and outputs):
+            data = load_task(settings, source).data
+            shape, outputs = data.input_shape, data.outputs
+        assembly.stored_model(settings.at_finite_width(), tuple(shape), outputs, config)
+    except UserError as error:
+        return False if error.notice.code == "model_changed" else jobs.Lost(error.notice.text)
+    return True
+
+
 def _pointers(cell: Settings) -> tuple[object, ...]:
     files = (getattr(cell, name) for name in (*READER_SETTINGS, "model"))
     return *files, cell.has_pool and cell.anchors
@@ -177,14 +205,3 @@ def _pointers(cell: Settings) -> tuple[object, ...]:
 def _has_personal_models(cell: Settings, config: RunConfig) -> bool:
     asked = cell.resolved()
     return all(asked[k] == config.settings.get(k, getattr(Settings, k)) for k in PERSONAL)
-
-
-def _free_name(name: str, cell: Settings, root: Path, runs: Runs) -> str:
-    """The name, with the settings in front that set this cell apart from a run that has it."""
-    while root / name in runs:
-        changes = cell.changes(runs[root / name])
-        if not changes or changes.keys() - _COMPARED:
-            break  # `state` says what the conflict is
-        shown = {key: here for key, (here, _) in changes.items() if here is not None}
-        name = grid.joined(grid.name_of(shown), name)
-    return name

@@ -21,7 +21,8 @@ from tff_wide.errors import DivergedError, UserError
 
 _USAGE, _FAILED, _INTERRUPTED = 2, 1, 130
 
-Define = Work = Callable[[flags.FlagValues], None]
+Define = Callable[[flags.FlagValues], None]
+Work = Callable[[flags.FlagValues], None]
 Main = Callable[[Sequence[str] | None], None]
 
 

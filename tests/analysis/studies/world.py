@@ -13,8 +13,7 @@ from analysis.inference.conclusions import Conclusions
 from analysis.reporting.advice import advise
 from analysis.results import arms
 from analysis.results.group import Section
-from analysis.results.load import Run
-from analysis.results.outputs import Outputs
+from analysis.results.load import Outputs, Run
 from analysis.studies import policy
 from analysis.studies.request import Given
 from analysis.studies.study import ask
