@@ -4,7 +4,7 @@ import dataclasses
 import enum
 from collections.abc import Mapping, Sequence
 
-from tff_wide.algorithms import OPTION_NAMES
+from tff_wide.methods import OPTION_NAMES
 
 
 class Method(enum.StrEnum):
@@ -33,7 +33,7 @@ class Way:
     stretches: bool = False  # it takes as many more rounds as it takes fewer local steps
 
 
-_NO_SERVER = dict.fromkeys((*OPTION_NAMES, "clients_per_round"))
+_NO_SERVER = {**dict.fromkeys((*OPTION_NAMES, "clients_per_round")), "aggregator": "mean"}
 
 OWN = Way(
     id="own",
@@ -57,7 +57,7 @@ LINEAR = Way(
     id="linear",
     meaning="Logistic or linear regression, trained in the same federated rounds.",
     title="Linear model",
-    changes={"model": "linear"},
+    changes={"model": "linear", "model_args": None},
 )
 TREES = Way(
     id="boosted_trees",
@@ -77,7 +77,7 @@ SCAFFOLD = Way(
     id="scaffold",
     meaning="FedAvg with a correction for each client's drift, at twice the traffic.",
     changes={"algorithm": "scaffold"},
-    ruled_out_by=("algorithm",),
+    ruled_out_by=("algorithm", "aggregator"),  # its controls would go round the aggregator
 )
 REMEDIES = (
     SCAFFOLD,
@@ -111,14 +111,14 @@ MESSAGES = (  # for a wide shared model, at the narrowest one's traffic
         meaning="A change of the weights travels as its effect on the outputs for some inputs.",
         title="Sending outputs",
         changes={"message": "outputs"},
-        ruled_out_by=("message",),
+        ruled_out_by=("message", "aggregator"),
     ),
     Way(
         id="top_k",
         meaning="Only the largest changes of the weights travel, and the rest wait for their turn.",
         title="Sending top-k",
         changes={"message": "top_k"},
-        ruled_out_by=("message",),
+        ruled_out_by=("message", "aggregator"),
     ),
 )
 WAYS = {way.id: way for way in (OWN, *REMEDIES, *MESSAGES, LINEAR, PERSONAL, ALONE, POOLED, TREES)}

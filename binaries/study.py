@@ -8,7 +8,7 @@ from absl import flags
 import analysis
 from analysis.sweeps import from_flags
 from analysis.sweeps.grid import Grid
-from binaries.common import answering, cli, printing, sweeping
+from binaries.common import answering, cli, sweeping
 from tff_wide import machine
 
 
@@ -48,7 +48,7 @@ def run_study(values: flags.FlagValues, folder: str | Path, grid: Grid) -> None:
     machine.leave_gpus_to_workers()
     for name in ("minutes", "seeds", "workers", "scheduler", "max_rounds"):
         asked[name] = values[name].value
-    printing.report(analysis.study(sweep.settings, folder, grid=grid, **asked))
+    answering.print_report(analysis.study(sweep.settings, folder, grid=grid, **asked))
 
 
 def _own_defaults(values: flags.FlagValues) -> None:

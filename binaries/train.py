@@ -7,9 +7,8 @@ from absl import flags
 import analysis
 from binaries.common import cli, sweeping
 from tff_wide import metrics
-from tff_wide.losses import LOSSES
 from tff_wide.storage import files
-from tff_wide.storage.run_folder import CONFIG, TEST_OUTPUTS, RunFolder
+from tff_wide.storage.run_folder import TEST_OUTPUTS, RunFolder
 
 _PRINTED = ("train_loss", "test_", "validation_", "local_test_", "model_divergence")
 
@@ -27,13 +26,12 @@ def main(values: flags.FlagValues) -> None:
     row = RunFolder(folder).rows()[-1]
     print(f"Finished round {row['round']:.0f} after {row['train_seconds']:.1f} s of training.")
     for name, value in row.items():
-        if value is not None and name.startswith(_PRINTED):
+        if value is not None and (name.startswith(_PRINTED) or metrics.own_columns([name])):
             print(f"  {name:30}{value:.4g}")
-    config = files.read_json(folder / CONFIG)
-    if config.get("personalize") and not settings.method.isolates:
+    if (config := RunFolder(folder).config()) and settings.keeping_personal(config).personalizes:
         test = files.read_arrays(folder / TEST_OUTPUTS)
-        for metric in metrics.for_task(config["task"]):
-            score = metric.score(test["personal_outputs"], test["targets"], LOSSES[config["loss"]])
+        for metric in metrics.for_task(str(config.settings["task"])):
+            score = metric.score(test["personal_outputs"], test["targets"], config.criterion)
             print(f"  {metric.column('personal'):30}{score:.4g}")
     print(f"Run folder: {folder}")
 

@@ -94,30 +94,12 @@ class StoredStudy:
 def read_study(folder: Path) -> StoredStudy | None:
     """Returns a folder's study.json, or None if it has none that is whole and ours."""
     try:
-        content = _migrated(files.read_json(folder / STUDY))
+        content = migrate.study(files.read_json(folder / STUDY))
         require_known_format(folder / STUDY, content)
         del content["format_version"]
         return StoredStudy(**content | {"settings": list(map(_setting, content["settings"]))})
     except (OSError, DamagedError, KeyError, TypeError, ValueError):
         return None
-
-
-def _migrated(old: files.Json) -> files.Json:  # MOVED: to migrate.study
-    ids = {"width": "own", "pooled": "pooled", "alone": "alone"}
-    ids |= {"SCAFFOLD": "scaffold", "FedProx": "fedprox"}
-
-    def arm(entry: files.Json) -> files.Json:
-        role, title = entry.pop("role"), entry.pop("title")
-        return entry | {"way": ids.get(title if role == "remedy" else role, "one_step")}
-
-    for one in old.pop("inquiries", ()):
-        kept = {name: one[name] for name in ("data", "warnings", "rounds", "notes", "complete")}
-        kept |= {"name": one["setting"], "first_look": 3 if one["adaptive"] else 0}
-        kept |= {"arms": list(map(arm, one["entries"])), "settled": bool(one["entries"])}
-        old.setdefault("settings", []).append(kept)
-    for setting in old["settings"]:
-        setting["warnings"] = list(map(migrate.notice, setting["warnings"]))
-    return old
 
 
 def _setting(content: files.Json) -> StoredSetting:

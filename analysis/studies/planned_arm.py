@@ -133,7 +133,7 @@ class PlannedArm:
         named |= {"folds": request.folds, "fold": replicate.fold} if request.folds > 1 else {}
         named |= {"seed": replicate.seed} | ({"shuffle_clients": True} if control else {})
         changes = {"learning_rate": None, "eta0": None, "rounds": rounds, **self._measures(sweep)}
-        name = grid.name_of({key: value for key, value in named.items() if value is not None})
+        name = grid.name_of({k: v for k, v in named.items() if v is not None and k != "aggregator"})
         return Cell(sweep, grid.joined(request.prefix, name), rounds, self, changes | named)
 
     def _measures(self, sweep: str) -> dict[str, object]:
@@ -147,8 +147,7 @@ class PlannedArm:
         else:
             spacing = {"eval_every": max(rounds // 10, 1), "final_eval_every": max(rounds // 60, 1)}
         free = {name: value for name, value in spacing.items() if name not in self.request.fixed}
-        probed = is_own and sweep == RUNS and math.isfinite(self.width_factor)
-        return {**free} if probed else {**free, "probes": ()}
+        return {**free} if is_own and sweep == RUNS else {**free, "probes": ()}
 
 
 Results = Mapping[Cell, Run]  # of the cells that have ended

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from analysis import ways
 from analysis.reporting.text.commands import as_flags, grid_flag
 from analysis.results.load import Replicate
-from analysis.results.question import Question
+from analysis.results.question import AGGREGATE, Question
 from analysis.results.variants import RATES, SPLITS, split_title
 from analysis.settings import Settings
 from analysis.sweeps import grid as grids
@@ -35,6 +35,8 @@ class Request:
     """All that the policy knows of one non-IID setting before any run."""
 
     def __init__(self, given: "Given", cell: Settings, task: Task[Settings], question: Question):
+        if question.gap_of != AGGREGATE:
+            cell = cell.replace(score_local_models=True)
         self.settings, self.task, self.question = cell, task, question  # that its cells share
         self.fixed, self.lengths = given.fixed, given.lengths
         self.memo: dict = {}  # the cells that have been made from it
@@ -167,6 +169,8 @@ class Given:
         }
         if "seeds" in self._counts:
             del axes["seed"]
+        if "model_args" in axes:
+            axes["model_args"] = [str(text).replace(",", "+") for text in axes["model_args"]]
         return [grid_flag(name, values) for name, values in axes.items()] + as_flags(self._counts)
 
     def tasks(

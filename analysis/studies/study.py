@@ -194,7 +194,7 @@ def _conduct(
     runs = {**preflight.stored_runs(root / SEARCH), **preflight.stored_runs(root / RUNS)}
     same_question = earlier and earlier.asked == asked.stored.asked
     answered = earlier and same_question and all(setting.complete for setting in earlier.settings)
-    if answered and any(config.has_earlier_rows for config in runs.values()):
+    if answered and any(config.obstacle for config in runs.values()):
         return  # it cannot go on, and keeps its numbers
     checks.require_one_version(asked.kinds, root, runs)
     checks.pool.start(len(todo) if executor.has_time else 0)

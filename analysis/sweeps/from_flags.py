@@ -10,8 +10,8 @@ from analysis.settings import Settings
 from analysis.sweeps import grid as grids
 from analysis.sweeps.grid import Grid
 from analysis.sweeps.presets import MINI_MNIST, PRESETS
-from tff_wide.algorithms import OPTION_NAMES
 from tff_wide.errors import UserError
+from tff_wide.methods import OPTION_NAMES
 from tff_wide.settings import FAMILIES
 from tff_wide.storage.manifest import read_manifest
 from tff_wide.storage.status import State
@@ -34,13 +34,13 @@ class Sweep(NamedTuple):
 
 
 def make_sweep(values: Mapping[str, Any], folder: Path, grid: Grid, seeds: int) -> Sweep:
-    """A sweep from flags, which may include options that only some of its algorithms take."""
-    options = {
-        name: [values[name]] for name in OPTION_NAMES if name in values and "algorithm" in grid
-    }
+    """A sweep from flags, which may include options that only some algorithms or models take."""
+    options = {k: [values[k]] for k in OPTION_NAMES if k in values and "algorithm" in grid}
     shared = {name: value for name, value in values.items() if name not in {*options, *grid}}
     for name in _NEEDED_BY_OTHERS & grid.keys():
         shared[name] = grid[name][0]
+    if own_models := [model for model in grid.get("model", ()) if model not in FAMILIES]:
+        shared["model"] = own_models[0]  # for --model_args
     sweep = Sweep(Settings(**shared), folder, {**options, **grid}, seeds)
     grids.expand(sweep.settings, sweep.grid, seeds)  # checks every cell
     return sweep

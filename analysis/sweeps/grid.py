@@ -6,14 +6,16 @@ import itertools
 import logging
 import math
 import os
+import re
 import urllib.parse
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from analysis.settings import Settings
 from tff_wide import fields
-from tff_wide.algorithms import ALGORITHMS
 from tff_wide.errors import UserError
+from tff_wide.methods import method_of
+from tff_wide.settings import FAMILIES, ModelSettings
 
 MOST_CELLS = 10_000
 MODEL_ARGUMENT = "model."  # begins an axis over one of --model_args
@@ -32,7 +34,7 @@ def expand(settings: Settings, grid: Grid, seeds: int) -> dict[str, Settings]:
     for values in itertools.product(*axes.values()):
         changes = dict(zip(axes, values, strict=True))
         cleared = _of_other_cells(vars(settings) | changes, axes)
-        cell = _changed(settings, changes | {name: DEFAULTS[name] for name in cleared})
+        cell = _changed(settings, changes, cleared)
         made.append((cell, cell.ignored() | cleared))
     # A shared α stays, so that a table's rows can be told apart by it, and so does a setting that
     # no cell uses, so that it is warned of.
@@ -40,7 +42,10 @@ def expand(settings: Settings, grid: Grid, seeds: int) -> dict[str, Settings]:
     cells = {}
     for cell, unused in made:
         cell = cell.replace(
-            **{k: getattr(settings if k in shared else Settings, k) for k in unused}
+            **{
+                k: getattr(settings if k in shared else Settings, k)
+                for k in unused & _FIELDS.keys()
+            }
         )
         cells[name_of(labels(cell, {k: axes[k] for k in axes if k not in unused}))] = cell
     return cells
@@ -75,9 +80,7 @@ def labels(cell: Settings, axes: Grid) -> dict[str, Any]:
         namesakes = [other for other in dict.fromkeys(axis) if str(other).strip("<>") == name]
         return f"{name}-{namesakes.index(value) + 1}" if namesakes[1:] else name
 
-    values = vars(cell) | {
-        MODEL_ARGUMENT + k: str(v) for k, v in getattr(cell, "model_arguments", {}).items()
-    }
+    values = vars(cell) | {MODEL_ARGUMENT + k: str(v) for k, v in cell.model_arguments.items()}
     return {name: label(values[name], axis) for name, axis in axes.items()}
 
 
@@ -103,7 +106,7 @@ def checked_axes(settings: Settings, grid: Grid, seeds: int) -> dict[str, list[A
     if not isinstance(grid, Mapping):
         raise UserError(f"--grid must map settings to lists of values, not be {grid!r}.")
     for name in grid:
-        if name not in _FIELDS and not str(name).startswith(MODEL_ARGUMENT):
+        if name not in _FIELDS and not re.fullmatch(r"model\.\w+", str(name)):
             raise UserError(f"--grid names {name!r}, which is not a setting of train.")
     if "seed" in grid and seeds > 1:
         raise UserError(f"--seeds must be 1 with --grid=seed=..., not {seeds}.")
@@ -116,33 +119,46 @@ def checked_axes(settings: Settings, grid: Grid, seeds: int) -> dict[str, list[A
         raise UserError(
             f"--grid and --seeds make {count:,} cells; a sweep takes 1 to {MOST_CELLS:,}."
         )
-    return {
-        name: [fields.checked(_FIELDS[name], v) if name in _FIELDS else v for v in values]
-        for name, values in axes.items()
-    }
+    return {name: [_checked(name, value) for value in values] for name, values in axes.items()}
 
 
 def _listed(name: str, values: Any) -> Sequence[Any]:
-    """An axis's values. Text, a number, or a table given as the data set is one value."""
+    """An axis's values. Text, a number, or a table given as the data is one value."""
     is_table = hasattr(values, "columns") or isinstance(values, Mapping)
-    is_data = is_table and name in ("dataset", "test_dataset")
-    if is_data or isinstance(values, str | bytes | os.PathLike) or not isinstance(values, Iterable):
+    is_one = is_table and name in ("dataset", "test_dataset", "model_args")
+    if is_one or isinstance(values, str | bytes | os.PathLike) or not isinstance(values, Iterable):
         return [values]
     return values if isinstance(values, Sequence) else list(values)
 
 
-def _changed(settings: Settings, changes: Mapping[str, Any]) -> Settings:
-    cell = settings.replace(**{name: value for name, value in changes.items() if name in _FIELDS})
-    return cell
+def _checked(name: str, value: Any) -> Any:
+    if name == "model_args":
+        return ModelSettings(model="user:model", model_args=value).model_args
+    if name in _FIELDS:
+        return fields.checked(_FIELDS[name], value)
+    argument = name.removeprefix(MODEL_ARGUMENT)
+    given: Any = f"{argument}:{value}" if isinstance(value, str) else {argument: value}
+    return ModelSettings(model="user:model", model_args=given).model_arguments[argument]
+
+
+def _changed(settings: Settings, changes: Mapping[str, Any], cleared: set[str]) -> Settings:
+    """A copy with the values of the axes, and with the `cleared` settings at their defaults."""
+    plain = {name: value for name, value in changes.items() if name in _FIELDS}
+    cell = settings.replace(**plain | {name: DEFAULTS[name] for name in cleared & _FIELDS.keys()})
+    axes = changes.keys() - _FIELDS.keys() - cleared
+    arguments = {name.removeprefix(MODEL_ARGUMENT): changes[name] for name in axes}
+    return cell.replace(model_args=cell.model_arguments | arguments) if arguments else cell
 
 
 def _of_other_cells(values: Mapping[str, Any], axes: Grid) -> set[str]:
-    """The settings that this cell would refuse, but that another cell of the grid takes."""
-    method = ALGORITHMS[values["algorithm"]]
-    others = [ALGORITHMS[algorithm] for algorithm in axes.get("algorithm", ())]
+    """The settings and axes that this cell would refuse, but that another of the grid takes."""
+    method = method_of(values["algorithm"])
+    others = list(map(method_of, axes.get("algorithm", ())))
     cleared = {name for other in others for name in other.options} - method.options.keys()
     if method.pools and others:
         cleared.add("clients_per_round")
     if values["client_optimizer"] == "adam" and "sgd" in axes.get("client_optimizer", ()):
         cleared.add("momentum")
+    if values["model"] in FAMILIES and any(map(fields.is_own, axes.get("model", ()))):
+        cleared |= {"model_args", *(axes.keys() - _FIELDS.keys())}
     return cleared

@@ -13,9 +13,9 @@ from analysis.workers.pool import Pool
 from tasks.settings import READER_SETTINGS
 from tasks.source import Source
 from tasks.task import load_task
-from tff_wide.algorithms import OPTION_NAMES
 from tff_wide.errors import UserError
-from tff_wide.fields import stored
+from tff_wide.fields import Stored, stored
+from tff_wide.methods import OPTION_NAMES
 from tff_wide.settings import FAMILIES, PERSONAL
 from tff_wide.storage.config import RunConfig
 from tff_wide.storage.run_folder import CONFIG, RunFolder
@@ -44,45 +44,35 @@ def stored_runs(root: Path) -> Runs:
     return runs
 
 
-def state_of(cell: Settings, path: Path) -> State:
-    """Returns the cell's state. A finished run with rounds or personal models to add is running."""
-    state = (folder := RunFolder(path)).outcome(cell.rounds).state
-    return State.RUNNING if state is State.FINISHED and not folder.is_done(cell) else state
-
-
-def hashes(cell: Settings, source: Source) -> dict[str, str]:
-    anchors = identity.anchors_hash(cell)
-    return {"dataset": source.digest()} | ({"anchors": anchors} if anchors else {})
-
-
-def stored_hashes(config: RunConfig) -> dict[str, str]:
-    anchors = config.anchors_hash
-    return {"dataset": config.data_hash} | ({"anchors": anchors} if anchors else {})
-
-
 class Checks:
     """The comparisons of one sweep or study. It reads each data set and each own part once."""
 
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
-        self._hashes: dict[object, dict[str, str]] = {}
+        self._hashes: dict[object, identity.Hashes] = {}
+        self._first_hashes: dict[object, str | None] = {}
         self._models: dict[object, bool] = {}
 
-    def hashes(self, cell: Settings) -> dict[str, str]:
+    def hashes(self, cell: Settings) -> identity.Hashes:
         """Returns by flag the hash of what a cell points to, as it was when first asked for."""
         if (key := _pointers(cell)) not in self._hashes:
-            self._hashes[key] = hashes(cell, self.pool.sources.of(cell))
+            hashes = dict(identity.hashes(cell, self.pool.sources.of(cell)))
+            for part in cell.own_parts.items():
+                hashes[part[0]] = self._first_hashes.setdefault(part, hashes[part[0]])
+            self._hashes[key] = hashes
         return self._hashes[key]
 
     def state(self, cell: Settings, path: Path) -> State:
         """Returns the state of a cell, or refuses a folder that holds another run."""
-        folder, state = RunFolder(path), state_of(cell, path)
-        if not (config := identity.check_resumable(cell, folder)):
-            self.hashes(cell)  # refuses data or a part that cannot be read
-            return State.DAMAGED if state in ENDED else state  # its settings are lost
-        if flag := self._other_content(cell, path, config):
-            raise identity.changed(flag, folder, config, cell)
-        return state
+        config = identity.check_resumable(cell, folder := RunFolder(path))
+        identity.require_same_hashes(folder, config, cell, self.hashes(cell))
+        if config and not self._has("model", cell, path, config):
+            raise identity.changed("model", folder, config, cell)
+        state = folder.outcome(cell.rounds).state
+        if state in ENDED and not config:
+            return State.DAMAGED  # its settings are lost
+        has_more_to_do = state is State.FINISHED and not folder.is_done(cell)
+        return State.RUNNING if has_more_to_do else state
 
     def require_one_version(self, cells: Iterable[Settings], root: Path, runs: Runs) -> None:
         """Refuses to add cells beside a run whose files or objects have been edited since.
@@ -91,7 +81,8 @@ class Checks:
         """
         kinds = {_pointers(cell): cell for cell in cells}.values()
         for path, config in runs.items():
-            for flag in (*stored_hashes(config), "model"):
+            parts = config.parts if config.parts and RunFolder(path).keeps_rounds() else ()
+            for flag in ("dataset", *["anchors"] * bool(config.anchors_hash), "model", *parts):
                 alike = [cell for cell in kinds if self._names_same(flag, cell, config)]
                 if alike and not any(self._has(flag, cell, path, config) for cell in alike):
                     raise identity.changed(flag, RunFolder(path), config, alike[0])
@@ -122,7 +113,8 @@ class Checks:
                 path.name
                 for path in sorted(paths, key=lambda path: path.name != name)
                 if path.name == name or not in_grid or _has_personal_models(cell, runs[path])
-                if not (cell.changes(runs[path]) or self._other_content(cell, path, runs[path]))
+                if not cell.changes(runs[path])
+                if all(self._has(f, cell, path, runs[path]) for f in (*self.hashes(cell), "model"))
             )
             homes[name] = next(matches, "")
         taken = set(homes.values())
@@ -131,7 +123,8 @@ class Checks:
     def _free_name(self, name: str, cell: Settings, root: Path, runs: Runs, taken: set[str]) -> str:
         """The name, with what sets this cell apart from a run that has it."""
         while config := runs.get(root / name):
-            changes = cell.changes(config)
+            others = tuple(f for f in cell.own_parts if not self._names_same(f, cell, config))
+            changes = cell.changes(config) | identity.spelled_otherwise(cell, config, others)
             if changes and changes.keys() <= _COMPARED:
                 shown = {key: here for key, (here, _) in changes.items() if here is not None}
                 name = grid.joined(grid.name_of(shown), name)
@@ -141,14 +134,10 @@ class Checks:
                 break  # `state` says what the conflict is
         return name
 
-    def _other_content(self, cell: Settings, path: Path, config: RunConfig) -> str | None:
-        """The first flag that points to other data or code than it did for the run."""
-        flags = (*self.hashes(cell), "model")
-        return next((flag for flag in flags if not self._has(flag, cell, path, config)), None)
-
     def _has(self, flag: str, cell: Settings, path: Path, config: RunConfig) -> bool:
+        """Whether a flag points to the data or the code that the run had."""
         if flag != "model":
-            return self.hashes(cell).get(flag) == stored_hashes(config).get(flag)
+            return self.hashes(cell).get(flag) == identity.stored_hashes(config).get(flag)
         if cell.model in FAMILIES:
             return True  # its settings say all
         if (key := (cell.model, config.model_hash)) not in self._models:
@@ -163,8 +152,8 @@ class Checks:
     def _names_same(self, flag: str, cell: Settings, config: RunConfig) -> bool:
         """Whether a flag names the file or the object that it named for the run."""
         names = READER_SETTINGS if flag == "dataset" else (flag,)
-        return flag in (*self.hashes(cell), "model") and all(
-            name in (flag, "test_dataset") and place_of(str(here)) == place_of(str(there))
+        return bool(flag == "model" or self.hashes(cell).get(flag)) and all(
+            name in (flag, "test_dataset") and _places(here) == _places(there)
             for name, (here, there) in identity.spelled_otherwise(cell, config, names).items()
         )
 
@@ -199,7 +188,11 @@ def _builds_same_model(source: Source, cell: Settings, path: Path) -> bool | job
 
 def _pointers(cell: Settings) -> tuple[object, ...]:
     files = (getattr(cell, name) for name in (*READER_SETTINGS, "model"))
-    return *files, cell.has_pool and cell.anchors
+    return *files, cell.has_pool and cell.anchors, *cell.own_parts.items()
+
+
+def _places(value: Stored) -> set[str]:
+    return {place_of(str(item)) for item in (value if isinstance(value, list) else [value])}
 
 
 def _has_personal_models(cell: Settings, config: RunConfig) -> bool:

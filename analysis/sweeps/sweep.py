@@ -10,8 +10,8 @@ from pathlib import Path
 
 import tqdm
 
+from analysis.runs import identity
 from analysis.settings import Settings
-from analysis.sweeps import preflight
 from analysis.sweeps.grid import Grid, expand, warn_of_idle_flags
 from analysis.sweeps.preflight import ENDED, Cells, Checks
 from analysis.workers import jobs
@@ -102,11 +102,11 @@ def run(
 
 
 def _train_unedited(
-    hashes: Mapping[str, str], until: float, source: Source, cell: Settings, path: Path
+    hashes: identity.Hashes, until: float, source: Source, cell: Settings, path: Path
 ) -> Status:
     """A file that is edited while the sweep runs would put two versions in one curve."""
     with contextlib.suppress(UserError):  # `train_cell` meets it too, and records it
-        for flag, now in preflight.hashes(cell, source).items():
+        for flag, now in identity.part_hashes(cell).items():
             if now != hashes[flag]:
                 text = f"--{flag} was edited while this command ran. Restore it."
                 RunFolder(path).record_error(text, "edited")

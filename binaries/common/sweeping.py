@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 import sys
 import textwrap
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ import analysis
 from analysis.sweeps import from_flags
 from analysis.sweeps.grid import DEFAULTS, expand, warn_of_idle_flags
 from analysis.sweeps.presets import PRESETS
-from binaries.common import cli, printing
+from binaries.common import answering, cli
 from tff_wide import machine
 from tff_wide.errors import UserError
 from tff_wide.storage.status import State
@@ -47,8 +48,11 @@ def grid(values: flags.FlagValues) -> dict[str, list[str]]:
             raise UserError(f"--grid must look like width_factor=1,2,4, not {entry!r}.")
         if name in axes or name in given:
             raise UserError(f"--grid={entry} sets {name}, which another flag sets too.")
-        is_list = isinstance(DEFAULTS.get(name), tuple)
-        axes[name] = [item.replace("+", ",") for item in items] if is_list else items
+        if isinstance(DEFAULTS.get(name), tuple):
+            items = [item.replace("+", ",") for item in items]
+        axes[name] = (
+            [re.sub(r"\+(?=\w+:)", ",", i) for i in items] if name == "model_args" else items
+        )
     cli.refuse_both_lengths({*axes, *given})
     return axes
 
@@ -105,7 +109,7 @@ def run(sweeps: Sequence[from_flags.Sweep], root: Path, values: flags.FlagValues
                 from_flags.add_predictions(sweep.folder, states)
     if values.dry_run:
         return print_plan(rows, workers)
-    printing.report(analysis.report(root))
+    answering.print_report(analysis.report(root))
     if failed:
         sys.exit(f"error: {failed} cell(s) did not finish. The report lists them.")
 

@@ -59,6 +59,3 @@ def update(folder: Path, cells: Cells) -> None:
         (folder / name).mkdir(parents=True, exist_ok=True)
     content = {"format_version": FORMAT_VERSION, "cells": {**listed, **cells}}
     files.write_json(folder / MANIFEST, content)
-
-
-write_manifest = update  # MOVED

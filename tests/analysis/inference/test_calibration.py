@@ -96,7 +96,9 @@ def test_that_holds_when_seeds_and_widths_are_added_until_the_answer_is_clear(
     false, covered = rates(verdicts, truth)
     assert false <= 0.05 and covered >= 0.95
     assert np.mean([len(verdict.gaps) > 3 for verdict in verdicts]) > 0.1
-    assert np.mean([max(gap.seeds for gap in verdict.gaps) > 6 for verdict in verdicts]) > third_looks
+    assert (
+        np.mean([max(gap.seeds for gap in verdict.gaps) > 6 for verdict in verdicts]) > third_looks
+    )
 
 
 def skewed(rng, family, spread):

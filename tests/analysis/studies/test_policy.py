@@ -329,3 +329,13 @@ def test_a_small_gap_at_a_low_score_is_cautioned_and_not_recommended(world, blob
         4,
         pytest.approx(0.3),
     )
+
+
+def test_an_own_aggregator_stays_in_each_remedy_that_goes_with_it(world, blobs):
+    table = Table(world, blobs, {"rounds": [40]}, aggregator=lambda changes, shares: changes)
+    assert table.finish().complete and "--aggregator" in table.plan().decided.no_limit
+    assert {(cell.algorithm, cell.aggregator == "mean") for cell in table.trained} == {
+        *((name, False) for name in ("fedavg", "fedprox", "fedavgm")),
+        *((name, True) for name in ("centralized", "local")),
+    }
+    assert table.request.skipped == dict.fromkeys(("scaffold", "outputs", "top_k"), "aggregator")

@@ -4,6 +4,7 @@ import contextlib
 import json
 import pickle
 import shlex
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -11,9 +12,10 @@ import pytest
 
 import analysis
 from analysis import Settings, UserError
-from analysis.reporting.figures import gallery, of_answer
+from analysis.reporting.figures import gallery
 from analysis.results.study_file import read_study
 from analysis.studies import differences, executor, study
+from analysis.studies.request import Given
 from analysis.sweeps import sweep
 from analysis.workers.jobs import Ended, Lost, Sources
 from tasks.task import load_task
@@ -71,8 +73,8 @@ def machine(monkeypatch):
     monkeypatch.setattr(study, "open_pool", lambda *_: contextlib.nullcontext(fake))
     for module in (study, executor, sweep):
         monkeypatch.setattr(module, "time", fake)
-    for module in (gallery, of_answer):
-        monkeypatch.setattr(module, "draw", lambda *_: [])
+    for name in ("draw", "draw_answer"):
+        monkeypatch.setattr(gallery, name, lambda *_: [])
     return fake
 
 
@@ -188,6 +190,20 @@ def test_each_setting_of_a_grid_gets_an_answer(conduct):
     conduct(ONE | {"partition": ["iid", "natural", "dirichlet"]}, seeds=1)
     found = analysis.recommend_width("a study", 0.02)
     assert [advice.setting for advice in found] == ["natural", "dirichlet α=0.1"]
+
+
+def test_two_lambdas_and_a_models_argument_each_get_an_answer():
+    splits = [lambda x, y, clients, rng: y % 2, lambda x, y, clients, rng: y // 2]
+    settings = Settings(model="my:net", train_per_class=5, clients=5)
+    given = Given(settings, {"partition": splits, "model.depth": ["1", "3"]}, None)
+    asked = study.ask(given, Path("nowhere"), Sources(), 0.1, None, "local")
+    assert [(r.name, r.prefix, r.settings.model_args) for r in asked.requests] == [
+        (f"model.depth={d}, lambda-{i}", f"partition=lambda-{i},model.depth={d}", f"depth:{d}")
+        for i in (1, 2)
+        for d in (1, 3)
+    ]
+    assert all(request.settings.score_local_models for request in asked.requests)
+    assert "--grid=model.depth=1,3" in asked.stored.grid
 
 
 def test_a_rare_label_is_judged_by_auc_unless_the_study_began_otherwise(machine, tmp_path, caplog):

@@ -50,7 +50,8 @@ class World:
         table = {"round": rounds, "train_loss": 1 / (1 + rounds)}
         for part, score in (("validation", held), ("test", test), ("local_test", test)):
             table |= {f"{part}_accuracy": score - lag, f"{part}_loss": 1 - score + lag}
-        traffic = settings.method.traffic(min(k, 99) * (1 if settings.model == "linear" else 9), 0)
+        vectors = (2 if settings.algorithm == "scaffold" else 1) * settings.method.federates
+        traffic = 2 * vectors * min(k, 99) * (1 if settings.model == "linear" else 9)
         traffic = 2 * settings.message_size / 100 if settings.compresses else traffic
         table |= {"bytes_communicated": rounds * traffic, "train_flops": rounds}
         diverged = self.diverges(settings)
