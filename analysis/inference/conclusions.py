@@ -201,8 +201,8 @@ def conclude(section: Section, max_gap: float | None, gap_of: str | None) -> lis
     if unscored and question.gap_of != AGGREGATE:
         raise UserError(
             f"--gap_of={gap_of} needs the test scores of the clients' local models, and "
-            f"{unscored[0].path} did not measure them. Give --gap_of=aggregate, or run a study "
-            f"with --gap_of={gap_of} in a new folder.",
+            f"{unscored[0].path} has none. Give --gap_of=aggregate, or train in a new folder with "
+            "--score_local_models.",
             "local_models_not_scored",
         )
     return [Conclusions(section, problem, question) for problem in problems]

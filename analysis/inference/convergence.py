@@ -18,10 +18,10 @@ def constant_score(run: Run, metric: Metric) -> float:
         return run.config.constant_scores[metric.name]
     if run.class_counts is None or run.settings["task"] == "regression":
         return math.nan
-    counts = run.class_counts.sum(axis=0)
-    shares, columns = counts / counts.sum(), run.loss.columns(len(counts))
-    guess, classes = run.loss.constant(shares[columns]), np.eye(len(counts))[:, columns]
-    scores = [metric.score(guess[np.newaxis], row[np.newaxis], run.loss) for row in classes]
+    counts, loss = run.class_counts.sum(axis=0), run.config.criterion
+    shares, columns = counts / counts.sum(), loss.columns(len(counts))
+    guess, classes = loss.constant(shares[columns]), np.eye(len(counts))[:, columns]
+    scores = [metric.score(guess[np.newaxis], row[np.newaxis], loss) for row in classes]
     return float(shares @ scores)
 
 

@@ -17,6 +17,7 @@ from analysis.results.variants import RATES, Key
 from analysis.settings import effective
 from tff_wide import authors, metrics
 from tff_wide.errors import DamagedError, UserError
+from tff_wide.losses import MSE
 from tff_wide.storage import csv_files, files
 from tff_wide.storage.run_folder import CLIENT_SCORES, FINAL_WEIGHTS
 
@@ -97,7 +98,7 @@ def summary_table(section: Section) -> pd.DataFrame:
 def _residual_decay(run: Run) -> float:
     """−log q of Eq. 23: the rate per round of a fit ‖g‖ ∝ qᵗ, where ‖g‖² ∝ the MSE."""
     losses = run.curve("train_loss").loc[lambda losses: losses > 0]
-    if not run.loss.quadratic or len(losses) < 2:
+    if run.settings["loss"] != MSE.name or len(losses) < 2:
         return math.nan
     return -np.polyfit(losses.index, np.log(losses) / 2, 1)[0]
 

@@ -9,7 +9,7 @@ from analysis.inference.conclusions import Caution, Conclusions, conclude
 from analysis.inference.gaps import Gap
 from analysis.inference.options import Option
 from analysis.inference.verdict import Kind, Reason
-from analysis.reporting.text import commands, of_cautions, of_options, of_width, phrases
+from analysis.reporting.text import commands, phrases, sentences
 from analysis.results import group, question
 from tff_wide.fields import stored
 from tff_wide.storage.files import Json
@@ -139,16 +139,16 @@ def recommend_width(
 
 def advise(answer: Conclusions) -> Advice:
     verdict, problem, study = answer.verdict, answer.problem, answer.section.study
-    sentences = [of_cautions.unfinished(answer), of_width.verdict(answer)]
+    said = [sentences.unfinished(answer), sentences.verdict(answer)]
     factor, interval, recommendation = None, None, None
     if gap := verdict.measured:
         factor = int(gap.width_factor)
-        sentences.append(of_width.cost(gap))
+        said.append(sentences.cost(gap))
     elif crossing := verdict.crossing:
         factor, interval = math.ceil(crossing.value), (crossing.low, crossing.high)
     if chosen := answer.recommended:
         text, command = (
-            " ".join(of_options.recommendation(answer)),
+            " ".join(sentences.recommendation(answer)),
             commands.train(chosen.arm.runs[0]),
         )
         recommendation = Recommendation(**vars(_option(chosen, answer)), text=text, command=command)
@@ -158,7 +158,7 @@ def advise(answer: Conclusions) -> Advice:
         verdict.kind,
         factor,
         interval,
-        "\n".join([" ".join(sentences).strip(), *map(str, commands.next_steps(answer))]),
+        "\n".join([" ".join(said).strip(), *map(str, commands.next_steps(answer))]),
         verdict.reason,
         tuple(answer.cautions),
         tuple(_width(gap, answer) for gap in verdict.gaps),

@@ -19,7 +19,7 @@ from analysis.inference.conclusions import Conclusions, conclude
 from analysis.reporting import tables
 from analysis.reporting.advice import Advice, advise
 from analysis.reporting.figures import gallery, style
-from analysis.reporting.text import commands, of_cautions, of_options, of_width, phrases
+from analysis.reporting.text import commands, phrases, sentences
 from analysis.results import group, load, publish, question
 from analysis.settings import NAMES
 from tff_wide import fields
@@ -33,8 +33,8 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.globals.update(commands=commands, of_cautions=of_cautions, of_options=of_options)
-_TEMPLATES.globals.update(of_width=of_width, tables=tables, shlex=shlex, gallery=gallery)
+_TEMPLATES.globals.update(commands=commands, phrases=phrases, sentences=sentences, tables=tables)
+_TEMPLATES.globals.update(captions=gallery.CAPTIONS, shlex=shlex)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,9 +107,9 @@ def report(
         contents["answer.json"] = f"{json.dumps(content, indent=2, ensure_ascii=False)}\n".encode()
     page = _TEMPLATES.get_template("report.html.j2").render(title=root.resolve().name, parts=parts)
     path = publish.publish(root, contents | {"report.html": page.encode()})["report.html"]
-    sentences = [_led_by(a.setting if len(answers) > 1 else "", a.text) for a in answers]
-    sentences += [sentence for part in parts for sentence in _sentences(part)]
-    return Report(path, sentences, "\n\n".join(t for p in parts for t in _printed(p)), answers)
+    findings = [_led_by(a.setting if len(answers) > 1 else "", a.text) for a in answers]
+    findings += [sentence for part in parts for sentence in _sentences(part)]
+    return Report(path, findings, "\n\n".join(t for p in parts for t in _printed(p)), answers)
 
 
 def _as_csv(table: pd.DataFrame) -> bytes:
@@ -139,9 +139,9 @@ def _part(
         pictures[answer] = {
             name: image(name + ending, f) for name, f in gallery.draw_answer(answer)
         }
-    findings = [] if section.study else list(of_width.findings(section, answered=bool(drawn)))
+    findings = [] if section.study else list(sentences.findings(section, answered=bool(drawn)))
     if not answers and any(run.config.mirrors_labels for run in section.runs):
-        findings.append(of_cautions.MIRRORED)
+        findings.append(sentences.MIRRORED)
     for name in ("gaps", "clients", "costs", "traffic") if section.study else ():
         numbers.pop(name, None)  # its answers show these
     images = {name: image(name, figure) for name, figure in gallery.draw(section, numbers)}
@@ -156,15 +156,15 @@ def _led_by(name: str, text: str, space: str = " ") -> str:
 
 def _sentences(part: Part) -> list[str]:
     """What `Report.findings` has of a section, after the answers."""
-    sentences = []
+    findings = []
     for answer in part.answers:
-        said = [f"Caution: {caution}" for caution in of_cautions.cautions(answer)]
-        said += [of_options.held_out(answer), *of_width.effect(answer)]
-        said += [*of_options.client_tallies(answer), *of_options.differences(answer)]
-        said += of_cautions.left_out(answer)
+        said = [f"Caution: {caution}" for caution in sentences.cautions(answer)]
+        said += [sentences.held_out(answer), *sentences.effect(answer)]
+        said += [*sentences.client_tallies(answer), *sentences.differences(answer)]
+        said += sentences.left_out(answer)
         name = answer.problem.name if len(part.answers) > 1 else ""
-        sentences += [_led_by(name, sentence) for sentence in said if sentence]
-    return sentences + [_led_by(part.section.name, sentence) for sentence in part.findings]
+        findings += [_led_by(name, sentence) for sentence in said if sentence]
+    return findings + [_led_by(part.section.name, sentence) for sentence in part.findings]
 
 
 def _printed(part: Part) -> list[str]:

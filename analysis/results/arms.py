@@ -131,7 +131,7 @@ def problems_of(section: Section) -> list[Problem]:
 
 def of_study(stored: StoredSetting, runs: Mapping[str, Run], name: str) -> Problem:
     """A study's problem, from its runs by folder name."""
-    if any(run.config.has_earlier_rows for run in runs.values()):  # it cannot go on
+    if any(run.config.obstacle for run in runs.values()):  # it cannot go on
         stored = dataclasses.replace(stored, minutes_left=[])
     arms = [of_stored(arm, runs) for arm in stored.arms]
     widths = sorted((arm for arm in arms if arm.way is ways.OWN), key=lambda arm: arm.width_factor)

@@ -13,10 +13,9 @@ import pandas as pd
 
 from analysis.settings import NAMES, Settings
 from tff_wide import fields, metrics
-from tff_wide.algorithms import ALGORITHMS
 from tff_wide.errors import DamagedError, NewerFormatError, UserError
 from tff_wide.fields import Stored
-from tff_wide.losses import LOSSES, Loss
+from tff_wide.losses import Loss
 from tff_wide.metrics import Metric
 from tff_wide.settings import in_final_stretch
 from tff_wide.storage import files, run_folder
@@ -132,14 +131,6 @@ class Run:
         return self.settings["seed"]
 
     @property
-    def title(self) -> str:
-        return ALGORITHMS[self.algorithm].title
-
-    @property
-    def probe_columns(self) -> list[str]:
-        return []
-
-    @property
     def algorithm(self) -> str:
         return self.settings["algorithm"]
 
@@ -147,10 +138,6 @@ class Run:
     def federates(self) -> bool:
         """Whether several clients train one model. The other runs are baselines."""
         return self.algorithm not in ("centralized", "local")
-
-    @property
-    def loss(self) -> Loss:
-        return LOSSES[self.settings["loss"]]
 
     @property
     def rate(self) -> float:
@@ -200,11 +187,9 @@ class Run:
         if (part, personal) not in self.memo:
             stored, held = self.arrays(OUTPUTS[part]), None
             if (name := "personal_outputs" if personal else "outputs") in stored:
-                key = (
-                    self.config.test_hash if part == "test" else hash(bytes(stored.get("rows", 0)))
-                )
+                key = self.config.test_hash if part == "test" else bytes(stored.get("rows", 0))
                 rows = stored["targets"], stored["client_test"], stored.get("blocks")
-                held = Outputs(stored[name], *rows, self.loss, key)
+                held = Outputs(stored[name], *rows, self.config.criterion, key)
             self.memo[part, personal] = held
         return self.memo[part, personal]
 

@@ -1,5 +1,6 @@
 """Tells runs apart by what decides their results: data, model and the settings that they use."""
 
+import collections
 import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -46,22 +47,35 @@ class Variants:
 
     def __init__(self, runs: Sequence[Run]) -> None:
         self._values = {run: _used(run) for run in runs if run.config.data_hash}
-        for flag in ("dataset", "model"):
+        self._split_unhashed_models()
+        for flag in {"dataset", "model", *(flag for run in runs for flag in run.config.parts)}:
             self._spell(flag)
         arguments = sorted({name for values in self._values.values() for name in values} - {*NAMES})
+        for values in self._values.values():
+            values |= {name: str(values.get(name, "default")) for name in arguments}
         self._varying = [n for n in (*NAMES, *arguments) if n not in _AXES and self._varies(n)]
 
+    def _split_unhashed_models(self) -> None:
+        """A model with no `family_hash` goes by its name, unless that names two at one width."""
+        runs = [run for run in self._values if run.config.model_hash and not run.config.family_hash]
+        networks = {(self._values[r]["model"], r.width_factor, r.config.model_hash) for r in runs}
+        if len(networks) > len({network[:2] for network in networks}):
+            for run in runs:
+                self._values[run]["model"] = run.config.model_hash
+
     def _spell(self, flag: str) -> None:
-        """Gives each version of a flag's value one spelling, with its hash where two share one."""
-        spellings: dict[object, str] = {}
-        versions: dict[str, set[object]] = {}
-        for run, values in self._values.items():
-            spelling = spellings.setdefault(values[flag], run.settings[flag])
-            versions.setdefault(spelling, set()).add(values[flag])
-        for values in self._values.values():
-            spelling = spellings[values[flag]]
-            is_ambiguous = len(versions[spelling]) > 1
-            values[flag] = f"{spelling} ({str(values[flag])[:8]})" if is_ambiguous else spelling
+        """Replaces a flag's hashes by one spelling each, and the hash where two share one."""
+        runs = [r for r in self._values if flag in ("dataset", "model", *r.config.parts)]
+        hashes = {run: str(self._values[run][flag]) for run in runs}
+        spellings = {hashes[run]: run.settings[flag] for run in reversed(runs)}
+        # A model's hash covers its arguments, which are named by themselves.
+        names = {
+            r: (spellings[hashes[r]], flag == "model" and r.settings["model_args"]) for r in runs
+        }
+        versions = collections.Counter(name for name, _ in {(names[r], hashes[r]) for r in runs})
+        for run, name in names.items():
+            short = run.config.parts.get(flag, hashes[run])[:8]
+            self._values[run][flag] = f"{name[0]} ({short})" if versions[name] > 1 else name[0]
 
     def _varies(self, name: str) -> bool:
         runs = self._values

@@ -61,7 +61,8 @@ def draw(section: Section, tables: Mapping[str, pd.DataFrame]) -> Iterator[tuple
     for name, columns in (("lazy_training", _LAZY), ("linearization", _LINEAR)):
         if section.has(columns[0]):
             yield name, _by_round(section, {c: QUANTITIES[c] for c in columns}, log=True)
-    if probed := {c: c for run in section.finished for c in run.probe_columns if section.has(c)}:
+    probed = {column: column for run in section.finished for column in run.config.probe_columns}
+    if any(map(section.has, probed)):
         yield "probes", _by_round(section, probed, log=False)
         yield "probes_by_width", _probes_by_width(section, list(probed))
     if "traffic" in tables:

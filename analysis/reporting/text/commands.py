@@ -3,6 +3,7 @@
 A command is None where the data or a part was a Python object.
 """
 
+import dataclasses
 import math
 import shlex
 from collections.abc import Collection, Iterable, Mapping
@@ -13,7 +14,7 @@ from analysis import ways
 from analysis.inference import intervals, test_noise
 from analysis.inference.conclusions import Caution, Conclusions
 from analysis.inference.verdict import Reason
-from analysis.reporting.text.of_cautions import BETTER_METRICS
+from analysis.reporting.text.sentences import BETTER_METRICS
 from analysis.results.load import Run, hashable
 from analysis.results.question import AGGREGATE
 from analysis.results.variants import KERNEL, RATES, SPACINGS
@@ -22,8 +23,9 @@ from tff_wide import losses, metrics
 
 _DEFAULTS = {name: hashable(value) for name, value in Settings().resolved().items()}
 _OF_A_CELL = {"width_factor", "seed", "fold", "shuffle_clients", "threads", "checkpoint_every"}
-_MAY_BE_OBJECTS = {"dataset", "test_dataset", "model", "algorithm", "aggregator", "loss"}
-_MAY_BE_OBJECTS |= {"partition", "probes"}  # an object is stored as <its name>
+_MAY_BE_OBJECTS = {
+    field.name for field in dataclasses.fields(Settings) if field.metadata["objects"]
+}
 _FEWEST_SEEDS = 3
 
 
@@ -270,7 +272,7 @@ def _line(command: str, *flags: str) -> str | None:
     merged: dict[str, str] = {}
     for flag in flags:
         name = _name_of(flag)
-        if name in _MAY_BE_OBJECTS and "<" in flag:
+        if name in _MAY_BE_OBJECTS and "<" in flag:  # an object is stored as <its name>
             return None
         adds = name in ("ignore_columns", "missing_values") and name in merged
         merged[name] = f"{merged[name]},{flag.partition('=')[2]}" if adds else flag

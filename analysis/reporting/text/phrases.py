@@ -7,6 +7,7 @@ from typing import NamedTuple
 from analysis import ways
 from analysis.inference.intervals import Interval
 from analysis.results.arms import Arm
+from analysis.results.load import Run
 from analysis.results.question import Question
 from tff_wide.metrics import Metric
 
@@ -60,16 +61,25 @@ def factors(width_factors: Iterable[float]) -> str:
     return f"width factor{'s' * (len(names) > 1)} {joined(names)}"
 
 
+def part(reference: str) -> str:
+    """A part's name, such as "median" for `median`, `mine.py:median` or the object `<median>`."""
+    return reference.rpartition(":")[2].strip("<>")
+
+
+def title(run: Run) -> str:
+    """A run's algorithm, with any other aggregator than the mean."""
+    aggregator = part(run.settings["aggregator"])
+    return run.config.title + (f" with {aggregator}" if aggregator != "mean" else "")
+
+
 def shared_name(arm: Arm) -> str:
     """The name of the shared model that an arm trains, or that its personal models go on from."""
     way, run = arm.base if arm.way is ways.PERSONAL else arm.way, arm.splits[0]
-    title = way.title or run.title
-    if way in ways.MESSAGES:
-        title = f"{run.title} {inside(title)}"
+    text = f"{title(run)} {inside(way.title)}" if way in ways.MESSAGES else way.title or title(run)
     if "prox_mu" in way.values:
-        title += f" (μ = {run.settings['prox_mu']:g})"
+        text += f" (μ = {run.settings['prox_mu']:g})"
     has_width = way is not ways.TREES and run.settings["model"] != "linear"
-    return f"{title} at {factors([arm.width_factor])}" if has_width else title
+    return f"{text} at {factors([arm.width_factor])}" if has_width else text
 
 
 def name(arm: Arm) -> str:

@@ -11,7 +11,7 @@ import pytest
 import analysis
 from analysis import Settings
 from analysis.inference import sweep_frames
-from analysis.reporting.text import of_width
+from analysis.reporting.text import sentences
 from analysis.results import group, load, publish
 from tests.analysis.stored import SPLIT, add_run, add_sweep
 from tff_wide.storage import files
@@ -77,7 +77,7 @@ def test_size_is_said_to_be_part_of_the_gap_unless_the_control_keeps_it(
 ):
     control = SPLIT | {"shuffle_clients": True} if shuffled else {}
     add_sweep(tmp_path, {1: 0.05}, seeds=1, control=control)
-    assert (of_width.SIZE_NOTE in analysis.report(tmp_path).findings) is not shuffled
+    assert (sentences.SIZE_NOTE in analysis.report(tmp_path).findings) is not shuffled
 
 
 def test_a_target_gives_the_first_round_or_says_never(tmp_path, undrawn):
