@@ -23,7 +23,7 @@ from analysis.results.group import Section, grouped
 from analysis.results.load import Run
 from analysis.results.question import MEASURES
 from analysis.ways import Method
-from tff_wide.metrics import Metric
+from tff_wide.metrics import Metric, own_columns
 
 _FEW_MAPS, _MOST_MAPS = 4, 24
 _MOST_NAMED = 16  # clients
@@ -37,8 +37,8 @@ CAPTIONS = {
     "fedavg_vs_centralized": "FedAvg beside what it matches at infinite width (Fig. 5).",
     "lazy_training": "Drift of the kernels and the parameters (Fig. 3).",
     "linearization": "RMS distance of the networks' outputs from their linear models' (Fig. 4).",
-    "probes": "Your probes along training.",
-    "probes_by_width": "Your probes in the last 5% of rounds, with 95% intervals over the seeds.",
+    "probes": "What your probes and aggregator measured along training.",
+    "probes_by_width": "The same in the last 5% of rounds, with 95% intervals over the seeds.",
     "traffic": "Each width and message at its best rate.",
     "curves": "Means and ranges over seeds. A thin line that ends in × is an unfinished run.",
     "costs": "Each width and variant at its best rate, against rounds, traffic and compute.",
@@ -58,11 +58,11 @@ def draw(section: Section, tables: Mapping[str, pd.DataFrame]) -> Iterator[tuple
         yield "scaling_laws", _scaling(tables["summary"])
     if "centralized" in tables:
         yield "fedavg_vs_centralized", _against_centralized(section)
-    for name, columns in (("lazy_training", _LAZY), ("linearization", _LINEAR)):
-        if section.has(columns[0]):
-            yield name, _by_round(section, {c: QUANTITIES[c] for c in columns}, log=True)
-    probed = {column: column for run in section.finished for column in run.config.probe_columns}
-    if any(map(section.has, probed)):
+    for name, drifts in (("lazy_training", _LAZY), ("linearization", _LINEAR)):
+        if section.has(drifts[0]):
+            yield name, _by_round(section, {c: QUANTITIES[c] for c in drifts}, log=True)
+    columns = own_columns(dict.fromkeys(c for run in section.finished for c in run.metrics))
+    if probed := {column: column for column in columns if section.has(column)}:
         yield "probes", _by_round(section, probed, log=False)
         yield "probes_by_width", _probes_by_width(section, list(probed))
     if "traffic" in tables:

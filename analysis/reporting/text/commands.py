@@ -19,10 +19,12 @@ from analysis.results.load import Run, hashable
 from analysis.results.question import AGGREGATE
 from analysis.results.variants import KERNEL, RATES, SPACINGS
 from analysis.settings import Settings
-from tff_wide import losses, metrics
+from tff_wide import fields, losses, metrics
+from tff_wide.settings import EffortSettings
 
 _DEFAULTS = {name: hashable(value) for name, value in Settings().resolved().items()}
-_OF_A_CELL = {"width_factor", "seed", "fold", "shuffle_clients", "threads", "checkpoint_every"}
+_OF_A_CELL = {"width_factor", "seed", "fold", "shuffle_clients", *KERNEL}
+_OF_A_CELL |= {*fields.names(EffortSettings)}
 _MAY_BE_OBJECTS = {
     field.name for field in dataclasses.fields(Settings) if field.metadata["objects"]
 }
@@ -189,14 +191,14 @@ def study(answer: Conclusions, *changes: str, elsewhere: bool = False) -> str | 
             stored.output_dir.rstrip("/") + "_2" * elsewhere,
         )
     else:
-        flags = _flags(answer.problem.runs[0], {*_OF_A_CELL, *KERNEL, *RATES, "rounds", *SPACINGS})
+        flags = _flags(answer.problem.runs[0], {*_OF_A_CELL, *RATES, "rounds", *SPACINGS})
         folder = f"{answer.section.path.resolve()}_study"
     return _line("study", *flags, *_asked(answer), *changes, f"--output_dir={folder}")
 
 
 def train(run: Run) -> str | None:
     """Trains a run again, to the same weights."""
-    flags = _flags(run, ("checkpoint_every", *SPACINGS))
+    flags = _flags(run, ("checkpoint_every", "score_local_models", *SPACINGS))
     return _line("train", *flags, "--output_dir=runs/recommended")
 
 
@@ -234,7 +236,9 @@ def _sweep(answer: Conclusions, seeds: int, *more_widths: int) -> str | None:
         axes["partition"] = ["iid", settings["partition"]]
     if (folds := sorted({run.replicate.fold for run in runs})) != [0]:
         axes["fold"] = folds
-    flags = _flags(runs[0], {*_OF_A_CELL, *KERNEL, *axes}) + [grid_flag(*a) for a in axes.items()]
+    flags = _flags(runs[0], {*_OF_A_CELL, *axes} - {"score_local_models"}) + [
+        grid_flag(*a) for a in axes.items()
+    ]
     flags += [f"--seed={lowest}"] if (lowest := min(run.seed for run in runs)) else []
     return _line("sweep", *flags, f"--seeds={seeds}", f"--output_dir={_folder(answer)}")
 

@@ -10,16 +10,8 @@ from analysis.inference.conclusions import Caution, Conclusions
 from analysis.inference.gaps import Gap
 from analysis.inference.options import ClientGain, Option
 from analysis.inference.verdict import FARTHEST, Reason
-from analysis.reporting.text.phrases import (
-    Units,
-    duration,
-    factors,
-    inside,
-    joined,
-    name,
-    part,
-    shared_name,
-)
+from analysis.reporting.text import phrases
+from analysis.reporting.text.phrases import Units, factors, inside, joined, name, shared_name
 from analysis.results import arms
 from analysis.results.group import Section, grouped
 from tasks.wording import counted
@@ -84,7 +76,9 @@ def subject(answer: Conclusions) -> str:
     clients = counted(run.settings["clients"], "client") if run.settings["clients"] else ""
     name = name.removesuffix("natural") + "split as in the data" * name.endswith("natural")
     parts = [
-        f"your own {flag}, {part(run.settings[flag])}" for flag in _OWN if flag in run.config.parts
+        f"your own {flag}, {phrases.part(run.settings[flag])}"
+        for flag in _OWN
+        if flag in run.config.parts
     ]
     return " · ".join(
         filter(None, (data, model, run.settings["model_args"], *parts, clients, name))
@@ -198,8 +192,8 @@ def client_tallies(answer: Conclusions) -> Iterator[str]:
         else:
             yield (
                 f"Of {every}, {len(better) or 'none'}{_named(better)} would clearly do better with "
-                f"{inside(name(arm))} than alone, and {len(worse) or 'none'}{_named(worse)} clearly "
-                "worse." + f" For the other {rest}, the test rows cannot tell." * (rest > 0)
+                f"{inside(name(arm))} than alone, and {len(worse) or 'none'}{_named(worse)} "
+                "clearly worse." + f" For the other {rest}, the test rows cannot tell." * (rest > 0)
             )
 
 
@@ -394,7 +388,7 @@ def unfinished(answer: Conclusions) -> str:
         return f"{text} {count} crashed twice, and nothing is decided from a crash. {cell}: {why}"
     if not stored.minutes_left:
         return text
-    least, most = map(duration, stored.minutes_left)
+    least, most = map(phrases.duration, stored.minutes_left)
     rest = f"about {least}" if least == most else f"at least {least} and at most about {most}"
     return f"{text} On this machine the rest takes {rest}."
 

@@ -99,7 +99,6 @@ def test_each_column_of_a_probe_is_drawn_against_rounds_and_width(tmp_path):
             {"width_factor": k, "probes": "gone.py:look"},
             columns=lambda round_, k=k: dict.fromkeys(names, round_ / k if round_ else None),
             parts={"probes": "a1"},
-            probe_columns=names,
         )
     drawn = figures(tmp_path)
     for name, x in (("probes", "round"), ("probes_by_width", "width factor")):
