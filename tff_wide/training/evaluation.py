@@ -7,9 +7,9 @@ import numpy as np
 import tqdm
 
 from tff_wide.backend import parallelism, tf
-from tff_wide.models.network import Tensors, Weights
+from tff_wide.federated.values import unflattened
+from tff_wide.models.network import Weights
 from tff_wide.runtimes import traces
-from tff_wide.runtimes.graph import stacked_spec
 from tff_wide.training.trainer import Stacked, Trainer
 
 _NUMBERS_PER_BATCH = 2**22  # keeps a batch's activations near the processor's cache
@@ -39,27 +39,26 @@ class Evaluator:
             for model in range(len(rows))
             for first in range(ends[model], ends[model + 1], self._batch)
         ]
-        given = tuple(map(tf.constant, models)), x, tf.constant(np.concatenate(rows), tf.int64)
-        # One model's batches can always run side by side.
-        step = self._batches_per_call if len(rows) == 1 or not self._takes_turns else 1
+        # As one table, since a call spends longer on each argument than on a small model.
+        table = np.hstack([array.reshape(len(rows), -1) for array in models])
+        given = tf.constant(table), x, tf.constant(np.concatenate(rows), tf.int64)
+        take_turns = len(rows) > 1 and models_at_once(self._network.spec) < parallelism()
+        step = 1 if take_turns else self._batches_per_call
         calls = [tf.constant(batches[i : i + step]) for i in range(0, len(batches), step)]
         if self._progress and len(calls) > 1:
             calls = tqdm.tqdm(calls, desc="measuring", leave=False, disable=None)
         return np.concatenate([self._run(*given, call).numpy() for call in calls])
 
-    @property
-    def _takes_turns(self) -> bool:
-        return models_at_once(self._network.spec) < parallelism()
-
     def _trace(self) -> Callable[..., tf.Tensor]:
         network = self._network
 
         def outputs(
-            models: Tensors, x: tf.Tensor, rows: tf.Tensor, batches: tf.Tensor
+            models: tf.Tensor, x: tf.Tensor, rows: tf.Tensor, batches: tf.Tensor
         ) -> tf.Tensor:
             def add(i: tf.Tensor, parts: tf.TensorArray) -> tuple[tf.Tensor, tf.TensorArray]:
                 model, first, end = tf.unstack(batches[i])
-                weights = tf.nest.pack_sequence_as(network.spec, [held[model] for held in models])
+                tensors = unflattened(models[model], tuple(tf.nest.flatten(network.spec)))
+                weights = tf.nest.pack_sequence_as(network.spec, tensors)
                 return i + 1, parts.write(
                     i, network.predict(weights, tf.gather(x, rows[first:end]))
                 )
@@ -72,5 +71,5 @@ class Evaluator:
 
         indices = tf.TensorSpec([None], tf.int64), tf.TensorSpec([None, 3], tf.int32)
         return traces.traced(
-            outputs, stacked_spec(network.spec, None), network.input_spec, *indices
+            outputs, tf.TensorSpec([None, None], network.dtype), network.input_spec, *indices
         )
