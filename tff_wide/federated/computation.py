@@ -47,7 +47,8 @@ def train_client(side: ClientSide, sent: Broadcast, data: ClientData) -> ClientR
     return local.repeat(step)
 
 
-def _federated_round(round_: "Round", clients: int) -> tff.Computation:
+def federated_round(round_: "Round", clients: int) -> tff.Computation:
+    """Returns the round for so many clients."""
     send, train, aggregate, update_server = round_.blocks(clients)
     distance = stack.tensorflow_computation(values.distance)
 
@@ -117,7 +118,7 @@ class Round:
 
     def computation(self, clients: int) -> tff.Computation:
         """(ServerState@SERVER, {ClientData}@CLIENTS) → RoundOutput, for so many clients."""
-        return _federated_round(self, clients)
+        return federated_round(self, clients)
 
     def blocks(self, clients: int) -> tuple[tff.Computation, ...]:
         """Traces the round's four steps."""
