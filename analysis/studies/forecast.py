@@ -68,10 +68,10 @@ def _outline(request: Request, length: int, most: bool) -> Iterator[PlannedArm]:
         else:
             count = request.second_look if factor == finite[0] else first * request.names_runs
         yield from [arm] * (_searches(arm, most) + 2 * max(count, 1))
-    own = PlannedArm(request, ways.OWN, finite[-1 if most else 0], length)
+    usual = PlannedArm(request, ways.OWN, finite[-1 if most else 0], length)
     for way in request.ways.keys() - {ways.OWN, *(() if most and finite[1:] else ways.MESSAGES)}:
-        factor = 1 if way is ways.LINEAR else own.width_factor
-        arm = own.but(way=way, width_factor=factor, base=own if way is ways.PERSONAL else None)
+        factor = 1 if way is ways.LINEAR else usual.width_factor
+        arm = usual.but(way=way, width_factor=factor, base=usual if way is ways.PERSONAL else None)
         yield from [arm] * (_searches(arm, most) + (request.second_look if most else first))
 
 

@@ -14,7 +14,7 @@ _DRIFT = 0.15  # the chance that a mean moves farther than is allowed for
 
 
 def open_gaps(verdict: Verdict, most_seeds: int) -> list[Gap]:
-    """The gaps that more seeds could settle, and thereby the verdict, narrowest first."""
+    """Returns the gaps that more seeds could settle, and so the verdict, narrowest first."""
     gaps = [gap for gap in verdict.finite if gap.sound]
     if verdict.measured:
         gaps = gaps[: gaps.index(verdict.measured)]
@@ -40,7 +40,7 @@ def _is_open(verdict: Verdict, gap: Gap, most_seeds: int) -> bool:
 
 
 def new_width(verdict: Verdict, most_seeds: int) -> int | None:
-    """A wider width where the gap is falling but still over the bound, or one between two."""
+    """Returns a wider width where the gap is falling but over the bound, or one between two."""
     gaps = [gap for gap in verdict.finite if gap.sound and gap.learned]
     if verdict.measured:
         return _between(verdict, gaps[: gaps.index(verdict.measured) + 1])

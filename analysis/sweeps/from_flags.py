@@ -34,7 +34,7 @@ class Sweep(NamedTuple):
 
 
 def make_sweep(values: Mapping[str, Any], folder: Path, grid: Grid, seeds: int) -> Sweep:
-    """A sweep from flags, which may include options that only some algorithms or models take."""
+    """Returns a sweep from flags, of which some may suit only some algorithms or models."""
     options = {k: [values[k]] for k in OPTION_NAMES if k in values and "algorithm" in grid}
     shared = {name: value for name, value in values.items() if name not in {*options, *grid}}
     for name in _NEEDED_BY_OTHERS & grid.keys():
@@ -54,7 +54,7 @@ def preset_sweeps(
     grid: Grid,
     seeds: int | None,
 ) -> list[Sweep]:
-    """The sweeps of a preset. `changes` and `grid` replace its values; a `model` picks its part."""
+    """Returns a preset's sweeps. `changes` and `grid` replace its values; `model` picks a part."""
     parts = PRESETS[experiment][preset]
     in_subfolders = len(parts) > 1
     if "model" in changes and "fnn" in parts:
@@ -64,12 +64,15 @@ def preset_sweeps(
     for name, part in parts.items():
         values = _without(part.settings, {*changes, *grid})
         axes = _without(part.grid, set(changes))
-        count = 1 if seeds is None and "seed" in grid else part.seeds if seeds is None else seeds
+        count = seeds or (1 if "seed" in grid else part.seeds)
         folder = root / name if in_subfolders else root
         for drawn, models in _by_start(values, changes, grid):
             sweep = make_sweep(drawn | dict(changes), folder, axes | dict(grid) | models, count)
             sweeps.append(sweep._replace(predict=part.predict))
-        if part.limit and not {"width_factor", "learning_rate", "model"} & _given(changes, grid):
+        other_model = changes.get("model", "fnn") != "fnn" or "model" in grid
+        if part.limit and not (
+            other_model or {"width_factor", "learning_rate"} & {*changes, *grid}
+        ):
             sweeps += _at_the_limit(sweep)
     return sweeps
 
@@ -77,7 +80,7 @@ def preset_sweeps(
 def _by_start(
     values: dict[str, Any], changes: Mapping[str, Any], grid: Grid
 ) -> list[tuple[dict[str, Any], dict[str, list[str]]]]:
-    """A preset's values for its own models and for the user's, each with their part of the grid.
+    """A preset's values for built-in models and for the user's, each with their part of the grid.
 
     A user's model keeps its weights, which may be pretrained, unless the user gives `--init`.
     """
@@ -88,12 +91,7 @@ def _by_start(
         (values, [model for model in models if model in FAMILIES]),
         (_without(values, _DRAWING), [model for model in models if model not in FAMILIES]),
     ]
-    return [(own, {"model": some} if "model" in grid else {}) for own, some in kinds if some]
-
-
-def _given(changes: Mapping[str, Any], grid: Grid) -> set[str]:
-    """The settings that the user has changed. --model=fnn only picks a part."""
-    return {name for name, value in changes.items() if (name, value) != ("model", "fnn")} | {*grid}
+    return [(kept, {"model": some} if "model" in grid else {}) for kept, some in kinds if some]
 
 
 def _at_the_limit(sweep: Sweep) -> list[Sweep]:
