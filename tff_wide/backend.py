@@ -22,41 +22,33 @@ _SENSITIVE += ["numpy", "ml-dtypes", "protobuf"]
 
 
 @contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """While it loads, current TensorFlow writes notes to the terminal at any log level."""
-    with open(os.devnull, "wb") as nowhere, os.fdopen(os.dup(2), "wb") as terminal:
+def _importing() -> Iterator[None]:
+    """Hides the notes that TensorFlow writes at any log level, and pauses garbage collection."""
+    with contextlib.ExitStack() as after, open(os.devnull, "wb") as nowhere:
+        terminal = after.enter_context(os.fdopen(os.dup(2), "wb"))
+        after.callback(os.dup2, terminal.fileno(), 2)
         if os.environ["TF_CPP_MIN_LOG_LEVEL"] == "3":
             os.dup2(nowhere.fileno(), 2)
-        try:
-            yield
-        finally:
-            os.dup2(terminal.fileno(), 2)
-
-
-@contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """The libraries' objects are many and stay, so looking for garbage only wastes time."""
-    with contextlib.ExitStack() as after:
-        if gc.isenabled():
+        if gc.isenabled():  # the libraries' objects are many, and stay
             after.callback(gc.enable)
         gc.disable()
         yield
 
 
 def _cannot_import(error: Exception) -> InstallError:
-    found = [f"Python {platform.python_version()}"]
+    installed = [f"Python {platform.python_version()}"]
     for name in _SENSITIVE:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            found.append(f"{name} {importlib.metadata.version(name)}")
+            installed.append(f"{name} {importlib.metadata.version(name)}")
     cause = textwrap.shorten(f"{type(error).__name__}: {error}", 300)
     return InstallError(
-        f"TensorFlow cannot be imported ({cause}). Installed are {', '.join(found)}. Install "
+        f"TensorFlow cannot be imported ({cause}). Installed are {', '.join(installed)}. Install "
         "tff-wide in a new environment, where pip chooses versions that work together."
     )
 
 
 try:
-    with _quietly(), _without_collections():
+    with _importing():
         from tff_wide import stack
         from tff_wide.stack import tf, tff
 except Exception as error:

@@ -19,6 +19,7 @@ import psutil
 from tff_wide.errors import UserError
 
 OBJECTS_PER_COLLECTION = 50_000  # of garbage; tracing and drawing make many that stay
+PROCESS_BYTES = 8 * 10**8  # Python, TensorFlow and TFF
 _CGROUPS, _MEMBERSHIPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _PR_SET_PDEATHSIG = 1
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
@@ -145,14 +146,14 @@ def workers_gpus() -> list[Gpu]:
 
 def deal_gpus(workers: int) -> list[dict[str, str]]:
     """For each worker, the environment that shows it one GPU. They are dealt in turn."""
-    found = workers_gpus()
-    return [{_VISIBLE: found[i % len(found)].name} if found else {} for i in range(workers)]
+    names = [gpu.name for gpu in workers_gpus()]
+    return [{_VISIBLE: names[i % len(names)]} if names else {} for i in range(workers)]
 
 
 def leave_gpus_to_workers() -> None:
     """Hides the GPUs from this process's TensorFlow, which must not have started yet."""
-    if found := gpus():
-        _left_to_workers[:], os.environ[_VISIBLE] = found, "-1"
+    if visible := gpus():
+        _left_to_workers[:], os.environ[_VISIBLE] = visible, "-1"
 
 
 @contextlib.contextmanager
@@ -166,14 +167,16 @@ def shared_by(workers: int, gpus: int = 1) -> Iterator[None]:
         _sharing = before
 
 
-def require_memory(needed: float, what: str, remedy: str, *, gpu: bool = False) -> None:
+def require_memory(
+    needed: float, what: str, remedy: str, *, gpu: bool = False, code: str = "memory"
+) -> None:
     """Refuses work whose estimated bytes exceed the machine's memory, or the first GPU's.
 
     Raises:
         CrowdedError: If it fits, but not beside the other processes of `shared_by`.
     """
     workers, devices = _sharing if gpu else (_sharing[0], 1)
-    limit = next((found.memory for found in workers_gpus()), math.inf) if gpu else memory_limit()
+    limit = next((first.memory for first in workers_gpus()), math.inf) if gpu else memory_limit()
     if needed * math.ceil(workers / devices) <= limit:
         return
     message = (
@@ -181,7 +184,7 @@ def require_memory(needed: float, what: str, remedy: str, *, gpu: bool = False) 
         f"the limit here is {format_bytes(limit)}. {remedy}"
     )
     if needed > limit:
-        raise UserError(message)
+        raise UserError(message, code)
     raise CrowdedError(message, devices * int(limit // needed))
 
 

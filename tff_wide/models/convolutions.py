@@ -6,6 +6,7 @@ TensorFlow, so the tape gives the gradients. The transforms cost in proportion t
 the product to their square, so only wide layers gain.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -13,11 +14,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tff_wide.backend import tf
-from tff_wide.models import convolution_matrices
 from tff_wide.models.adapters import Layer, Model
-from tff_wide.models.convolution_matrices import Transforms
 from tff_wide.models.layer_kinds import all_layers, is_a, kind_of, linear_maps
 
+Pair = tuple[int, int]  # along the height, and along the width
 Convolution = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 
 _FEWEST_CHANNEL_PAIRS = {"fourier": 256, "winograd": 128**2}
@@ -27,9 +27,12 @@ _SMALLEST_BATCH = 8
 _BATCH = 64  # the examples that are taken to share one transform of the kernel
 
 
-class _Cost(NamedTuple):
-    multiply_adds: int  # for one example
-    kernel_numbers: int  # the size of Gw
+class Transforms(NamedTuple):
+    """One axis's T [products, inputs], G [products, window] and U [outputs, products]."""
+
+    image: np.ndarray
+    kernel: np.ndarray
+    output: np.ndarray
 
 
 def faster(layers: Sequence[Layer]) -> dict[Layer, Convolution]:
@@ -50,11 +53,6 @@ def suit(model: Model, x: np.ndarray, batch_size: int) -> bool:
     return biased or bool(np.mean(x[:: max(1, len(x) // _BATCH)] == 0) < _FEW_ZEROS)
 
 
-def kernel_numbers(layer: Layer, shape: tf.TensorShape) -> int:
-    """The size of Gw for inputs of this shape, or 0 if the layer's convolution stays plain."""
-    return _cost(layer, shape).kernel_numbers if _is_wide(layer) and _pays(layer, shape) else 0
-
-
 def fourier(x: tf.Tensor, kernel: tf.Tensor, padding: str) -> tf.Tensor:
     """A stride-1 `tf.nn.conv2d` as a product of discrete Fourier transforms.
 
@@ -68,7 +66,7 @@ def fourier(x: tf.Tensor, kernel: tf.Tensor, padding: str) -> tf.Tensor:
     (height, width, inputs), (rows, columns, _, outputs) = x.shape[1:], kernel.shape
     across, down = (
         Transforms(*(tf.constant(matrix, x.dtype) for matrix in step))
-        for step in convolution_matrices.fourier((height, width), (rows, columns), padding)
+        for step in _fourier_matrices((height, width), (rows, columns), padding)
     )
 
     def transformed(values: tf.Tensor, first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
@@ -81,14 +79,14 @@ def fourier(x: tf.Tensor, kernel: tf.Tensor, padding: str) -> tf.Tensor:
     y = tf.reshape(x, [products, -1, inputs]) @ tf.reshape(w, [products, inputs, outputs])
     y = down.output @ tf.reshape(y, [across.image.shape[0] // 2, down.image.shape[0], -1])
     y = across.output @ tf.reshape(y, [across.image.shape[0], -1])
-    size = convolution_matrices.output_size((height, width), (rows, columns), padding)
+    size = _output_size((height, width), (rows, columns), padding)
     return tf.transpose(tf.reshape(y, [size[1], size[0], -1, outputs]), [2, 1, 0, 3])
 
 
 def winograd(x: tf.Tensor, kernel: tf.Tensor, padding: str) -> tf.Tensor:
     """A 3 × 3 `fourier` by Winograd's F(4 × 4, 3 × 3): 36 products for a tile in place of 144."""
     (height, width, inputs), outputs = x.shape[1:], kernel.shape[3]
-    down, across = (convolution_matrices.winograd(size, padding) for size in (height, width))
+    down, across = (_winograd_matrices(size, padding) for size in (height, width))
     rows, columns = len(down.image) // 6, len(across.image) // 6  # of tiles
 
     def along(matrix: np.ndarray, values: tf.Tensor, trailing: int) -> tf.Tensor:
@@ -104,17 +102,16 @@ def winograd(x: tf.Tensor, kernel: tf.Tensor, padding: str) -> tf.Tensor:
     return tf.reshape(y, [-1, len(down.output), len(across.output), outputs])
 
 
-def _is_winograd(layer: Layer) -> bool:
-    return tuple(layer.kernel_size) == (3, 3)
+def _method(layer: Layer) -> Callable[[tf.Tensor, tf.Tensor, str], tf.Tensor]:
+    return winograd if tuple(layer.kernel_size) == (3, 3) else fourier
 
 
 def _is_wide(layer: Layer) -> bool:
     if kind_of(layer) != "Conv2D" or not layer.built:
         return False
     ordinary = {*layer.strides, *layer.dilation_rate, layer.groups} == {1}
-    fewest = _FEWEST_CHANNEL_PAIRS["winograd" if _is_winograd(layer) else "fourier"]
-    (own,) = linear_maps(layer)
-    wide = math.prod(own.kernel.shape[2:]) >= fewest and min(layer.kernel_size) >= 3
+    pairs = math.prod(linear_maps(layer)[0].kernel.shape[2:])
+    wide = pairs >= _FEWEST_CHANNEL_PAIRS[_method(layer).__name__] and min(layer.kernel_size) >= 3
     return ordinary and wide and layer.data_format == "channels_last"
 
 
@@ -122,31 +119,88 @@ def _pays(layer: Layer, shape: tf.TensorShape) -> bool:
     """Whether the faster form takes few enough multiply-adds on inputs of this shape."""
     if shape.rank != 4 or not shape[1:].is_fully_defined():
         return False
-    size = convolution_matrices.output_size((shape[1], shape[2]), layer.kernel_size, layer.padding)
-    plain = math.prod([*size, *layer.kernel_size, shape[3], layer.filters])
-    return _cost(layer, shape).multiply_adds < _LARGEST_SHARE * plain
-
-
-def _cost(layer: Layer, shape: tf.TensorShape) -> _Cost:
     (height, width, inputs), outputs, window = shape[1:], layer.filters, tuple(layer.kernel_size)
-    rows, columns = convolution_matrices.output_size((height, width), window, layer.padding)
-    if _is_winograd(layer):
+    rows, columns = _output_size((height, width), window, layer.padding)
+    if _method(layer) is winograd:
         down, across = 6 * math.ceil(rows / 4), 6 * math.ceil(columns / 4)
         products, for_kernel = down * across, 36
     else:
-        period = convolution_matrices.period((height, width), window, layer.padding)
+        period = _period((height, width), window, layer.padding)
         down, across = 3 * period[0], period[1]
         products = for_kernel = down * across // 2
     moves = inputs * height * (width + down) + outputs * rows * (columns + down)
     products += for_kernel * math.prod(window) // _BATCH
-    return _Cost(across * moves + products * inputs * outputs, for_kernel * inputs * outputs)
+    plain = math.prod([rows, columns, *window, inputs, outputs])
+    return across * moves + products * inputs * outputs < _LARGEST_SHARE * plain
 
 
 def _stand_in(layer: Layer) -> Convolution:
-    plain, fast = layer.convolution_op, winograd if _is_winograd(layer) else fourier
+    plain, fast = layer.convolution_op, _method(layer)
 
     @tf.autograph.experimental.do_not_convert
     def convolve(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
         return fast(x, kernel, layer.padding) if _pays(layer, x.shape) else plain(x, kernel)
 
     return convolve
+
+
+def _output_size(size: Pair, window: Pair, padding: str) -> Pair:
+    return size if padding == "same" else (size[0] - window[0] + 1, size[1] - window[1] + 1)
+
+
+def _period(size: Pair, window: Pair, padding: str) -> Pair:
+    """That of the circular correlation, even across. One margin of zeros serves both ends."""
+    margins = [side // 2 if padding == "same" else 0 for side in window]
+    return size[0] + margins[0], 2 * math.ceil((size[1] + margins[1]) / 2)
+
+
+@functools.cache
+def _fourier_matrices(size: Pair, window: Pair, padding: str) -> tuple[Transforms, Transforms]:
+    """The step across the width, from reals to (real, imaginary) pairs, and then the step down.
+
+    Across, the frequencies lie halfway between the usual ones, so that each has a distinct
+    conjugate and half of them suffice. Down, each complex product is made of three real ones:
+    (a + ib)(c + id) = (k₁ − k₃) + i(k₁ + k₂), with k = ((a + b)c, a(d − c), b(c + d)).
+    """
+    periods = _period(size, window, padding)
+    outputs = _output_size(size, window, padding)
+
+    def waves(axis: int, frequencies: np.ndarray) -> list[np.ndarray]:
+        margin = (window[axis] - 1) // 2 if padding == "same" else 0
+        places = -np.arange(size[axis]) - margin, np.arange(window[axis]), np.arange(outputs[axis])
+        return [np.exp(2j * np.pi * np.outer(frequencies, p) / periods[axis]) for p in places]
+
+    def pairs(wave: np.ndarray) -> np.ndarray:
+        return np.stack([wave.real, wave.imag], axis=1).reshape(-1, wave.shape[1])
+
+    def parts(wave: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return np.hstack([wave.real, -wave.imag]), np.hstack([wave.imag, wave.real])
+
+    x, w, y = waves(1, np.arange(periods[1] // 2) + 0.5)
+    across = Transforms(pairs(x), pairs(w), pairs(y.conj()).T * 2 / periods[1])
+    x, w, y = waves(0, np.arange(periods[0]))
+    (a, b), (c, d), (of_real, of_imaginary) = parts(x), parts(w), parts(y.conj() / periods[0])
+    inverse = np.vstack([of_real + of_imaginary, of_imaginary, -of_real]).T
+    return across, Transforms(np.vstack([a + b, a, b]), np.vstack([c, d - c, c + d]), inverse)
+
+
+@functools.cache
+def _winograd_matrices(size: int, padding: str) -> Transforms:
+    """Along one axis, for all its tiles: interpolation at five points and at infinity."""
+    points = np.array([0, 1, -1, 2, -2], float)
+
+    def evaluation(terms: int) -> np.ndarray:
+        return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
+
+    margin = int(padding == "same")
+    outputs = size + 2 * margin - 2
+    tiles = math.ceil(outputs / 4)
+    image, output = np.zeros((6, tiles, 4 * tiles + 2)), np.zeros((4 * tiles, 6, tiles))
+    for tile in range(tiles):
+        image[:, tile, 4 * tile : 4 * tile + 6] = np.linalg.inv(evaluation(6)).T
+        output[4 * tile : 4 * tile + 4, :, tile] = evaluation(4).T
+    return Transforms(
+        image[:, :, margin : margin + size].reshape(-1, size),
+        evaluation(3),
+        output[:outputs].reshape(outputs, -1),
+    )

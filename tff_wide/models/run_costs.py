@@ -34,7 +34,7 @@ def training_memory(size: ModelSize, settings: TrainingSettings, data: Federated
     # A client gathers all its batches at once, and a full batch only once.
     several = (batches < data.sizes) | settings.augment
     gathered = int((batches * np.where(several, step_counts(data, settings), 1)).max())
-    per_client = 3 * size.activations * int(batches.max()) + 2 * size.transformed_kernels
+    per_client = 3 * size.activations * int(batches.max())
     per_client += gathered * math.prod(data.input_shape)
     numbers = _copies(settings, data, cohort, parallel) * size.parameters + parallel * per_client
     sets = data.x_train, data.x_test, data.x_validation, data.x_anchors

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tff_wide.backend import tf
-from tff_wide.models import adapters, convolutions
+from tff_wide.models import adapters
 from tff_wide.models.adapters import Layer, Model
 from tff_wide.models.layer_hooks import observed, trace
 from tff_wide.models.layer_kinds import TRANSPOSED, all_layers, is_a, linear_maps
@@ -16,7 +16,6 @@ class ModelSize(NamedTuple):
     parameters: int  # trainable
     activations: int  # numbers that a forward pass produces for one example
     forward_flops: int  # for one example: two for each multiply-add of a matrix product
-    transformed_kernels: int = 0  # numbers that the faster convolutions hold in a step
     unfactored: int = 0  # parameters outside Dense layers, for which a kernel needs rows of J
 
 
@@ -28,16 +27,15 @@ def model_size(model: Model, input_shape: tuple[int, ...]) -> ModelSize:
     outer = [layer for layer in everything if layer not in cells]
     known = [layer for layer in outer if layer in recurrent or linear_maps(layer)]
     leaves = [layer for layer in outer if layer in known or len(all_layers(layer)) == 1]
-    activations = products = transformed = 0
+    activations = products = 0
 
     def count(layer: Layer, inputs: Any, call: Callable[[], Any]) -> Any:
-        nonlocal activations, products, transformed
+        nonlocal activations, products
         outputs = call()
         x, y = (tf.nest.flatten(tensors)[0] for tensors in (inputs, outputs))
         activations += _elements(y.shape) if tf.is_tensor(y) else 0
         if layer in known:
             products += _layer_products(layer, x.shape, y.shape)
-            transformed += convolutions.kernel_numbers(layer, x.shape)
         return outputs
 
     seeds = itertools.repeat((0, 0))
@@ -48,7 +46,7 @@ def model_size(model: Model, input_shape: tuple[int, ...]) -> ModelSize:
     products += sum(map(_operation_products, others))
     parameters = count_parameters(model)
     dense = sum(count_parameters(layer) for layer in everything if is_a(layer, "Dense"))
-    return ModelSize(parameters, max(activations, 1), 2 * products, transformed, parameters - dense)
+    return ModelSize(parameters, max(activations, 1), 2 * products, parameters - dense)
 
 
 def count_parameters(model: Model) -> int:
