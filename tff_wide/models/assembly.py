@@ -73,7 +73,7 @@ def assemble(
     scaling = getattr(settings, "input_scaling", "none")
     checks.check_network(Network(model, shape), data, scaling, logits)
     numbers = _fingerprint(settings, model, shape)
-    family_hash: str | None = _sha256(source, getattr(settings, "model_args", None))
+    family_hash: str | None = _sha256(source, settings.model_args)
     model_hash: str | None = _sha256(family_hash, settings.width_factor, shape, data.outputs)
     if stored:
         _require_same(settings, model, numbers, stored, fits)

@@ -98,9 +98,7 @@ def _initialize(model: Model, settings: ModelSettings, width: int) -> None:
 def _users_model(settings: ModelSettings, input_shape: Shape, outputs: int) -> Model:
     function, versions = _function(settings), adapters.imported()
     with _building(settings):
-        model = function(
-            settings.width_factor, input_shape, outputs, **getattr(settings, "model_arguments", {})
-        )
+        model = function(settings.width_factor, input_shape, outputs, **settings.model_arguments)
         if adapters.imported() == versions:
             return _built(model, settings, input_shape)
     return _users_model(settings, input_shape, outputs)  # it imported a Keras that was not set up
@@ -116,11 +114,11 @@ def _function(settings: ModelSettings) -> Callable[..., Model]:
         )
     signature = inspect.signature(function)
     try:
-        signature.bind(1, (), 1, **getattr(settings, "model_arguments", {}))
+        signature.bind(1, (), 1, **settings.model_arguments)
     except TypeError as error:
         raise UserError(
             f"--model={settings.model} must take the three arguments {_ARGUMENTS}, and then those "
-            f"of --model_args=, but it takes {signature}: {error}.",
+            f"of --model_args, but it takes {signature}: {error}.",
             "model_arguments",
         ) from None
     return function

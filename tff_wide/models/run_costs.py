@@ -1,33 +1,19 @@
-"""What a run costs: arithmetic and memory."""
+"""The memory that a run takes."""
 
 import math
 
 import numpy as np
 
 from tff_wide import machine
-from tff_wide.data import (
-    FederatedData,
-    anchor_count,
-    batch_sizes,
-    cohort_size,
-    round_examples,
-    step_counts,
-)
+from tff_wide.data import FederatedData, anchor_count, batch_sizes, cohort_size, step_counts
 from tff_wide.models.size_counts import ModelSize
 from tff_wide.settings import TrainingSettings
 
-PROCESS_BYTES = 8 * 10**8  # Python, TensorFlow and TFF
-
-
-def round_flops(
-    size: ModelSize, settings: TrainingSettings, data: FederatedData, clients: np.ndarray
-) -> int:
-    """Training arithmetic of these clients in a round. A backward pass counts as two forward."""
-    return 3 * size.forward_flops * int(round_examples(data, settings)[clients].sum())
+PROCESS_BYTES = machine.PROCESS_BYTES  # MOVED
 
 
 def training_memory(size: ModelSize, settings: TrainingSettings, data: FederatedData) -> int:
-    """An estimate of a run's peak memory in bytes."""
+    """Estimates a run's peak memory in bytes."""
     cohort = int(cohort_size(data, settings))
     parallel = min(cohort, settings.threads or machine.cores())
     batches = batch_sizes(data, settings)
@@ -43,18 +29,20 @@ def training_memory(size: ModelSize, settings: TrainingSettings, data: Federated
         anchors = anchor_count(data, settings)
         factors = (data.outputs + 3 * parallel) * size.activations + 2 * size.unfactored
         numbers += anchors * (8 * anchors + factors)
-    return PROCESS_BYTES + numbers * np.dtype(settings.dtype).itemsize
+    return machine.PROCESS_BYTES + numbers * np.dtype(settings.dtype).itemsize
 
 
 def _copies(settings: TrainingSettings, data: FederatedData, cohort: int, parallel: int) -> int:
     """How many vectors of θ's length a round holds, with `parallel` clients training at once."""
-    method = settings.method
+    method, clients = settings.method, int(np.count_nonzero(data.sizes))
     optimizer = 2 if settings.adam else int(settings.momentum > 0)
     in_a_step = 3 + 2 * optimizer  # a moment's old and new values
-    copies = 7 + 2 * method.moments + cohort
-    copies += max(cohort, in_a_step * parallel)  # an evaluation forms each local model
-    if method.controls or method.isolates or settings.compresses:  # each client keeps a vector
-        copies += 3 * cohort + int(np.count_nonzero(data.sizes))
+    copies = 7 + 2 * method.server_vectors + cohort + in_a_step * parallel
+    copies += max(method.client_vectors, method.isolates, settings.compresses) * (
+        3 * cohort + clients
+    )
+    copies += clients if settings.personalize == "all" else 0
+    copies += 0 if settings.aggregator == "mean" else 2 * cohort  # stacked, and sorted
     if settings.runtime == "native":
         copies += 4 * cohort
     return copies

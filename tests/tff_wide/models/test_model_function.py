@@ -2,6 +2,7 @@
 
 import pytest
 
+import analysis
 from tests.helpers import random_data
 from tests.tff_wide.models.common import network_of, settings_for
 from tff_wide.backend import tf
@@ -99,3 +100,36 @@ def test_trainable_weights_of_another_precision_are_refused(keras):
 
     with pytest.raises(UserError, match="trainable weights are float32"):
         network_of(model)
+
+
+def deep(k, shape, outputs, depth, activation="relu"):
+    hidden = [tf.keras.layers.Dense(4 * k, activation) for _ in range(depth)]
+    return tf.keras.Sequential([*hidden, tf.keras.layers.Dense(outputs)])
+
+
+def test_model_args_reach_the_function_and_make_another_family():
+    runs = [
+        assemble(settings_for(deep, model_args=text, width_factor=2), random_data())
+        for text in ("depth:1", "depth:2", "activation:tanh,depth:2")
+    ]
+    assert [run.network.parameters for run in runs] == [75, 147, 147]
+    assert len({run.family_hash for run in runs}) == 3
+    narrow = settings_for(lambda k, *s, n: deep(1, *s, n), model_args="n:1", width_factor=2)
+    assert [warning.code for warning in assemble(narrow, random_data()).warnings] == ["fixed_size"]
+
+
+@pytest.mark.parametrize(
+    ("text", "name"), [("depth:1,rate:2", "rate"), ("activation:elu", "depth")]
+)
+def test_an_unknown_or_a_missing_model_argument_is_named(text, name):
+    with pytest.raises(UserError, match=f"--model_args.*argument:? '{name}'") as refusal:
+        network_of(deep, model_args=text)
+    assert refusal.value.notice.code == "model_arguments"
+
+
+def test_a_run_with_model_args_loads_with_its_function_and_without(blobs, tmp_path):
+    analysis.train(
+        analysis.Settings(dataset=blobs, model=deep, model_args="depth:3", rounds=1), tmp_path
+    )
+    for given in (None, deep):
+        assert len(analysis.load_model(tmp_path, given).keras_model.layers) == 4

@@ -1,4 +1,3 @@
-import numpy as np
 import pytest
 
 from tests.helpers import random_data
@@ -11,15 +10,6 @@ SIZE = ModelSize(parameters=10**6, activations=1, forward_flops=10)
 
 
 @pytest.mark.parametrize(
-    ("length", "examples"),
-    [({"local_steps": 3}, 3 * (3 + 4 + 4)), ({"local_epochs": 2}, 2 * (3 + 7 + 14))],
-)
-def test_a_rounds_flops_follow_its_examples(length, examples):
-    settings = TrainingSettings(batch_size=4, **length)
-    assert run_costs.round_flops(SIZE, settings, DATA, np.array([0, 2, 3])) == 30 * examples
-
-
-@pytest.mark.parametrize(
     ("changes", "vectors"),
     [
         ({"momentum": 0.9}, 2),
@@ -27,6 +17,8 @@ def test_a_rounds_flops_follow_its_examples(length, examples):
         ({"algorithm": "fedadam"}, 4),
         ({"algorithm": "scaffold"}, 3 * 3 + 3),
         ({"algorithm": "local"}, 3 * 3 + 3),
+        ({"aggregator": "median"}, 2 * 3),
+        ({"personalize": "all"}, 3),
     ],
 )
 def test_memory_counts_the_vectors_that_a_method_keeps(changes, vectors):

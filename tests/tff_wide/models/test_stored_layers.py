@@ -16,7 +16,6 @@ from tff_wide.backend import tf
 from tff_wide.models import assembly, stored_layers
 from tff_wide.storage import files
 from tff_wide.storage.config import RunConfig
-from tff_wide.training import results
 
 DATA = random_data((6, 2))
 MARKING = """
@@ -87,11 +86,7 @@ def test_a_model_that_takes_code_is_not_described(keras):
 @pytest.fixture(scope="module")
 def trained(blobs, tmp_path_factory):
     settings = Settings(dataset=blobs, model=user_models.plain, partition="natural", rounds=1)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(results, "_MOST_PERSONAL_BYTES", 0)
-        analysis.train(
-            settings.replace(personalize="all"), folder := tmp_path_factory.mktemp("run")
-        )
+    analysis.train(settings.replace(personalize="all"), folder := tmp_path_factory.mktemp("run"))
     return folder
 
 
@@ -141,6 +136,7 @@ def test_a_description_that_is_not_plain_asks_for_the_model(edited, trained, act
 @pytest.mark.parametrize("flag", ["dataset", "test_dataset"])
 def test_the_data_function_that_a_folder_names_is_not_called(edited, trained, blobs, flag):
     folder, x = edited(**{flag: "marking.py:build"}), np.load(blobs)["x_test"]
+    (folder / "personal_weights.npz").unlink()  # as in an old run, which is fitted again
     with pytest.raises(UserError, match=r"marking.py:build.*dataset="):
         analysis.load_model(folder, client=3)
     given = analysis.load_model(folder, client=3, dataset=blobs).predict_proba(x)
