@@ -37,9 +37,10 @@ def estimate(task: Task[Settings]) -> Estimate:
         size = ModelSize(rank * data.outputs, data.outputs, 2 * rank * data.outputs)
         memory, flops = limit_model.memory(settings, data), 4 * len(data.x_train) * rank**2
     else:
+        if settings.model not in FAMILIES:  # it may have been edited
+            _model_size.cache_clear()
         model = dataclasses.replace(settings.part(ModelSettings), seed=0)
-        size_of = _model_size if settings.model in FAMILIES else _model_size.__wrapped__
-        size = size_of(model, data.input_shape, data.outputs)
+        size = _model_size(model, data.input_shape, data.outputs)
         memory, flops = run_costs.training_memory(size, settings, data), 0
     steps = settings.rounds * int(step_counts(data, settings)[clients].sum())
     evaluated = len(data.x_train) + (len(clients) + 1) * len(data.x_test)
@@ -57,7 +58,7 @@ def estimate(task: Task[Settings]) -> Estimate:
     return Estimate(size.parameters, memory, seconds + _SET_UP_SECONDS)
 
 
-@functools.cache  # not for a user's model, which may be edited
+@functools.cache
 def _model_size(settings: ModelSettings, input_shape: tuple[int, ...], outputs: int) -> ModelSize:
     return model_size(keras_models.sketch_model(settings, input_shape, outputs), input_shape)
 

@@ -9,12 +9,13 @@ import inspect
 import itertools
 import os
 import pkgutil
+import random
 import re
 import runpy
 import sys
 import sysconfig
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
@@ -22,7 +23,7 @@ from typing import Any
 
 import numpy as np
 import psutil
-from google.protobuf import message, text_format
+from google.protobuf import message, text_format  # type: ignore[import-untyped]
 
 from tff_wide import machine
 from tff_wide.errors import UserError
@@ -198,7 +199,7 @@ def _digest(value: Any, seen: dict[int, tuple[object, str]]) -> str:
     return seen[id(value)][1]
 
 
-def _contents(value: Any) -> list[object]:
+def _contents(value: Any) -> Sequence[object]:
     """The values that make up a value."""
     if isinstance(value, list | tuple):
         return list(value)
@@ -206,6 +207,8 @@ def _contents(value: Any) -> list[object]:
         return list(value.items())
     if isinstance(value, ModuleType):
         return [value.__name__]
+    if isinstance(getattr(value, "__self__", None), random.Random | np.random.RandomState):
+        return [value.__name__]  # such as np.random.normal, whose state is the process's
     if isinstance(value, CodeType):
         return [value.co_varnames[: value.co_argcount], *_instructions(value)]
     if isinstance(value, FunctionType):

@@ -87,7 +87,7 @@ def test_resuming_on_another_kind_of_device_is_warned_of(blobs, tmp_path, caplog
     analysis.train(analysis.Settings(dataset=blobs, rounds=1), tmp_path)
     folder.write_config(dataclasses.replace(folder.config(), device="GPU:0"))
     analysis.train(analysis.Settings(dataset=blobs, rounds=2), tmp_path)
-    assert "began on GPU:0 and goes on on CPU:0" in caplog.text
+    assert "with the GPU and goes on from its weights with the CPU" in caplog.text
 
 
 def test_the_import_leaves_the_garbage_collector_on():

@@ -110,11 +110,12 @@ def test_what_a_part_raises_names_it():
 PARTS = """
 import dataclasses, functools
 import numpy as np
+from numpy.random import normal
 SCALE, OPTIONS, LOG = 2, {"power": 3, "kinds": {"a", "b", "c"}}, []
 def unrelated(): return 10
 def helper(x): return x ** OPTIONS["power"]
 def function(x, shift=4):
-    LOG.append(x)  # a comment
+    LOG.append(normal())  # a comment
     return np.abs(sum(helper(v) for v in [x])) * SCALE + shift
 def make(k): return lambda x: function(x) * k
 closure = make(np.array([5.0]))

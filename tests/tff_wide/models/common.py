@@ -3,6 +3,7 @@ import itertools
 
 from tests.helpers import flat, random_data
 from tff_wide.backend import tf
+from tff_wide.fields import setting
 from tff_wide.models import adapters, keras_models
 from tff_wide.models.assembly import assemble
 from tff_wide.models.fingerprint import agree, fingerprint
@@ -15,7 +16,7 @@ SEED = tf.constant([1, 2], tf.int64)
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ScaledSettings(TrainingSettings):
-    input_scaling: str = "none"
+    input_scaling: str = setting("none", "How the data was scaled.")
 
     def __post_init__(self):
         object.__setattr__(self, "model", TrainingSettings(model=self.model).model)

@@ -15,7 +15,7 @@ SIZE = ModelSize(parameters=10**6, activations=1, forward_flops=10)
         ({"momentum": 0.9}, 2),
         ({"client_optimizer": "adam"}, 4),
         ({"algorithm": "fedadam"}, 4),
-        ({"algorithm": "scaffold"}, 3 * 3 + 3),
+        ({"algorithm": "scaffold"}, 3 * 3 + 3 + 2),
         ({"algorithm": "local"}, 3 * 3 + 3),
         ({"aggregator": "median"}, 2 * 3),
         ({"personalize": "all"}, 3),
