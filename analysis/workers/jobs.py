@@ -127,20 +127,3 @@ def _logging_to(path: Path) -> Iterator[None]:
         yield
     finally:
         logging.root.removeHandler(log)
-
-
-# MOVED
-def hash_model(source: Source, settings: Settings, path: Path) -> set[str] | UserError:
-    """The hashes that a run of this model may hold, or why the model cannot be built."""
-    from tasks.task import load_task
-    from tff_wide.models import assembly
-
-    try:
-        with machine.shared_by(1):
-            data = load_task(settings, source).data
-        stored, shapes = RunFolder(path).config(), (data.input_shape, data.outputs)
-        return assembly.model_hashes(
-            settings.at_finite_width(), *shapes, stored.fingerprint if stored else None
-        )
-    except UserError as error:
-        return UserError(str(error))
