@@ -80,7 +80,7 @@ class Settings(TaskSettings):
         for flag in self.own_parts.keys() & config.parts.keys():
             if _built_in(ours[flag]) == _built_in(theirs[flag]):
                 skipped.add(flag)
-        if theirs["runtime"] == "native" and not machine.has_tff():  # it goes on with graph
+        if not machine.has_tff():  # a run of the native runtime goes on with graph
             skipped.add("runtime")
         if _test_seed(ours) == _test_seed(theirs):
             skipped.add("test_seed")

@@ -99,7 +99,7 @@ def _nothing(*_: object) -> State:
 class ClientTransform:
     """What a client does beside plain descent. Each client keeps its own state between rounds.
 
-    Attributes:
+    Args:
         init: (server) → a client's state before its first round.
         begin: (client) → the weights and the statistics from which its steps start.
         apply: (gradient, client) → the gradient that this step takes in its place.
@@ -118,7 +118,7 @@ class ClientTransform:
 class Aggregator:
     """How the clients' changes become one. With no argument, it is their mean by size (Eq. 10).
 
-    Attributes:
+    Args:
         init: (server) → its state at the server.
         send: (state, server) → what each client has as `client.received`.
         encode: (client) → its message. Default: its change.
@@ -144,7 +144,7 @@ class Aggregator:
 class ServerOptimizer:
     """How the server moves θ. With no argument, it adds the aggregated change.
 
-    Attributes:
+    Args:
         init: (server) → its state.
         apply: (change, state, server) → the step to add to θ, and the next state.
         send: (state, server) → what each client's transform has as `client.received`.
@@ -162,7 +162,7 @@ MEAN = Aggregator()
 class Algorithm:
     """A federated algorithm, for `--algorithm`. The parts that it leaves out are FedAvg's.
 
-    Attributes:
+    Args:
         title: Its name in a report.
         client: What a client does beside plain descent.
         aggregator: An `Aggregator`, or anything that `--aggregator` takes as an object.

@@ -7,7 +7,7 @@ import os
 import re
 import types
 import typing
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Collection, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -117,7 +117,9 @@ def converted(field: dataclasses.Field, value: Any) -> Any:
         return None
     if limits["infinite"] and _is_infinite(value):
         return math.inf
-    if limits["objects"] and kind is str and not isinstance(value, str | os.PathLike | None):
+    no_part = limits["choices"] and isinstance(value, Collection | numbers.Number)
+    is_text = isinstance(value, str | os.PathLike | None)
+    if limits["objects"] and kind is str and not (is_text or no_part):
         return InMemory.of(value)
     if limits["objects"] and kind is tuple and callable(value):
         value = [value]

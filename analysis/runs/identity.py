@@ -22,7 +22,6 @@ from tff_wide.storage.manifest import MANIFEST
 from tff_wide.storage.run_folder import CONFIG, INITIAL_WEIGHTS, RunFolder
 
 RECORDS = ("kernel.json", "prediction.json")  # of the commands that store θ⁰ without a run
-HASHED = {"data_hash": "dataset", "model_hash": "model", "anchors_hash": "anchors"}  # MOVED
 
 Hashes = Mapping[str, str | None]  # by flag
 
@@ -95,16 +94,12 @@ def require_same_hashes(
     folder: RunFolder, stored: RunConfig | None, settings: Settings, current: Hashes
 ) -> None:
     """Refuses what has changed since the run began. A part may, until a round of it is kept."""
-    for flag, before in stored_hashes(stored).items() if stored else ():
-        may_change = stored and flag in stored.parts and not folder.keeps_rounds()
-        if stored and current.get(flag, before) != before and not may_change:
+    if stored is None:
+        return
+    for flag, before in stored_hashes(stored).items():
+        may_change = flag in stored.parts and not folder.keeps_rounds()
+        if current.get(flag, before) != before and not may_change:
             raise changed(flag, folder, stored, settings)
-
-
-def require_unchanged(  # MOVED
-    folder: RunFolder, stored: RunConfig | None, settings: Settings, **hashes: str | None
-) -> None:
-    require_same_hashes(folder, stored, settings, {HASHED[key]: hashes[key] for key in hashes})
 
 
 def require_same_rows(path: Path, stored: RunConfig | None, test_hash: str | None = None) -> None:

@@ -104,6 +104,8 @@ def _computing(settings: Settings) -> Iterator[None]:
         cause = error.message.strip().splitlines()[-2:]
         if settings.deterministic and "determinis" in error.message.lower():
             cause.append("Give --deterministic=false to train without that guarantee.")
+        if parts := [f"--{flag}={names[0]}" for flag, names in settings.own_parts.items()]:
+            cause.append(f"The cause may lie in {' or '.join(parts)}.")
         raise UserError(f"TensorFlow stopped the run: {' '.join(cause)}") from error
 
 

@@ -15,7 +15,10 @@ def public():
         if thing is not analysis.Settings and not (is_class and issubclass(thing, Exception)):
             yield name, thing
         for member, method in vars(thing).items() if is_class else ():
-            if not member.startswith("_") and isinstance(method, classmethod | type(public)):
+            is_field = member in getattr(thing, "__dataclass_fields__", ())
+            if not (is_field or member.startswith("_")) and isinstance(
+                method, classmethod | type(public)
+            ):
                 yield f"{name}.{member}", getattr(thing, member)
 
 

@@ -261,7 +261,7 @@ def test_which_held_out_rows_and_weights_make_the_same_run(first, second, same):
         for run in runs
     ]
     assert (effective(configs[0]) == effective(configs[1])) == same
-    assert (not runs[0].differences(configs[1])) == (not runs[1].differences(configs[0])) == same
+    assert (not runs[0].changes(configs[1])) == (not runs[1].changes(configs[0])) == same
 
 
 def test_a_preset_draws_a_users_model_anew_only_if_asked(tmp_path):

@@ -4,13 +4,10 @@ import pytest
 from tff_wide import plans, streams
 
 
-def _released_batches(members, settings, round_, client):
-    """Up to version 0.3, each client drew its batches from a generator of its own."""
+def _released_batches(rng, members, settings):
     size, steps = settings.batch_size, settings.local_steps
     if not 0 < size < len(members):
         return members
-    rng = streams.generator(settings.seed, streams.Stream.BATCHES, round_, client)
-    rng.bit_generator.random_raw(2)
     if settings.local_epochs:
         filling = np.full(-len(members) % size, plans.NO_EXAMPLE)
         return np.ravel(
@@ -27,12 +24,13 @@ def released_batches(monkeypatch):
     plan = plans.Planner.__call__
 
     def replanned(self, rounds, clients=None):
-        table, _ = plan(self, rounds, clients)
-        rows = [
-            _released_batches(self._data.members[client], self._settings, round_, client)
-            for round_, cohort in zip(rounds, table[..., 0].tolist(), strict=True)
-            for client in cohort
-        ]
+        table, rows = plan(self, rounds, clients).table, []
+        for round_, entries in zip(rounds, table, strict=True):
+            for entry in entries:  # up to version 0.3, each client had a generator of its own
+                position = streams.Stream.BATCHES, round_, int(entry[0])
+                rng = streams.generator(self._settings.seed, *position)
+                entry[5:] = rng.bit_generator.random_raw(2) // 4
+                rows.append(_released_batches(rng, self._data.members[entry[0]], self._settings))
         return plans.Plans(table, np.concatenate(rows).astype(np.int32))
 
     monkeypatch.setattr(plans.Planner, "__call__", replanned)

@@ -15,7 +15,7 @@ import pytest
 
 import analysis
 from analysis import Settings, UserError
-from analysis.reporting.text.of_cautions import MIRRORED
+from analysis.reporting.text.sentences import MIRRORED
 from tests.helpers import flat, snapshot
 from tff_wide.storage.config import RunConfig
 

@@ -121,7 +121,7 @@ def with_client(**functions):
             {"aggregator": lambda c, s: c},
             r"aggregated change must be .*\(5, 3\).*not .*\(3, 5, 3\)",
         ),
-        ({"aggregator": 3}, "--aggregator=<int> must be .*function"),
+        ({"aggregator": object()}, "--aggregator=<object> must be .*function"),
         ({"loss": lambda y, f: tf.reduce_mean(f)}, r"--loss=<lambda> .*\[batch\].*not \(\)"),
         ({"loss": tf.keras.losses.CategoricalCrossentropy()}, "from_logits=True"),
         ({"loss": tf.keras.losses.categorical_crossentropy}, "from_logits=True"),
