@@ -47,7 +47,7 @@ class Conclusions:
     @functools.cached_property
     def verdict(self) -> Verdict:
         stored = self.problem.stored
-        looks = (stored.first_look, stored.settled) if stored else ()
+        looks = (stored.first_look, stored.settled) if stored else (0, True)
         return Verdict.of(self.problem.widths, self.question, *looks)
 
     def arm_of(self, gap: Gap) -> Arm:
@@ -77,7 +77,8 @@ class Conclusions:
         """A way's option at the width nearest to the answer's."""
         factor = self.verdict.focus.width_factor if self.verdict.focus else 1
         tried = [option for option in reversed(self.options) if option.arm.way is way]
-        return min(tried, key=lambda o: abs(math.log(o.arm.width_factor / factor)), default=None)
+        tried.sort(key=lambda option: abs(math.log(option.arm.width_factor / factor)))
+        return next(iter(tried), None)
 
     @functools.cached_property
     def deficits(self) -> dict[Arm, Interval]:

@@ -175,7 +175,8 @@ def choose(behind: dict[Arm, Interval]) -> Arm | None:
         first = arm.runs[0]  # as a drawn split may leave a client of some seed empty
         return arm.way.method is not Method.FEDERATED, first.cost("bytes_communicated")
 
-    return min((arm for arm, gap in behind.items() if not gap.low > 0), key=price, default=None)
+    level = [arm for arm, gap in behind.items() if not gap.low > 0]
+    return min(level, key=price) if level else None
 
 
 def same_clients(runs: Sequence[Run]) -> bool:

@@ -140,8 +140,9 @@ def _part(
             name: image(name + ending, f) for name, f in gallery.draw_answer(answer)
         }
     findings = [] if section.study else list(sentences.findings(section, answered=bool(drawn)))
-    if not answers and any(run.config.mirrors_labels for run in section.runs):
-        findings.append(sentences.MIRRORED)
+    if not answers:  # an answer has these among its cautions
+        findings += [sentences.MIRRORED] * any(run.config.mirrors_labels for run in section.runs)
+        findings += sentences.shortfall(section)
     for name in ("gaps", "clients", "costs", "traffic") if section.study else ():
         numbers.pop(name, None)  # its answers show these
     images = {name: image(name, figure) for name, figure in gallery.draw(section, numbers)}

@@ -50,7 +50,7 @@ def best(merits: Mapping[_Key, Merit | None], metric: Metric) -> _Key | None:
             for key, rival in rivals.items()
             if rival.score == top or (top and metric.gap(top, rival.score) < rival.tie)
         }
-    return min(rivals, key=lambda key: rivals[key].loss, default=None)
+    return min(rivals, key=lambda key: rivals[key].loss) if rivals else None
 
 
 def shortfalls(rival: Merit | None, leader: Merit, metric: Metric) -> int:

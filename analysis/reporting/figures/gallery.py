@@ -61,8 +61,8 @@ def draw(section: Section, tables: Mapping[str, pd.DataFrame]) -> Iterator[tuple
     for name, drifts in (("lazy_training", _LAZY), ("linearization", _LINEAR)):
         if section.has(drifts[0]):
             yield name, _by_round(section, {c: QUANTITIES[c] for c in drifts}, log=True)
-    columns = own_columns(dict.fromkeys(c for run in section.finished for c in run.metrics))
-    if probed := {column: column for column in columns if section.has(column)}:
+    stored = (c for r in section.finished for c in r.metrics if MEASURES["last_client"] not in c)
+    if probed := {c: c for c in own_columns(dict.fromkeys(stored)) if section.has(c)}:
         yield "probes", _by_round(section, probed, log=False)
         yield "probes_by_width", _probes_by_width(section, list(probed))
     if "traffic" in tables:

@@ -328,7 +328,11 @@ def findings(section: Section, answered: bool) -> Iterator[str]:
         about = _about(key.variant, key.split, factors([key.width_factor]))
         score = units.score(gaps.mean_score(runs, column))
         yield f"{about}: The final test {units.metric.title} is {score}."
-    if left := len(section.runs) - len(section.finished):
+
+
+def shortfall(section: Section) -> Iterator[str]:
+    """How many of a sweep's runs are missing from its results, if any are."""
+    if not section.study and (left := len(section.runs) - len(section.finished)):
         yield f"{left} of {len(section.runs)} runs did not finish and are in no average."
 
 
@@ -375,6 +379,7 @@ def cautions(answer: Conclusions) -> Iterator[str]:
             )
     if diverged := [gap.width_factor for gap in verdict.gaps if gap.diverged]:
         yield f"Training diverged for some seeds at {factors(diverged)}."
+    yield from shortfall(answer.section)
 
 
 def unfinished(answer: Conclusions) -> str:

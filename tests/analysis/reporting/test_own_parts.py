@@ -2,6 +2,7 @@
 
 import math
 import shlex
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -107,6 +108,11 @@ def test_each_column_of_a_probe_is_drawn_against_rounds_and_width(tmp_path):
     assert list(drawn["probes_by_width"].axes[1].lines[0].get_ydata()) == [40, 10]
     analysis.report(tmp_path)
     assert {"'=cka", "alpha", "alpha_probe"} <= set(pd.read_csv(tmp_path / "results.csv"))
+
+
+def test_no_built_in_column_is_drawn_as_a_probe():
+    probed = figures(Path(__file__).parents[2] / "fixtures" / "format_1" / "probed")
+    assert "lazy_training" in probed and "probes" not in probed
 
 
 def test_local_models_that_were_not_scored_have_no_gap(tmp_path, undrawn):

@@ -1,1 +1,0 @@
-from analysis.reporting.figures.gallery import draw as draw  # MOVED

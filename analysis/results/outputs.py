@@ -1,1 +1,0 @@
-from analysis.results.load import Outputs as Outputs  # MOVED
