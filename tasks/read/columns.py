@@ -1,5 +1,6 @@
 """Reads a table's columns: as numbers, categories or dates, or as labels, ids or times."""
 
+import collections
 import dataclasses
 import re
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from tasks.read import dates, numerals, repeating_ids
-from tasks.read.table import Table, as_text, distinct, key, matches
+from tasks.read.table import Table, as_text, distinct, in_arrow, key, matches, written
 from tasks.source import Column, Label, Schema, number
 from tasks.wording import listed
 from tff_wide.notices import Notice
@@ -31,21 +32,24 @@ def kind_of(cells: pd.Series, markers: Sequence[str]) -> str:
 
     It holds numbers if at least half of its cells, or most of its different values, are numbers.
     """
-    if cells.dtype.kind in "iuf" or numerals.plain(cells := as_text(cells)) is not None:
-        return "numbers" if cells.notna().any() else "nothing"
-    like = matches(cells, r"[^\x00-/:-~]")  # a digit, in any script
+    values = cells if cells.dtype.kind in "iuf" else numerals.plain(cells := as_text(cells))
+    if values is not None:
+        return "nothing" if pd.isna(values).all() else "numbers"
+    like = matches(cells, r"^[^A-Za-z]*[^\x00-/:-~]")  # a digit of any script, before any letter
     like = matches(cells, _LIKE_A_NUMBER) if like.any() else like  # which is slow to compile
 
-    def counts(part: pd.Series) -> dict[str, int]:
-        codes, texts = distinct(part)
-        pairs = zip(texts, np.bincount(codes), strict=True)
-        return {text: count for text, count in pairs if not is_absent(text, markers)}
+    def counts(mask: np.ndarray) -> collections.Counter[str]:
+        present: collections.Counter[str] = collections.Counter()
+        for entry in in_arrow(cells).filter(mask).value_counts().to_pylist():
+            if not is_absent(text := written(entry["values"]), markers):
+                present[text] += entry["counts"]
+        return present
 
-    words = counts(cells[~like])
+    words = counts(~like)
     if all(text.lower() in _BOOLEANS for text in words):
         return "numbers" if words or like.any() else "nothing"
-    figures = counts(cells[like])
-    most = sum(figures.values()) >= sum(words.values()) or len(figures) > len(words)
+    figures = counts(like)
+    most = figures.total() >= words.total() or len(figures) > len(words)
     return "numbers" if most else "text"
 
 

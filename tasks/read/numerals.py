@@ -9,7 +9,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tasks.read.table import TEXT, Table, as_text, distinct, matches, written
+from tasks.read.table import TEXT, Table, as_text, distinct, in_arrow, matches, written
 
 _MARKS = {"point": ".", "comma": ","}
 _MISSING = frozenset(("", "na", "n/a", "#n/a", "nan", "null", "?"))
@@ -39,7 +39,8 @@ def is_missing(text: str) -> bool:
 
 def is_number(text: str) -> bool:
     """Whether a text is a number under either decimal mark."""
-    return math.isfinite(number(text, "point")) or math.isfinite(number(text, "comma"))
+    has_digit = any(map(str.isdigit, text))
+    return has_digit and any(math.isfinite(number(text, mark)) for mark in _MARKS)
 
 
 def number(text: str, decimal: str) -> float:
@@ -60,9 +61,11 @@ def number(text: str, decimal: str) -> float:
 
 
 def plain(cells: pd.Series) -> np.ndarray | None:
-    """`TEXT` as floats, if it holds nothing but numbers as programs write them."""
+    """`TEXT` as floats, if each cell is empty or a number as programs write them."""
+    texts = in_arrow(cells)
+    if pc.min(lengths := pc.binary_length(texts)).as_py() == 0:
+        texts = pc.if_else(lengths.cast(pa.bool_()), texts, None)
     try:
-        texts = pa.array(cells.array)
         texts[:100].cast(pa.float64())  # a cast is slow to fail on a long column
         return np.array(texts.cast(pa.float64()))
     except pa.ArrowInvalid:
@@ -74,12 +77,12 @@ def parse(cells: pd.Series, decimal: str) -> np.ndarray:
     if cells.dtype.kind in "iuf":
         return cells.to_numpy(float, na_value=np.nan, copy=True)
     if cells.dtype == object:
-        marks = (decimal if isinstance(cell, str) else "point" for cell in cells)
-        return np.array(list(map(number, map(written, cells), marks)))
+        mixed = [number(written(c), decimal) if isinstance(c, str) else c for c in cells]
+        return np.array(mixed, float)
     if decimal == "point" and (values := plain(cells)) is not None:
         return values
     simple = matches(cells, rf"^\s*-?[0-9]+([{_MARKS[decimal]}][0-9]+)?([eE][+-]?[0-9]+)?\s*$")
-    values, texts = np.empty(len(cells)), pc.ascii_trim_whitespace(pa.array(cells.array[simple]))
+    values, texts = np.empty(len(cells)), pc.ascii_trim_whitespace(in_arrow(cells).filter(simple))
     values[simple] = pc.replace_substring(texts, ",", ".").cast(pa.float64())
     codes, texts = distinct(cells[~simple])
     values[~simple] = np.array([number(text, decimal) for text in texts])[codes]
@@ -90,7 +93,7 @@ def with_point(cells: pd.Series) -> pd.Series:
     """A column whose numbers have a decimal comma, with a point in its place."""
     values, cells = parse(cells, "comma"), as_text(cells)
     exact = pd.Series(pa.array(values).cast(pa.string()), cells.index, TEXT)
-    return cells.mask(_has_mark(cells) & np.isfinite(values), exact)
+    return cells.mask(matches(cells, "[.,]") & np.isfinite(values), exact)
 
 
 def shown_mark(table: Table, names: Sequence[str]) -> str | None:
@@ -135,18 +138,18 @@ def _election(votes: pd.DataFrame) -> tuple[str, bool]:
 def _votes(table: Table, names: Sequence[str]) -> pd.DataFrame:
     """Each column's count of cells in each of the `_FORMS`; under a mark, those only it reads."""
     names = [n for n in names if table.sites is None and table.frame[n].dtype.kind not in "iuf"]
-    columns = (_text_cells(table.frame[name]) for name in names)
-    voters = [cells.array[np.flatnonzero(_has_mark(cells))[:_VOTERS]] for cells in columns]
-    cells = pd.concat([pd.Series(part, dtype=TEXT) for part in ([], *voters)]).str.strip()
+    columns = (in_arrow(_text_cells(table.frame[name])) for name in names)
+    voters = [texts.filter(_has_mark(texts))[:_VOTERS] for texts in columns]
+    chunks = [chunk for texts in voters for chunk in texts.chunks]
+    cells = pc.utf8_trim_whitespace(pa.chunked_array(chunks, pa.string()).combine_chunks())
     column_of = np.repeat(np.arange(len(names)), list(map(len, voters)))
     ballots = {form: matches(cells, f"^(?:{pattern})$") for form, pattern in _FORMS.items()}
     counts = {form: np.bincount(column_of[b], minlength=len(names)) for form, b in ballots.items()}
     return pd.DataFrame(counts | {m: counts[m] - counts[f"open {m}"] for m in _MARKS}, names)
 
 
-def _has_mark(cells: pd.Series) -> np.ndarray:
-    point, comma = (pc.match_substring(pa.array(cells.array), mark) for mark in ".,")
-    return np.array(pc.or_(point, comma), bool)
+def _has_mark(texts: pa.ChunkedArray) -> pa.ChunkedArray:
+    return pc.or_(pc.match_substring(texts, "."), pc.match_substring(texts, ","))
 
 
 def _text_cells(cells: pd.Series) -> pd.Series:

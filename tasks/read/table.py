@@ -55,9 +55,15 @@ def as_text(cells: pd.Series) -> pd.Series:
     return pd.Series([written(cell) for cell in cells.astype(object)], cells.index, TEXT)
 
 
-def matches(cells: pd.Series | pd.Index, pattern: str) -> np.ndarray:
+def in_arrow(cells: pd.Series) -> pa.ChunkedArray:
+    """A `TEXT` column as it is stored. pandas's string methods are slow, and keep their copies."""
+    return cells.array.__arrow_array__()
+
+
+def matches(cells: pd.Series | pa.Array, pattern: str) -> np.ndarray:
     """A mask of the `TEXT` cells that hold a pattern, in the syntax of RE2."""
-    return np.array(pc.match_substring_regex(pa.array(cells.array), pattern), bool)
+    texts = in_arrow(cells) if isinstance(cells, pd.Series) else cells
+    return np.array(pc.match_substring_regex(texts, pattern), bool)
 
 
 @dataclasses.dataclass
@@ -82,7 +88,7 @@ class Table:
 
     def fill(self, columns: Iterable[tuple[Any, pd.Series]]) -> None:
         """Takes all named columns but copies. Of unnamed ones, row names and empty ones may go."""
-        kept: dict[str, pd.Series] = {}
+        kept: dict[str, pd.api.extensions.ExtensionArray] = {}
         spellings: dict[str, str] = {}
         for position, (name, cells) in enumerate(columns):
             if not name or re.fullmatch(r"Unnamed: \d+(\.\d+)*", name):
@@ -92,8 +98,8 @@ class Table:
                 elif any(texts):
                     _LOG.info("%s: an unnamed column names the rows, and is left out.", self.where)
             elif (first := spellings.setdefault(key(name), name)) not in kept:
-                kept[name] = cells.set_axis(pd.RangeIndex(len(cells)), copy=False)
-            elif not cells.array.equals(kept[first].array):
+                kept[name] = cells.array
+            elif not cells.array.equals(kept[first]):
                 self.flaws[first] = (
                     f"two columns named {name!r} differ. Rename one, or leave both out with "
                     "--ignore_columns"

@@ -1,6 +1,7 @@
 """Reads a text file's table: its encoding, its separator, its header and its cells."""
 
 import csv
+import functools
 import gzip
 import itertools
 import math
@@ -37,7 +38,7 @@ class _Row(NamedTuple):
     @property
     def filled(self) -> int:
         """Its length without the empty cells at its end."""
-        return max((i + 1 for i, cell in enumerate(self.cells) if cell), default=0)
+        return next((i for i in range(len(self.cells), 0, -1) if self.cells[i - 1]), 0)
 
 
 def read(path: Path, reading: Reading) -> Table:
@@ -186,7 +187,7 @@ class _Sample:
             )
         if header and set(map(key, header.cells)) <= set(map(key, names)):
             return header
-        if header and self._numeric() and not any(map(is_missing, header.cells)):
+        if header and self._numeric and not any(map(is_missing, header.cells)):
             raise UserError(
                 f"{where}, row {header.line} looks like a header, and --column_names is for a file "
                 "with none. Leave the flag out, or mend or delete that row."
@@ -202,24 +203,29 @@ class _Sample:
         """Whether as many of a row's cells are like their columns as are like names."""
         if len(row.cells) < self.filled:
             return False
-        others = [r.cells for r in self.rows if r.cells[: row.filled] != row.cells[: row.filled]]
-        recurs = [any(r[i : i + 1] == [cell] for r in others) for i, cell in enumerate(row.cells)]
+        end = row.filled  # a repeat of the whole row may be one of the header
+        others = [other.cells for other in self.rows if other.cells[:end] != row.cells[:end]]
+
+        def recurs(i: int) -> bool:
+            return any(cells[i : i + 1] == [row.cells[i]] for cells in others)
+
         counting = [str(i) for i in range(len(row.cells) + 1)]  # as pandas names columns
         rest = [c for c in row.cells if c.isdecimal() or (c and key(c) not in self.wanted)]
         counts = rest in (counting[: len(rest)], counting[1 : len(rest) + 1])
         if counts and len(rest) > 2 and row is self.rows[0]:
-            return all(recurs)
-        numeric, alike, unlike = self._numeric(), 0, 0
+            return all(map(recurs, range(len(row.cells))))
+        numeric, alike, unlike = self._numeric, 0, 0
         for i, cell in enumerate(row.cells):
             may_be_a_value = cell in counting or (key(cell) == "y" and i not in numeric)
-            if key(cell) in self.wanted and not (recurs[i] or may_be_a_value):
+            if key(cell) in self.wanted and not (recurs(i) or may_be_a_value):
                 return False  # a header, though its other names may be years or wavelengths
             if not is_missing(cell):
-                fits = is_number(cell) if i in numeric else recurs[i]
+                fits = is_number(cell) if i in numeric else recurs(i)
                 alike += fits
                 unlike += not fits and (i in numeric or not numeric)
         return alike >= max(unlike, 1 if self._is_wide(row) else 2)
 
+    @functools.cached_property
     def _numeric(self) -> set[int]:
         """The positions of the columns that mostly hold numbers."""
         columns = itertools.zip_longest(*(row.cells for row in self.later[-20:]), fillvalue="")

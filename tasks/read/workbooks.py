@@ -10,8 +10,6 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-import openpyxl
-from python_calamine import CalamineWorkbook
 
 from tasks.read import text_files
 from tasks.read.reading import Reading, require_room
@@ -44,6 +42,9 @@ def _first_sheet(path: Path, file: BinaryIO) -> tuple[str, np.ndarray]:
     It takes two libraries: calamine reads an error such as #DIV/0! as an empty cell, and openpyxl
     tells of merged cells only if it loads the whole workbook, which fails on what R writes.
     """
+    import openpyxl  # only now, as it is slow to load
+    from python_calamine import CalamineWorkbook
+
     unpacked = sum(member.file_size for member in zipfile.ZipFile(file).infolist())
     require_room(path, unpacked, remedy="Save the sheet as a .csv.")
     book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
