@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from tasks.forms import place
 from tasks.settings import READER_SETTINGS, TaskSettings
 from tasks.source import DEFAULT_CLIENTS
-from tff_wide import fields, losses, machine
+from tff_wide import fields, losses, machine, model_args
 from tff_wide.errors import UserError
 from tff_wide.fields import Stored, is_own, setting, stored
-from tff_wide.settings import FAMILIES, PERSONAL, EffortSettings, ModelSettings
+from tff_wide.settings import FAMILIES, PERSONAL, EffortSettings
 from tff_wide.storage.config import RunConfig
 
 _EFFORT = fields.names(EffortSettings)
@@ -131,8 +131,8 @@ def effective(config: RunConfig) -> dict[str, Stored]:
     left_out = {*READER_SETTINGS, *_EFFORT, "model_args"}
     values = {name: value for name, value in values.items() if name not in left_out}
     values |= {flag: ",".join([*_built_in(values[flag]), h]) for flag, h in config.parts.items()}
-    arguments = ModelSettings(model="user:model", model_args=config.settings.get("model_args"))
-    values |= {f"model.{name}": _plain(v) for name, v in arguments.model_arguments.items()}
+    for name, value in model_args.parse(config.settings.get("model_args")).items():
+        values[f"model.{name}"] = repr(value) if isinstance(value, list | tuple | dict) else value
     return values | {"dataset": config.data_hash, "model": config.family_hash or place_of(model)}
 
 
@@ -151,15 +151,10 @@ def describe(changes: Mapping[str, tuple[Stored, Stored]]) -> list[str]:
     ]
 
 
-def _built_in(value: Stored) -> list[str]:
+def _built_in(value: object) -> list[str]:
     """Those of a setting's values that are not the user's code."""
-    return [
-        str(item) for item in (value if isinstance(value, list) else [value]) if not is_own(item)
-    ]
-
-
-def _plain(value: object) -> Stored:
-    return value if isinstance(value, int | float | str | None) else repr(value)
+    items = value if isinstance(value, list) else [value]
+    return [str(item) for item in items if not is_own(item)]
 
 
 def _test_seed(values: Mapping[str, Stored]) -> Stored:

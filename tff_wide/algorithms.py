@@ -173,11 +173,3 @@ class Algorithm:
     client: ClientTransform = dataclasses.field(default_factory=ClientTransform)
     aggregator: Any = MEAN
     server: ServerOptimizer = dataclasses.field(default_factory=ServerOptimizer)
-
-
-def __getattr__(name: str) -> Any:  # MOVED
-    from tff_wide import methods
-
-    if name.startswith("__"):
-        raise AttributeError(name)
-    return getattr(methods, name)

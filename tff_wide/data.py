@@ -144,11 +144,3 @@ def round_examples(data: FederatedData, settings: TrainingSettings) -> np.ndarra
     if settings.local_epochs:
         return settings.local_epochs * data.sizes
     return settings.local_steps * batch_sizes(data, settings)
-
-
-def __getattr__(name: str) -> object:  # MOVED
-    if name not in ("plan_round", "NO_EXAMPLE"):
-        raise AttributeError(name)
-    from tff_wide import plans
-
-    return getattr(plans, name)

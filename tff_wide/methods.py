@@ -116,9 +116,6 @@ class Method:
     client_vectors: int = 0
     server_vectors: int = 0
 
-    controls = property(lambda self: self.client_vectors)  # MOVED
-    moments = property(lambda self: self.server_vectors)  # MOVED
-
     @property
     def federates(self) -> bool:
         """Whether several clients train one model. The others are baselines."""

@@ -1,13 +1,10 @@
 """The settings of the model and of its training, in parts that functions take one by one."""
 
-import ast
 import dataclasses
 import math
-import re
-from collections.abc import Mapping
 from typing import Self
 
-from tff_wide import authors
+from tff_wide import authors, model_args
 from tff_wide.errors import UserError
 from tff_wide.fields import Checked, InMemory, is_own, names, setting
 from tff_wide.losses import LOSSES, Loss, scoring_loss
@@ -23,35 +20,6 @@ FEW_CLIENTS = 20  # so many models can each be scored on all test rows
 def in_final_stretch(round_: int, rounds: int, protocol: str | None) -> bool:
     """Whether gaps are averaged over a round: a run's last 5%, or the authors' last 100."""
     return round_ > max(rounds - authors.FINAL_ROUNDS, 0) if protocol else 20 * round_ > 19 * rounds
-
-
-def _literal(text: str) -> object:
-    """A number, truth value, None, list or quoted text, as Python reads it. All else is text."""
-    try:
-        return ast.literal_eval(text.title() if text in ("true", "false", "none") else text)
-    except (ValueError, SyntaxError, TypeError):
-        return text
-
-
-def _arguments(given: object) -> dict[str, str]:
-    """The text of each of `--model_args` by name, in one order and one spelling."""
-    if isinstance(given, Mapping):
-        values = {name: v.item() if hasattr(v, "ndim") else v for name, v in given.items()}
-    else:
-        items = re.split(r",(?=\s*\w+\s*:)", str(given)) if given else []
-        pairs = [item.partition(":")[::2] for item in items]
-        values = {name.strip(): _literal(text.strip()) for name, text in pairs if text.strip()}
-        if len(values) < len(items):
-            raise UserError(f"--model_args must be like depth:3,dropout:0.1, not {given!r}.")
-    texts = {}
-    for name, value in sorted(values.items()):
-        is_word = isinstance(value, str) and value.isidentifier() and _literal(value) == value
-        texts[name] = str(value) if is_word else repr(value)
-        if not str(name).isidentifier() or _literal(texts[name]) != value:
-            raise UserError(
-                f"--model_args takes names with numbers, text or lists, not {name}:{value!r}."
-            )
-    return texts
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -93,8 +61,7 @@ class ModelSettings(Checked):
     seed: int = setting(0, "Seeds θ⁰, the split and the batches, independently.", at_least=0)
 
     def __post_init__(self) -> None:
-        spelled = ",".join(f"{name}:{text}" for name, text in _arguments(self.model_args).items())
-        object.__setattr__(self, "model_args", spelled or None)
+        object.__setattr__(self, "model_args", model_args.spell(self.model_args))
         super().__post_init__()
         if self.model_args and self.model in FAMILIES:
             raise UserError(f"--model_args needs a model of your own, not --model={self.model}.")
@@ -109,7 +76,7 @@ class ModelSettings(Checked):
     @property
     def model_arguments(self) -> dict[str, object]:
         """`model_args` as keyword arguments."""
-        return {name: _literal(text) for name, text in _arguments(self.model_args).items()}
+        return model_args.parse(self.model_args)
 
     @property
     def infinite(self) -> bool:

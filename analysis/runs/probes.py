@@ -3,7 +3,7 @@
 import logging
 import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -41,6 +41,7 @@ def build_probes(experiment: Experiment) -> list[Probe]:
     settings, rows = experiment.settings, len(experiment.probe_indices()) * experiment.data.outputs
     if needed := probe_memory(experiment.task):
         sizing.require_kernels_fit(rows, rows, needed // (8 * rows**2), _REMEDY)
+    kinds: dict[str, Callable[[Experiment], Probe]]
     kinds = {"ntk": _KernelProbe, "linearization": _LinearizationProbe}
     built_in = [kind(experiment) for name, kind in kinds.items() if name in settings.probes]
     return [*built_in, *(_own_probe(experiment, p) for p in settings.own_parts.get("probes", ()))]

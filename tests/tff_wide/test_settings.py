@@ -41,3 +41,24 @@ def test_a_combination_with_no_meaning_is_refused_by_name(values, message):
 )
 def test_settings_that_the_width_leaves_idle_are_named(values, idle):
     assert [sentence.split()[0] for sentence in TrainingSettings(**values).idle_flags()] == idle
+
+
+@pytest.mark.parametrize(
+    ("given", "text"),
+    [
+        (" dropout:0.10, depth: 3", "depth:3,dropout:0.1"),
+        ("sizes:(4,2),kind:relu,wide:true", "kind:relu,sizes:(4, 2),wide:True"),
+        ({"kind": "3", "note": "a b", "last": None}, "kind:'3',last:None,note:'a b'"),
+        ({}, None),
+    ],
+)
+def test_a_models_arguments_have_one_spelling(given, text):
+    settings = TrainingSettings(model="mine:build", model_args=given)
+    assert settings.model_args == text
+    assert settings == TrainingSettings(model="mine:build", model_args=settings.model_arguments)
+
+
+@pytest.mark.parametrize("given", ["depth", "depth:1,depth:2", {"f": print}, {"a b": 1}, "a:"])
+def test_arguments_that_cannot_be_stored_are_refused(given):
+    with pytest.raises(UserError, match="--model_args"):
+        TrainingSettings(model="mine:build", model_args=given)

@@ -218,6 +218,12 @@ class FactoryAggregation:
         return _zipped(_at(state, path) for path, _, _ in _leaves(self._state))
 
 
+def aggregation_of(aggregator: Any, theta: Tensors) -> Aggregation | FactoryAggregation:
+    if isinstance(aggregator, Aggregator):
+        return Aggregation(aggregator, theta)
+    return FactoryAggregation(aggregator, theta)
+
+
 def _leaves(type_: tff.Type) -> Iterator[tuple[tuple[int, ...], tuple[str, ...], tff.Type]]:
     """Each tensor of a type, after its indices and the names on the way to it."""
     if not isinstance(type_, tff.StructType):

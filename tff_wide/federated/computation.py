@@ -6,10 +6,10 @@ An algorithm enters only through its parts, so nothing here knows any of them by
 import functools
 from typing import NamedTuple
 
-from tff_wide.algorithms import Aggregator, Vector
+from tff_wide.algorithms import Vector
 from tff_wide.backend import stack, tf, tff
 from tff_wide.federated import values
-from tff_wide.federated.aggregation import Aggregation, FactoryAggregation, Specs
+from tff_wide.federated.aggregation import Specs, aggregation_of
 from tff_wide.federated.client import Carry, ClientSide, LocalTraining
 from tff_wide.federated.parts import Parts
 from tff_wide.federated.values import (
@@ -97,9 +97,8 @@ class Round:
         self._optimizer, aggregator = parts.algorithm.server, parts.algorithm.aggregator
         self._optimizer_state = Layout("the server's next state, like its first,", network.dtype)
         self.side = ClientSide(network, settings, parts, fixed_shape)
-        kind = Aggregation if isinstance(aggregator, Aggregator) else FactoryAggregation
         with parts.blaming("aggregator"):
-            self.aggregation = kind(aggregator, network.spec.trainable)
+            self.aggregation = aggregation_of(aggregator, network.spec.trainable)
 
     def initial(self, rate: float, seed: tuple[int, int] = (0, 0)) -> tuple[ServerState, Memory]:
         """Returns the server's state before round 1, and each client's. Call it first."""

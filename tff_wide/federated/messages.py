@@ -41,7 +41,7 @@ class TopK:
 
     shape: tuple[object, ...] = ()
 
-    def __init__(self, network: Network, settings: TrainingSettings, data: FederatedData) -> None:
+    def __init__(self, network: Network, settings: TrainingSettings) -> None:
         self._length = network.parameters
         self._count = min(settings.message_size // 2, self._length)
         self.aggregator = Aggregator(
@@ -189,5 +189,6 @@ def message_of(
     network: Network, settings: TrainingSettings, data: FederatedData
 ) -> TopK | Outputs | None:
     """Returns `--message`, or None for the weights. It refuses a model that does not suit it."""
-    kind = Outputs if settings.sends_outputs else TopK
-    return kind(network, settings, data) if settings.compresses else None
+    if settings.sends_outputs:
+        return Outputs(network, settings, data)
+    return TopK(network, settings) if settings.compresses else None

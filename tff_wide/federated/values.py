@@ -118,7 +118,7 @@ class Layout:
 
     def flat(self, value: State) -> Tensors:
         items = [item for item in tf.nest.flatten(value) if item is not None]
-        leaves = (leaf for x in items for leaf in (x if isinstance(x, Vector) else [x]))
+        leaves = tf.nest.flatten([x.tensors if isinstance(x, Vector) else x for x in items])
         tensors = tuple(tf.convert_to_tensor(leaf, dtype_hint=self._dtype) for leaf in leaves)
         if self._lengths is None:
             self._lengths, self.specs = tf.nest.map_structure(_length, value), specs_of(tensors)

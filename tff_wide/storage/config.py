@@ -91,10 +91,6 @@ class RunConfig:
         return int(str(self.settings["rounds"]))
 
     @property
-    def has_earlier_rows(self) -> bool:  # MOVED
-        return bool(self.obstacle)
-
-    @property
     def title(self) -> str:
         """The algorithm's name in a report."""
         return self.algorithm_title or method_of(str(self.settings["algorithm"])).title

@@ -136,7 +136,7 @@ class Meter:
         cheap = [metric for metric in metrics.OF_LOCAL_MODELS if metric in self.metrics]
 
         def of(positions: np.ndarray) -> Columns:
-            results = last.clients.take(positions.astype(np.int32))
+            results = last.clients.take(positions.tolist())
             pairs = zip(results.change, start.trainable, strict=True)
             models = [change.numpy() + weights.numpy() for change, weights in pairs]
             models += [tensor.numpy() for tensor in results.statistics]

@@ -65,7 +65,9 @@ class PersonalModels:
         self._trainer, problem, part = trainer, trainer.problem, trainer.settings.personalize
         plain = dataclasses.replace(
             trainer.settings,
-            **{"client_optimizer": "sgd", "momentum": 0, "local_epochs": None},
+            client_optimizer="sgd",
+            momentum=0,
+            local_epochs=None,
             local_steps=trainer.settings.personalize_steps,
         )
         self._plan, self._steps = Planner(trainer.data, plain), plain.part(StepSettings)

@@ -91,7 +91,9 @@ class Trainer:
 
     @functools.cached_property
     def _lowered(self) -> Runtime:
-        return (xla.CompiledRuntime if self.compiled else GraphRuntime)(self.problem, self._start)
+        if self.compiled:
+            return xla.CompiledRuntime(self.problem, self._start)
+        return GraphRuntime(self.problem, self._start)
 
     def _try_own_parts(self) -> None:
         """Traces the round now, so that a faulty part is refused before anything is written.
