@@ -104,7 +104,7 @@ def test_quantity_skew(run):
         assert ((low <= data.sizes) & (data.sizes <= high)).all()
     assert np.array_equal(np.load(folder / "partition.npz")["client_train"], splits[0].client_train)
     assert list(splits[0].sizes) != list(splits[1].sizes)
-    assert len(analysis.report(folder.parent).gaps) >= 2
+    assert "quantity_skew" in analysis.report(folder.parent).gaps
 
 
 def test_cka_between_the_clients_models(run):
@@ -139,7 +139,7 @@ def test_feddyn_gets_its_gap_against_width(run):
         return mean - everyone / alpha
 
     assert_rounds(folder, settings, one_round)
-    assert set(analysis.report(folder.parent).gaps["width_factor"]) == {1, 4}
+    assert set(pd.read_csv(folder.parent / "gaps.csv")["width_factor"]) == {1, 4}
     assert "FedDyn" in (folder.parent / "report.html").read_text("utf-8")
 
 

@@ -13,6 +13,8 @@ import pytest
 
 import analysis
 from analysis import Settings
+from tff_wide.storage import files
+from tff_wide.storage.run_folder import RunFolder
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format_1"
 CASES = json.loads((FORMAT_1 / "cases.json").read_text("utf-8"))
@@ -77,3 +79,15 @@ def test_it_goes_on_with_todays_batches_and_says_so(caplog):
     assert "trained with tff-wide 0.1.0 and goes on from its weights" in caplog.text
     pd.testing.assert_frame_equal(after.loc[:2, before.columns], before)
     assert list(after["round"]) == [0, 2, 4, 6, 8]
+
+
+def test_the_constant_guess_of_a_regression_comes_from_its_deciles():
+    targets, folder = np.random.default_rng(0).normal(150, 20, 5000), Path("run")
+    names = [f"≥ {edge:.3g}" for edge in np.quantile(targets, np.arange(10) / 10)]
+    config = files.read_json(folder / "config.json") | {"task": "regression", "class_names": names}
+    files.write_json(folder / "config.json", config)
+    files.write_arrays(folder / "partition.npz", class_counts=np.full((1, 10), 500))
+    files.write_arrays(folder / "initial_weights.npz", np.zeros(1))
+    (folder / "metrics.csv").write_text(f"round,test_loss\n0,{150**2 / 2}\n")
+    constant = RunFolder(folder).config().constant_scores["loss"]
+    assert constant == pytest.approx(targets.var() / 2, rel=0.1)

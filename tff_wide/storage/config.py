@@ -103,7 +103,7 @@ class RunConfig:
     @classmethod
     def from_json(cls, path: Path, content: Json) -> Self:
         require_known_format(path, content)
-        content = migrate.config(content)
+        content = migrate.config(content, path.parent)
         content["warnings"] = [Notice(**warning) for warning in content["warnings"]]
         names = {field.name for field in dataclasses.fields(cls)} - {"settings"}
         facts = {key: value for key, value in content.items() if key in names}

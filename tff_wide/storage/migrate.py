@@ -1,11 +1,15 @@
 """Reads what earlier versions stored as today's format. No other file knows an old format."""
 
+import contextlib
 import re
 import shlex
+from pathlib import Path
 
 import numpy as np
 
-from tff_wide.storage.files import Json
+from tff_wide.errors import DamagedError
+from tff_wide.storage.csv_files import read_rows
+from tff_wide.storage.files import Json, read_arrays
 
 # The flag that a warning advised, bare or quoted for a shell.
 _FLAG = "--(?:ignore_columns|missing_values|group_column|standardize_targets)"
@@ -20,11 +24,14 @@ _OTHER_ROWS = (
 Arrays = dict[str, np.ndarray]
 
 
-def config(old: Json) -> Json:
-    """The content of a config.json."""
+def config(old: Json, folder: Path) -> Json:
+    """The content of a folder's config.json."""
     old = old | {"warnings": list(map(notice, old.get("warnings", ())))}
     if old["format_version"] >= 4:
         return old
+    if old["format_version"] == 1 and old.get("task") == "regression":
+        with contextlib.suppress(OSError, DamagedError, LookupError):
+            old["constant_scores"] = {"loss": _loss_of_the_mean(old, folder)}
     # Folds, validation rows and groups were balanced over client and label at once.
     given = {name for name, value in old.items() if value and value != 1}
     groups = old.get("held_out", "").startswith("Test rows are whole")
@@ -37,6 +44,21 @@ def config(old: Json) -> Json:
         "mirrors_labels": earlier_rows or bool(alike and own_models),
         "finds_logits": not old.get("versions", {}).get("tff-wide", "").startswith("0.1."),
     }
+
+
+def _loss_of_the_mean(old: Json, folder: Path) -> float:
+    """Half the targets' variance, roughly, from the deciles that name a regression's classes."""
+    untrained = read_rows(folder / "metrics.csv")[0]["test_loss"] or np.nan
+    *_, last = read_arrays(folder / "initial_weights.npz").values()
+    variance = 1.0 if old["standardize_targets"] else np.nan
+    with contextlib.suppress(ValueError):  # a class that is no decile
+        edges = np.array([float(name.removeprefix("≥ ")) for name in old["class_names"]])
+        if len(edges) >= 4 and not old["standardize_targets"]:
+            inner = (edges[1:-1] + edges[2:]) / 2
+            centres = [2 * edges[1] - edges[2], *inner, 2 * edges[-1] - edges[-2]]
+            counts = read_arrays(folder / "partition.npz")["class_counts"].sum(axis=0)
+            variance = float(np.cov(centres, aweights=counts, ddof=0))
+    return float(np.fmin(untrained, last.shape[-1] * variance / 2))
 
 
 def _probed_by_position(old: Json) -> str:

@@ -1,1 +1,0 @@
-from analysis.reporting.text.sentences import MIRRORED as MIRRORED  # MOVED
