@@ -109,19 +109,6 @@ def stored_model(
     return model
 
 
-class _AnyHash(set):  # MOVED
-    def __contains__(self, item: object) -> bool:
-        return item is not None
-
-
-def model_hashes(  # MOVED: to stored_model
-    settings: ModelSettings, input_shape: Shape, outputs: int, stored: Sequence[float] | None
-) -> set[str]:
-    model = keras_models.construct(settings, input_shape, outputs)
-    same = not stored or agree(model, fingerprint(model, input_shape), stored)
-    return _AnyHash() if same and settings.model not in FAMILIES else set()
-
-
 def restore(
     settings: TrainingSettings, input_shape: Shape, outputs: int, stored: RunConfig, arrays: Arrays
 ) -> Network:
