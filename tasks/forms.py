@@ -110,7 +110,3 @@ def _public_names() -> set[str]:
     spec = importlib.util.find_spec("tensorflow_datasets")
     package = Path(spec.origin if spec and spec.origin else "").parent
     return {path.stem for f in ("url_checksums", "datasets") for path in package.glob(f"{f}/*")}
-
-
-def reader_of(name: str):  # type: ignore[no-untyped-def]  # MOVED
-    return importlib.import_module(__name__)

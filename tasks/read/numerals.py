@@ -67,7 +67,7 @@ def plain(cells: pd.Series) -> np.ndarray | None:
         texts = pc.if_else(lengths.cast(pa.bool_()), texts, None)
     try:
         texts[:100].cast(pa.float64())  # a cast is slow to fail on a long column
-        return np.array(texts.cast(pa.float64()))
+        return texts.cast(pa.float64()).to_numpy().copy()  # as a view is read-only
     except pa.ArrowInvalid:
         return None
 

@@ -1,1 +1,0 @@
-from tasks.split.partitions import partition  # noqa: F401  # MOVED
