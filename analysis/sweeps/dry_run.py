@@ -69,7 +69,7 @@ def _size(cell: Settings, source: Source, stored: RunConfig | None) -> tuple[int
     from analysis import sizing
     from analysis.runs import infinite_width, probes
     from tff_wide.backend import stack
-    from tff_wide.models import assembly, run_costs
+    from tff_wide.models import assembly
 
     parameters, memory, seconds = 0, 0, 0.0
     try:
@@ -81,7 +81,7 @@ def _size(cell: Settings, source: Source, stored: RunConfig | None) -> tuple[int
             stack.require_tff("--runtime=native")
         if kernels:
             remedy = "Probe a fixed subset with --probe_examples."
-            machine.require_memory(run_costs.PROCESS_BYTES + kernels, "Work on the kernels", remedy)
+            machine.require_memory(machine.PROCESS_BYTES + kernels, "Work on the kernels", remedy)
         if cell.infinite:
             infinite_width.Limit(task)
         elif cell.model not in FAMILIES:

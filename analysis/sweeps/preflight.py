@@ -192,7 +192,7 @@ def _pointers(cell: Settings) -> tuple[object, ...]:
 
 
 def _places(value: Stored) -> set[str]:
-    return {place_of(str(item)) for item in (value if isinstance(value, list) else [value])}
+    return set(map(place_of, value if isinstance(value, list) else [str(value)]))
 
 
 def _has_personal_models(cell: Settings, config: RunConfig) -> bool:

@@ -124,7 +124,7 @@ def test_presets_end_with_their_figures_and_a_report(
     assert set(pd.read_csv(tmp_path / "results.csv")["state"]) == {"finished"}
     assert all((tmp_path / output).stat().st_size for output in [*outputs, "report.html"])
     if name == "scaled_learning_rate":
-        assert "without the finite widths' clipping" in " ".join(result.stdout.split())
+        assert "without clipping" in " ".join(result.stdout.split())
     if name == "fedavg_vs_centralized":
         row = pd.read_csv(tmp_path / "centralized.csv").iloc[0]
         assert 0 < row["parameter_distance"] < row["parameter_drift"]

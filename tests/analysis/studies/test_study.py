@@ -4,6 +4,7 @@ import contextlib
 import json
 import pickle
 import shlex
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -251,6 +252,14 @@ def test_a_users_own_study_json_is_kept(machine, blobs, tmp_path):
     (tmp_path / "study.json").write_text('{"patients": 3}')
     with pytest.raises(UserError, match="not a study's"):
         analysis.study(Settings(dataset=blobs), tmp_path)
+
+
+def test_a_users_file_in_the_folder_of_a_personal_cell_is_kept(conduct, tmp_path):
+    conduct(seeds=2)
+    shutil.rmtree(cell := min(tmp_path.glob("a study/trials/*personalize*")))
+    cell.mkdir()
+    (cell / "notes.txt").write_text("mine")
+    assert conduct(seeds=2).complete and (cell / "notes.txt").read_text() == "mine"
 
 
 def test_unlikeness_is_the_share_of_rows_that_would_change():
