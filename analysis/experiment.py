@@ -31,7 +31,7 @@ from tff_wide.models.network import Weights
 from tff_wide.plans import plan_round
 from tff_wide.runtimes import traces
 from tff_wide.runtimes.context import without_port
-from tff_wide.runtimes.contract import Problem, client_arrays
+from tff_wide.runtimes.problem import Problem, client_arrays
 from tff_wide.settings import FAMILIES
 from tff_wide.storage import files
 from tff_wide.storage.config import RunConfig

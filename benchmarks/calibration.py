@@ -20,7 +20,7 @@ from analysis.results.load import Outputs
 from benchmarks import alike_clients
 from benchmarks.timing import table_row
 from binaries.common import cli
-from tasks import splitters
+from tasks.split import splitters
 from tasks.task import load_task, read_source
 from tff_wide.losses import MSE
 from tff_wide.metrics import METRICS, Metric

@@ -4,9 +4,10 @@ import dataclasses
 
 import numpy as np
 
+from tff_wide import machine
 from tff_wide.backend import tf
 from tff_wide.data import FederatedData
-from tff_wide.models import keras_models, run_costs
+from tff_wide.models import keras_models
 from tff_wide.models.network import Network
 from tff_wide.settings import TrainingSettings
 
@@ -30,8 +31,5 @@ def memory(settings: TrainingSettings, data: FederatedData) -> int:
     rank = min(settings.kernel_rank, len(data.x_train))
     features = sum(map(len, sets)) * rank * np.dtype(settings.dtype).itemsize
     return (
-        run_costs.PROCESS_BYTES
-        + sum(x.nbytes for x in sets)
-        + features
-        + max(features, 32 * rank**2)
+        machine.PROCESS_BYTES + sum(x.nbytes for x in sets) + features + max(features, 32 * rank**2)
     )

@@ -3,8 +3,8 @@
 import dataclasses
 
 
-@dataclasses.dataclass(frozen=True, eq=False, init=False)
-class Notice(str):
+@dataclasses.dataclass(frozen=True)
+class Notice:
     """A warning, or the reason for a refusal.
 
     Attributes:
@@ -17,10 +17,5 @@ class Notice(str):
     text: str
     fix: str = ""
 
-    def __new__(cls, code: str, text: str, fix: str = "") -> "Notice":
-        notice = super().__new__(cls, text)
-        vars(notice).update(code=code, text=text, fix=fix)
-        return notice
-
-    def __getnewargs__(self) -> tuple[str, str, str]:  # type: ignore[override]
-        return self.code, self.text, self.fix
+    def __str__(self) -> str:
+        return self.text

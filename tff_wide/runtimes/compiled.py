@@ -20,9 +20,9 @@ from tff_wide.models.layer_kinds import is_made_of
 from tff_wide.models.network import Tensors, Weights
 from tff_wide.plans import Plans
 from tff_wide.runtimes import lowering, traces
-from tff_wide.runtimes.contract import Advance, Problem, Start, Tables, as_tensor
 from tff_wide.runtimes.graph import planned_client, resident_spec, stacked_spec
 from tff_wide.runtimes.lowering import ClientStore
+from tff_wide.runtimes.problem import Advance, Problem, Start, Tables, as_tensor
 from tff_wide.settings import Schedule, TrainingSettings
 
 _MOST_FLOPS = 4e6  # of a forward pass on a batch; past it, TensorFlow's own products are as fast

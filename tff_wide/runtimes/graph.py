@@ -10,8 +10,8 @@ from tff_wide.federated.values import ClientData, Memory, ServerState
 from tff_wide.models.network import Tensors
 from tff_wide.plans import NO_EXAMPLE, Plans
 from tff_wide.runtimes import lowering, traces
-from tff_wide.runtimes.contract import Advance, Problem, Start, Tables
 from tff_wide.runtimes.lowering import ClientStore
+from tff_wide.runtimes.problem import Advance, Problem, Start, Tables
 
 
 class GraphRuntime:

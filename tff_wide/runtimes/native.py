@@ -22,7 +22,7 @@ from tff_wide.errors import UserError
 from tff_wide.federated.values import ServerState
 from tff_wide.plans import Plans
 from tff_wide.runtimes import lowering, private
-from tff_wide.runtimes.contract import Advance, Problem, Start, Tables, client_arrays
+from tff_wide.runtimes.problem import Advance, Problem, Start, Tables, client_arrays
 
 _LOG = logging.getLogger(__name__)
 _WORKER = Path(tff.__file__).parent / "data" / "worker_binary"

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from tff_wide.errors import DamagedError, NewerFormatError, UserError
 from tff_wide.fields import Stored
@@ -75,7 +75,7 @@ class RunConfig:
     keras_model: Json | None = None
     held_out: str = ""
     constant_scores: Mapping[str, float] = dataclasses.field(default_factory=dict)
-    warnings: Sequence[Any] = ()
+    warnings: Sequence[Notice] = ()
     limit_kernel: str | None = None
     compiled: bool = False
     fast_convolutions: bool = False
@@ -114,7 +114,7 @@ class RunConfig:
 
     def to_json(self) -> Json:
         facts = {key: value for key, value in vars(self).items() if key not in _NOT_WRITTEN}
-        facts["warnings"] = [vars(w) if isinstance(w, Notice) else w for w in self.warnings]
+        facts["warnings"] = list(map(dataclasses.asdict, self.warnings))
         return {"format_version": self.format_version, **self.settings, **facts}
 
 

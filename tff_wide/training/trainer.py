@@ -16,8 +16,8 @@ from tff_wide.federated.values import ServerState, norm, size_in_bytes
 from tff_wide.models.network import Network, Weights
 from tff_wide.plans import Planner
 from tff_wide.runtimes import compiled as xla
-from tff_wide.runtimes.contract import Advance, Problem, Runtime
 from tff_wide.runtimes.graph import GraphRuntime
+from tff_wide.runtimes.problem import Advance, Problem, Runtime
 from tff_wide.settings import TrainingSettings
 from tff_wide.storage.checkpoints import Checkpoint
 

@@ -16,7 +16,7 @@ from tff_wide.federated import messages
 from tff_wide.federated.values import flattened, unflattened
 from tff_wide.models import run_costs
 from tff_wide.models.network import Network
-from tff_wide.runtimes.contract import Problem
+from tff_wide.runtimes.problem import Problem
 from tff_wide.settings import TrainingSettings
 from tff_wide.storage.checkpoints import Checkpoint
 from tff_wide.training.trainer import Trainer

@@ -13,7 +13,7 @@ from tff_wide.models.network import Network
 from tff_wide.plans import plan_round
 from tff_wide.runtimes import lowering
 from tff_wide.runtimes.context import GraphContext
-from tff_wide.runtimes.contract import Problem, client_arrays
+from tff_wide.runtimes.problem import Problem, client_arrays
 from tff_wide.settings import TrainingSettings
 from tff_wide.training.measurements import Meter
 from tff_wide.training.trainer import Trainer

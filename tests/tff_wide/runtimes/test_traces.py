@@ -7,7 +7,7 @@ import pytest
 from tests import user_models
 from tests.helpers import flat, network_for, random_data
 from tff_wide.runtimes import traces
-from tff_wide.runtimes.contract import Problem
+from tff_wide.runtimes.problem import Problem
 from tff_wide.settings import TrainingSettings
 from tff_wide.training.measurements import Meter
 from tff_wide.training.results import final_results

@@ -1,4 +1,4 @@
-"""What every runtime takes and gives."""
+"""What a run trains, and what every runtime gives back."""
 
 import dataclasses
 import functools

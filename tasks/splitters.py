@@ -1,1 +1,0 @@
-from tasks.split.splitters import folds, folds_of_groups  # noqa: F401  # MOVED
