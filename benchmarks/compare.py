@@ -2,11 +2,12 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import subprocess
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from absl import app, flags, logging
@@ -15,6 +16,7 @@ from benchmarks.timing import Side, interleaved, noise, table_row, timed
 from tff_wide import backend
 from tff_wide.backend import tf, tff
 from tff_wide.data import FederatedData
+from tff_wide.federated.robust import sort_clients
 from tff_wide.models import keras_models
 from tff_wide.models.network import Network
 from tff_wide.plans import plan_round
@@ -52,7 +54,7 @@ _ONLY = flags.DEFINE_list("cases", list(CASES)[:-1], "What to time. CNN32 takes 
 _SIDES = flags.DEFINE_list(
     "sides",
     ["graph", "stock", "native"],
-    "Which TFF sides to time. There are top_k and outputs too.",
+    "Which TFF sides to time. There are also top_k, outputs, median, own_median and tf_sort.",
 )
 _CLOCK = flags.DEFINE_enum(
     "clock",
@@ -140,6 +142,12 @@ def loop_in(python: str, script: Path, case: Case) -> Iterator[Side]:
         yield lambda: ask("round")
 
 
+def median(sort: Callable[..., tf.Tensor], changes: list[tf.Tensor], _: object) -> list[tf.Tensor]:
+    """As a user would write it."""
+    low, high = (changes[0].shape[0] - 1) // 2, changes[0].shape[0] // 2
+    return [(ordered[low] + ordered[high]) / 2 for ordered in map(sort, changes)]
+
+
 def milliseconds(case: Case, loops: Mapping[str, tuple[str, Path]]) -> dict[str, float]:
     """A round's time on each of the chosen sides, and in each of the `loops`."""
     data = noise(case.shape, sum(case.sizes), len(case.sizes))
@@ -148,11 +156,17 @@ def milliseconds(case: Case, loops: Mapping[str, tuple[str, Path]]) -> dict[str,
     settings = TrainingSettings(
         model=case.model, width_factor=case.width_factor, batch_size=case.batch, learning_rate=_RATE
     )
+    medians_by: list[tuple[str, Any]] = [
+        ("median", "median"),
+        ("own_median", functools.partial(median, sort_clients)),
+        ("tf_sort", functools.partial(median, functools.partial(tf.sort, axis=0))),
+    ]
     makers = {
         "graph": ours(settings, data),
         "stock": stock(settings, data),
         "native": ours(dataclasses.replace(settings, runtime="native"), data),
         **{m: ours(dataclasses.replace(settings, message=m), data) for m in ("top_k", "outputs")},
+        **{name: ours(dataclasses.replace(settings, aggregator=a), data) for name, a in medians_by},
     }
     with contextlib.ExitStack() as stack:
         sides = {name: stack.enter_context(makers[name]) for name in _SIDES.value}

@@ -1,14 +1,16 @@
 """How time, tracing and memory grow with ten times the clients, steps, rounds and data."""
 
 import dataclasses
+import functools
 import multiprocessing
+import tempfile
 import time
 from collections.abc import Sequence
 
 import psutil
 from absl import app
 
-from benchmarks.timing import noise, table_row
+from benchmarks.timing import noise, table_row, timed
 from tff_wide.settings import TrainingSettings
 
 _USUAL = TrainingSettings(width_factor=4, rounds=500, learning_rate=1e-3)
@@ -56,6 +58,24 @@ def measure(name: str) -> None:
     )
 
 
+def whole_runs() -> None:
+    """A table's run with personal models, from arrays to its folder, as rows and clients double."""
+    import analysis.runs.prepare  # so that no run pays for TensorFlow's import
+
+    table_row("rows", "clients", "CPU seconds")
+    table_row(*["---"] * 3)
+    for rows in (100_000, 200_000, 400_000):
+        data = noise((20,), rows, rows // 100, outputs=2)
+        arrays = {"x_train": data.x_train, "y_train": data.y_train.argmax(axis=1)}
+        arrays["client_train"] = data.client_train
+        settings = analysis.Settings(threads=1, rounds=20, width_factor=1).replace(
+            dataset=arrays, partition="natural", personalize="head"
+        )
+        with tempfile.TemporaryDirectory() as folder:
+            seconds = timed(functools.partial(analysis.train, settings, folder), "process_time")()
+        table_row(rows, data.clients, seconds)
+
+
 def main(_: Sequence[str]) -> None:
     table_row("FNN4", "ms per round", "tracing, s", "MB after a tenth", "MB at the end")
     table_row(*["---"] * 5)
@@ -63,6 +83,7 @@ def main(_: Sequence[str]) -> None:
         process = multiprocessing.get_context("spawn").Process(target=measure, args=(name,))
         process.start()
         process.join()
+    whole_runs()
 
 
 if __name__ == "__main__":

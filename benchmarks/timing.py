@@ -49,6 +49,8 @@ def noise(
 
 def table_row(*cells: object) -> None:
     print(
-        "| " + " | ".join(f"{c:,.1f}" if isinstance(c, float) else str(c) for c in cells) + " |",
+        "| "
+        + " | ".join(f"{c:,.{1 + (c < 10)}f}" if isinstance(c, float) else str(c) for c in cells)
+        + " |",
         flush=True,
     )
