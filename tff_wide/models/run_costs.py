@@ -9,8 +9,6 @@ from tff_wide.data import FederatedData, anchor_count, batch_sizes, cohort_size,
 from tff_wide.models.size_counts import ModelSize
 from tff_wide.settings import TrainingSettings
 
-PROCESS_BYTES = machine.PROCESS_BYTES  # MOVED
-
 
 def training_memory(size: ModelSize, settings: TrainingSettings, data: FederatedData) -> int:
     """Estimates a run's peak memory in bytes."""

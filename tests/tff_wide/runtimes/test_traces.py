@@ -59,7 +59,7 @@ def test_what_is_outside_the_graph_gives_the_same_with_and_without_sharing(compi
         *({"learning_rate_decay": 0.5}, {"message": "top_k"}, {"clients_per_round": 2}),
         {"loss": lambda targets, outputs: outputs[:, 0]},
     ],
-    ids=str,
+    ids=lambda changes: next(iter(changes)),
 )
 def test_what_is_in_the_graph_gets_a_trace_of_its_own(changes, monkeypatch):
     monkeypatch.setattr(traces, "_TRACES", collections.OrderedDict())
