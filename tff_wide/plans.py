@@ -1,9 +1,10 @@
 """Which clients take part in a round, and which of their examples each step takes.
 
-A client's examples are shuffled once. Each of its passes then walks through them from a random
-place with a random stride that is coprime to their number. So a pass is a uniform sample without
-replacement, and costs nothing for the examples that it does not reach. Places and strides are a
-hash of the seed, the round, the client and the pass, taken for many rounds at once.
+Drawing a permutation for each client and pass takes longer than a small model's steps. So a
+client has one fixed shuffle, and a pass's order is that shuffle applied twice, each time after a
+step i → (place + stride · i) mod n with a stride coprime to n. Places and strides are a hash of
+the seed, the round, the client and the pass. That is worked out for many rounds at once, and costs
+nothing for the examples that a pass does not reach.
 """
 
 from typing import NamedTuple
@@ -57,8 +58,10 @@ class Planner:
         rng = streams.generator(settings.seed, streams.Stream.BATCHES)
         self._key = rng.integers(2**63, size=1, dtype=np.uint64)
         keys = _hash(self._key, np.arange(len(data.client_train))) * self._draws[data.client_train]
-        self._order = np.lexsort((keys, data.client_train)).astype(np.int32)
         self._firsts = np.cumsum(data.sizes) - data.sizes
+        self._members = np.argsort(data.client_train, kind="stable").astype(np.int32)
+        owners = data.client_train[self._members]
+        self._shuffle = np.lexsort((keys[self._members], owners)) - self._firsts[owners]
 
     def __call__(self, rounds: range, clients: np.ndarray | None = None) -> Plans:
         """`clients` take part in place of the rounds' own. That changes no one's batches."""
@@ -82,17 +85,18 @@ class Planner:
         examples, sizes = self._data.sizes[clients], self._sizes[clients]
         per_pass = -(-examples // sizes) if self._settings.local_epochs else examples // sizes
         passes, within = np.divmod(numbers, per_pass)
-        drawn = (_hash(keys, 2 * passes + np.array([[0], [1]])) >> np.uint64(1)).astype(np.int64)
-        places, strides = np.where(self._draws[clients], drawn % examples, [[0], [1]])
+        counters = 4 * passes + np.arange(4)[:, np.newaxis]
+        drawn = (_hash(keys, counters) >> np.uint64(1)).astype(np.int64) % examples
+        draws = self._draws[clients]
+        places, strides = np.where(draws, drawn[:2], 0), np.where(draws, drawn[2:], 1)
         while (shared := np.gcd(strides, examples) > 1).any():
             strides += shared
-        positions = _repeated(sizes)[1] + np.repeat(within * sizes, sizes)
-        examples, places, strides, firsts = np.repeat(
-            [examples, places, strides, self._firsts[clients]], sizes, axis=1
-        )
-        rows = self._order[firsts + (places + strides * positions) % examples]
-        rows[positions >= examples] = NO_EXAMPLE
-        return rows
+        each = np.repeat([examples, self._firsts[clients], *places, *strides], sizes, axis=1)
+        (examples, firsts), places, strides = each[:2], each[2:4], each[4:]
+        chosen = positions = _repeated(sizes)[1] + np.repeat(within * sizes, sizes)
+        for place, stride in zip(places, strides, strict=True):
+            chosen = self._shuffle[firsts + (place + stride * chosen) % examples]
+        return np.where(positions < examples, self._members[firsts + chosen], np.int32(NO_EXAMPLE))
 
 
 def plan_round(

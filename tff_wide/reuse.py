@@ -1,4 +1,4 @@
-"""What a worker keeps from one run for the next, such as a built model or a round's batches.
+"""What a worker keeps from one run for the next: its built models.
 
 A worker has one run at a time. Any other process keeps nothing, as its caller may still be using
 what an earlier run was given.

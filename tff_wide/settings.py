@@ -421,6 +421,12 @@ class TrainingSettings(
             causes |= dict.fromkeys(("weight_decay", "prox_mu"), vanishing)
         return causes
 
+    def scores_local_models(self, clients: int) -> bool:
+        """Whether each of so many clients' models is scored on all test rows."""
+        if self.score_local_models is None:
+            return bool(self.protocol) or clients <= FEW_CLIENTS
+        return self.score_local_models
+
     def evaluates(self, round_: int) -> bool:
         """Whether metrics.csv has a row for this round."""
         periods = [self.eval_every]

@@ -6,7 +6,6 @@ import dis
 import hashlib
 import importlib
 import inspect
-import itertools
 import os
 import pkgutil
 import random
@@ -32,6 +31,7 @@ from tff_wide.fields import InMemory
 USE_TENSORFLOW = "Set KERAS_BACKEND=tensorflow before keras is imported."
 _OUR_PACKAGES = ("tff_wide", "tasks", "analysis", "binaries")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_DEFINING = ("__init__", "__post_init__", "__call__")
 _PADDING = ("NOP", "PUSH_NULL", "EXTENDED_ARG")  # these vary with a function's layout
 
 _folders: list[str] = []  # that the last load appended to sys.path
@@ -86,13 +86,22 @@ def calling(reference: str, flag: str, outcome: str = "failed") -> Iterator[None
     except (UserError, MemoryError):
         raise
     except (Exception, SystemExit) as error:
-        raise UserError(f"--{flag}={reference} {outcome}: {in_words(error)}", "own_part") from error
+        frames = traceback.walk_tb(error.__traceback__)
+        places = [
+            f" (line {line} of {Path(frame.f_code.co_filename).name})"
+            for frame, line in frames
+            if not _is_library(frame.f_globals.get("__name__", ""))
+        ]
+        text = f"--{flag}={reference} {outcome}: {in_words(error)}{''.join(places[-1:])}"
+        raise UserError(text, "own_part") from error
 
 
 def in_words(error: BaseException) -> str:
     """Returns an error's kind and message, without the terminal's codes that Keras puts in."""
     modules = [f.f_globals.get("__name__", "") for f, _ in traceback.walk_tb(error.__traceback__)]
     words = re.sub(r"\x1b\[\d+m", "", f"{type(error).__name__}: {error}")
+    if type(error).__name__ == "OperatorNotAllowedInGraphError":
+        return "Python's if, and, or and for cannot take a tensor here. Use tf.where and its kin"
     if isinstance(error, ImportError) and "keras.src.backend" in modules:
         return f"{words}. Keras is set to another back end. {USE_TENSORFLOW}"
     return words
@@ -209,6 +218,8 @@ def _contents(value: Any) -> Sequence[object]:
         return [value.__name__]
     if isinstance(getattr(value, "__self__", None), random.Random | np.random.RandomState):
         return [value.__name__]  # such as np.random.normal, whose state is the process's
+    if isinstance(value, np.random.Generator | np.random.RandomState | random.Random):
+        return [type(value)]  # each draw changes it
     if isinstance(value, CodeType):
         return [value.co_varnames[: value.co_argcount], *_instructions(value)]
     if isinstance(value, FunctionType):
@@ -217,7 +228,7 @@ def _contents(value: Any) -> Sequence[object]:
         if _is_library(value.__module__) and "<locals>" not in value.__qualname__:
             return [value.__name__]
         members = {n: v for n, v in vars(value).items() if not n.startswith(("__", "_abc_"))}
-        members |= {n: v for n, v in vars(value).items() if n in ("__init__", "__call__")}
+        members |= {n: v for n, v in vars(value).items() if n in _DEFINING}
         return [value.__bases__, sorted(members.items())]
     for wrapped in ("python_function", "fget", "__wrapped__"):  # tf.function, property, cache
         if inspect.getattr_static(value, wrapped, None) is not None:
@@ -232,8 +243,12 @@ def _contents(value: Any) -> Sequence[object]:
     if hasattr(value, "get_config"):  # Keras numbers its objects' names, and caches in private
         if getattr(value, "built", False):
             return [type(value), value.get_weights()]
-        public = {n: v for n, v in vars(value).items() if n != "name" and not n.startswith("_")}
-        return [type(value), public, vars(value).get("_fn_kwargs")]
+        options = {
+            name: held
+            for name, held in vars(value).items()
+            if name != "name" and (name[0] != "_" or type(held) in (int, float, np.ndarray))
+        }
+        return [type(value), options, vars(value).get("_fn_kwargs")]
     try:
         state = value.__reduce_ex__(4)
     except Exception:  # such as a lock or an open file
@@ -261,10 +276,9 @@ def _function_contents(function: FunctionType) -> list[object]:
             with contextlib.suppress(ImportError):
                 (_, level), (_, members) = steps[index - 2 : index]
                 outside[name] = __import__(name, function.__globals__, None, members, level)
-    for (operation, name), following in itertools.pairwise(steps):  # a log or a counter is state
-        is_log = operation in ("LOAD_GLOBAL", "LOAD_DEREF") and following == ("LOAD_ATTR", "append")
-        if is_log or operation in ("STORE_GLOBAL", "STORE_DEREF"):
-            outside.pop(name, None)
+    for name in set().union(*map(_written, codes)) & outside.keys():
+        if not isinstance(outside[name], ModuleType):
+            del outside[name]
     names = sorted({name for code in codes for name in code.co_names})
     modules = [value for value in outside.values() if isinstance(value, ModuleType)]
     for module in modules:
@@ -274,6 +288,21 @@ def _function_contents(function: FunctionType) -> list[object]:
             if isinstance(used[name], ModuleType) and used[name] not in modules:
                 modules.append(used[name])
     return [function.__code__, defaults, outside]
+
+
+def _written(code: CodeType) -> set[str]:
+    """The outer names that some code assigns or adds to, as a log or a cache. They are state."""
+    steps = [(s, s.positions and s.positions[::2]) for s in dis.get_instructions(code)]
+    adding = ("append", "setdefault")
+    starts = {
+        start for s, start in steps if s.opname == "STORE_SUBSCR" or s.argrepr.endswith(adding)
+    }
+    return {
+        step.argval
+        for step, start in steps
+        if step.opname in ("STORE_GLOBAL", "STORE_DEREF")
+        or (step.opname in ("LOAD_GLOBAL", "LOAD_DEREF") and start in starts)
+    }
 
 
 def _instructions(code: CodeType) -> list[tuple[str, Any]]:

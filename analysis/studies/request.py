@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 
 from analysis import ways
@@ -170,7 +171,9 @@ class Given:
         if "seeds" in self._counts:
             del axes["seed"]
         if "model_args" in axes:
-            axes["model_args"] = [str(text).replace(",", "+") for text in axes["model_args"]]
+            axes["model_args"] = [
+                re.sub(r",(?=\w+:)", "+", str(text)) for text in axes["model_args"]
+            ]
         return [grid_flag(name, values) for name, values in axes.items()] + as_flags(self._counts)
 
     def tasks(

@@ -35,6 +35,7 @@ from analysis.workers.pool import open_pool
 from tasks.task import load_task
 from tasks.wording import counted
 from tff_wide import fields, machine, metrics
+from tff_wide.data import cohort_size
 from tff_wide.errors import UserError
 from tff_wide.storage import files
 from tff_wide.storage.manifest import MANIFEST
@@ -122,6 +123,13 @@ def ask(
     questions.check(math.nan if max_gap is None else max_gap, gap_of)
     earlier = _earlier_study(root)
     tasks = given.tasks(sources.of, earlier.folds if earlier else None)
+    scored = all(c.scores_local_models(cohort_size(task.data, c)) for c, task in tasks)
+    if earlier and earlier.gap_of == questions.AGGREGATE != gap_of and not scored:
+        raise UserError(
+            f"--gap_of={gap_of} needs the scores of the local models, which the study in {root} "
+            "did not take. Choose another --output_dir.",
+            "local_models_not_scored",
+        )
     kind = tasks[0][1].settings.task
     rare = any(questions.is_rare(task.class_counts.sum(axis=0)) for _, task in tasks)
     if metric is None and earlier and earlier.task == kind:
@@ -196,7 +204,7 @@ def _conduct(
     answered = earlier and same_question and all(setting.complete for setting in earlier.settings)
     if answered and any(config.obstacle for config in runs.values()):
         return  # it cannot go on, and keeps its numbers
-    checks.require_one_version(asked.kinds, root, runs)
+    checks.require_one_version(asked.kinds, root, runs, adds_runs=bool(todo))
     checks.pool.start(len(todo) if executor.has_time else 0)
     measured = [differences.measure(request.task) for request in requests]
     with files.exclusive(root), _Progress(progress) as shown:

@@ -81,7 +81,7 @@ def labels(cell: Settings, axes: Grid) -> dict[str, Any]:
         return f"{name}-{namesakes.index(value) + 1}" if namesakes[1:] else name
 
     values = vars(cell) | {MODEL_ARGUMENT + k: str(v) for k, v in cell.model_arguments.items()}
-    return {name: label(values[name], axis) for name, axis in axes.items()}
+    return {name: label(values.get(name), axis) for name, axis in axes.items()}
 
 
 def name_of(changes: Mapping[str, Any]) -> str:

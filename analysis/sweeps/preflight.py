@@ -4,6 +4,7 @@ import collections
 import contextlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from analysis.runs import identity
 from analysis.settings import Settings, place_of
@@ -14,7 +15,7 @@ from tasks.settings import READER_SETTINGS
 from tasks.source import Source
 from tasks.task import load_task
 from tff_wide.errors import UserError
-from tff_wide.fields import Stored, stored
+from tff_wide.fields import stored
 from tff_wide.methods import OPTION_NAMES
 from tff_wide.settings import FAMILIES, PERSONAL
 from tff_wide.storage.config import RunConfig
@@ -25,6 +26,14 @@ ENDED = (State.FINISHED, State.DIVERGED)
 # What a report compares. Another value of these adds cells, where any other setting is refused.
 _COMPARED = {"width_factor", "partition", "alpha", "classes_per_client", "shuffle_clients"}
 _COMPARED |= {"algorithm", *OPTION_NAMES, "fold"}
+
+
+class Likeness(NamedTuple):
+    """How a cell's model stands to a run's."""
+
+    computes_alike: bool
+    same_code: bool  # so also at other widths, and in its initial weights
+
 
 Cells = Mapping[str, Settings]  # by the name of their folder
 Runs = Mapping[Path, RunConfig]
@@ -51,7 +60,7 @@ class Checks:
         self.pool = pool
         self._hashes: dict[object, identity.Hashes] = {}
         self._first_hashes: dict[object, str | None] = {}
-        self._models: dict[object, bool] = {}
+        self._models: dict[object, Likeness] = {}
 
     def hashes(self, cell: Settings) -> identity.Hashes:
         """Returns by flag the hash of what a cell points to, as it was when first asked for."""
@@ -74,7 +83,9 @@ class Checks:
         has_more_to_do = state is State.FINISHED and not folder.is_done(cell)
         return State.RUNNING if has_more_to_do else state
 
-    def require_one_version(self, cells: Iterable[Settings], root: Path, runs: Runs) -> None:
+    def require_one_version(
+        self, cells: Iterable[Settings], root: Path, runs: Runs, adds_runs: bool
+    ) -> None:
         """Refuses to add cells beside a run whose files or objects have been edited since.
 
         Objects may share a name, so a run passes if any cell that names the same has its content.
@@ -86,7 +97,18 @@ class Checks:
                 alike = [cell for cell in kinds if self._names_same(flag, cell, config)]
                 if alike and not any(self._has(flag, cell, path, config) for cell in alike):
                     raise identity.changed(flag, RunFolder(path), config, alike[0])
+                if flag == "model" and alike and adds_runs:
+                    self._require_same_code(alike, path, config)
             identity.require_same_rows(root, config)
+
+    def _require_same_code(self, cells: list[Settings], path: Path, config: RunConfig) -> None:
+        if not any(self._likeness(cell, path, config).same_code for cell in cells):
+            raise UserError(
+                f"The code of --model={cells[0].model} has changed since {path} was started, or "
+                "another version of tff-wide or Python read it. New runs could be of another "
+                "model. Restore it, or choose another --output_dir.",
+                "changed",
+            )
 
     def sweep(self, cells: Cells, root: Path) -> dict[str, tuple[Settings, State]]:
         """Returns each cell and its state by folder name, or refuses the sweep."""
@@ -94,7 +116,8 @@ class Checks:
         placed = self._place(cells, root, runs)
         checked = {name: (cell, self.state(cell, root / name)) for name, cell in placed.items()}
         if any(state not in ENDED for _, state in checked.values()):
-            self.require_one_version(placed.values(), root, runs)
+            adds_runs = any(root / name not in runs for name in placed)
+            self.require_one_version(placed.values(), root, runs, adds_runs)
         if not any(root / name in runs for name in placed):
             self._require_some_task(placed.values())
         return checked
@@ -138,15 +161,19 @@ class Checks:
         """Whether a flag points to the data or the code that the run had."""
         if flag != "model":
             return self.hashes(cell).get(flag) == identity.stored_hashes(config).get(flag)
+        return self._likeness(cell, path, config).computes_alike
+
+    def _likeness(self, cell: Settings, path: Path, config: RunConfig) -> Likeness:
         if cell.model in FAMILIES:
-            return True  # its settings say all
+            return Likeness(True, True)  # its settings say all
         if (key := (cell.model, config.model_hash)) not in self._models:
             job = jobs.pack(_builds_same_model, self.pool.sources.of(cell), cell, path)
             ((_, same, _),) = self.pool.as_completed({path.name: job})
             if isinstance(same, jobs.Lost):
                 why = same.reason.partition("\n")[0]
                 raise UserError(f"--model={cell.model} cannot be compared with {path}: {why}")
-            self._models[key] = bool(same)
+            assert isinstance(same, Likeness)
+            self._models[key] = same
         return self._models[key]
 
     def _names_same(self, flag: str, cell: Settings, config: RunConfig) -> bool:
@@ -169,7 +196,7 @@ class Checks:
         raise refusals[0]
 
 
-def _builds_same_model(source: Source, cell: Settings, path: Path) -> bool | jobs.Lost:
+def _builds_same_model(source: Source, cell: Settings, path: Path) -> Likeness | jobs.Lost:
     """Whether the cell's function builds the run's model. It may crash, so a worker calls this."""
     from tff_wide.models import assembly
 
@@ -182,8 +209,9 @@ def _builds_same_model(source: Source, cell: Settings, path: Path) -> bool | job
             shape, outputs = data.input_shape, data.outputs
         assembly.stored_model(settings.at_finite_width(), tuple(shape), outputs, config)
     except UserError as error:
-        return False if error.notice.code == "model_changed" else jobs.Lost(error.notice.text)
-    return True
+        is_other = error.notice.code == "model_changed"
+        return Likeness(False, False) if is_other else jobs.Lost(error.notice.text)
+    return Likeness(True, assembly.family_hash_of(settings) == config.family_hash)
 
 
 def _pointers(cell: Settings) -> tuple[object, ...]:
@@ -191,7 +219,7 @@ def _pointers(cell: Settings) -> tuple[object, ...]:
     return *files, cell.has_pool and cell.anchors, *cell.own_parts.items()
 
 
-def _places(value: Stored) -> set[str]:
+def _places(value: object) -> set[str]:
     return set(map(place_of, value if isinstance(value, list) else [str(value)]))
 
 

@@ -35,7 +35,7 @@ from tff_wide.storage.run_folder import RunFolder
 POLL_SECONDS = 0.1
 _KEPT_WORKERS = 2  # pooled and federated cells split their threads differently
 _MOST_GROWTH = 10**9  # bytes, beyond which a worker makes way for a new one
-_MOST_KEPT = 2**27  # bytes of models and batches, from one job for the next
+_MOST_KEPT = 2**27  # bytes of models, from one job for the next
 
 
 class Share(NamedTuple):
@@ -91,6 +91,9 @@ class Worker:
         exchange = self._thread.submit(self._exchange, (job._replace(source=None), share, source))
         while not (stops() or exchange.done()):
             concurrent.futures.wait([exchange], POLL_SECONDS)
+            if self.process.poll() is not None and hasattr(os, "killpg"):
+                with contextlib.suppress(OSError):  # what it forked would keep the pipe open
+                    os.killpg(self.process.pid, signal.SIGKILL)
         if not exchange.done() or exchange.result().spent:
             self.close()
         if isinstance(error := exchange.result().result, InstallError):  # no fault of the job's

@@ -43,7 +43,8 @@ def grid(values: flags.FlagValues) -> dict[str, list[str]]:
     given = cli.given_settings(values)
     for entry in values.grid:
         name, _, listed = (part.strip() for part in entry.partition("="))
-        items = [item.strip() for item in listed.split(",")]
+        comma = r",(?![^\[(]*[\])])" if name.startswith(("model.", "model_args")) else ","
+        items = [item.strip() for item in re.split(comma, listed)]  # outside any brackets
         if not all(items):
             raise UserError(f"--grid must look like width_factor=1,2,4, not {entry!r}.")
         if name in axes or name in given:

@@ -3,6 +3,7 @@
 import pytest
 from absl import flags
 
+from analysis.reporting.text.commands import grid_flag
 from binaries.common import cli, sweeping
 from tff_wide.errors import UserError
 
@@ -55,3 +56,9 @@ def test_a_repeated_flag_for_data_or_a_list_is_warned_of(caplog):
     data, classes = caplog.messages
     assert "only the last is read: b.csv" in data and "folder" in data
     assert "Join the items with commas" in classes
+
+
+def test_a_models_list_arguments_go_through_a_suggested_command():
+    flag = grid_flag("model.hidden", [(16, 32), [8], 4])
+    axes = sweeping.grid(parsed(flag, "--grid=model_args=a:[1, 2]+b:3,a:4"))
+    assert axes == {"model.hidden": ["(16, 32)", "[8]", "4"], "model_args": ["a:[1, 2],b:3", "a:4"]}

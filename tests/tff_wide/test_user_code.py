@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import cloudpickle
+import numpy as np
 import pytest
 
 from tff_wide.errors import UserError
@@ -187,3 +188,20 @@ def test_a_tff_factory_and_a_keras_loss_are_hashed_by_their_values():
         return {source_hash(InMemory.of(part), "loss") for part in parts}
 
     assert hashes(1.0) == hashes(1.0) and len(hashes(1.0) | hashes(2.0)) == 6
+
+
+def test_a_log_a_cache_and_a_generator_are_no_edit():
+    history, rng = {}, np.random.default_rng(0)
+
+    def probe(round_):
+        history[round_ + 1] = rng.normal()
+
+    before = source_hash(InMemory.of(probe), "probes")
+    probe(1)
+    assert source_hash(InMemory.of(probe), "probes") == before
+
+
+def test_an_error_gives_the_line_of_the_users_file(tmp_path):
+    write(tmp_path / "mine.py", "def part():\n\n    return divmod(1, 0)\n")
+    with pytest.raises(UserError, match=r"\(line 3 of mine.py\)"), calling("mine.py:part", "loss"):
+        load("mine.py:part", "loss")()

@@ -74,8 +74,10 @@ class Aggregation:
         combine, combined = tff.federated_mean, message
         if self._aggregator.combine:
             combine, combined = self._stacking(message, specs, checks_count)
-        else:
+        elif all(spec.dtype.is_floating for spec in message):
             self._combined = self.message
+        else:
+            raise ValueError("the mean needs messages of floats. Cast them, or give a combine.")
         apply, (change, _) = block(self._apply, specs.state, sent, combined)
         if self._memory.specs:
             finish, _ = block(self._finish, sent, specs.result, specs.data, message, change)

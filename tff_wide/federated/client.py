@@ -104,7 +104,10 @@ class LocalTraining:
         with tf.GradientTape() as tape:
             tape.watch(theta.tensors)
             forward = self._side.network.train(weights, batch.x, None if self._side.only else seed)
-            losses = self._side.parts.loss(batch.y, forward.outputs, self._client)
+            client = self._client._replace(
+                weights=theta, change=theta - self._client.start, seed=seed
+            )
+            losses = self._side.parts.loss(batch.y, forward.outputs, client)
             loss = tf.reduce_sum(losses * batch.weights)
             loss += 0 if forward.penalty is None else forward.penalty
         gradient = tape.gradient(loss, theta.tensors, unconnected_gradients="zero")

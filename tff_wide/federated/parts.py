@@ -6,6 +6,8 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from tff_wide import user_code
 from tff_wide.algorithms import MEAN, Aggregator, Algorithm, Client
 from tff_wide.backend import tf
@@ -99,10 +101,34 @@ def loss_of(settings: TrainingSettings) -> ExampleLoss:
     return loss
 
 
+def mixes_examples(loss: ExampleLoss, targets: np.ndarray, client: Client) -> bool:
+    """Whether an example's loss depends on the rest of its batch. Refuses a loss with no gradient.
+
+    Args:
+        loss: A user's loss.
+        targets: Those of a few examples.
+        client: Any client.
+    """
+    outputs = tf.constant(np.random.default_rng(0).normal(size=targets.shape), targets.dtype)
+
+    def slopes(rows: list[int]) -> np.ndarray:
+        with tf.GradientTape() as tape:
+            tape.watch(given := tf.gather(outputs, rows))
+            losses = loss(tf.constant(targets[rows]), given, client)
+        if (gradient := tape.gradient(losses, given)) is None:
+            raise UserError("--loss has no gradient by the outputs, so it would train nothing.")
+        return tf.convert_to_tensor(gradient).numpy()[: len(targets)]
+
+    rows = list(range(len(targets)))
+    return not np.allclose(slopes(rows), slopes(rows + [0] * 5), rtol=1e-4, atol=1e-6)
+
+
 def _loss_function(loss: Any, reference: str, criterion: Loss) -> Callable[..., tf.Tensor]:
     """The function itself or, of a Keras loss, the one that it has not yet averaged."""
     if not callable(loss):
         raise _wrong_kind("loss", reference, "a function (targets, outputs) or a Keras loss", loss)
+    if "sparse_categorical" in str(getattr(loss, "name", getattr(loss, "__name__", ""))):
+        raise UserError(f"--loss={reference} takes class numbers, and the targets are one-hot.")
     if hasattr(loss, "get_config"):
         loss, options = loss.call, loss.get_config()
     else:

@@ -1,7 +1,7 @@
 """The values that a round passes around, and how the parts of an algorithm see them."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from tff_wide.algorithms import Client, Server, State, Vector
@@ -122,6 +122,8 @@ class Layout:
         tensors = tuple(tf.convert_to_tensor(leaf, dtype_hint=self._dtype) for leaf in leaves)
         if self._lengths is None:
             self._lengths, self.specs = tf.nest.map_structure(_length, value), specs_of(tensors)
+        if isinstance(self._lengths, Mapping) and set(self._lengths) != set(value or ()):
+            raise ValueError(f"{self._what} must be a dict with the keys {list(self._lengths)}.")
         fits = all(map(tf.TensorSpec.is_compatible_with, self.specs, tensors))
         if len(tensors) != len(self.specs) or not fits:
             raise ValueError(f"{self._what} must be {_shown(self.specs)}, not {_shown(tensors)}.")
@@ -179,6 +181,10 @@ def block(function: Callable[..., Any], *specs: Any) -> tuple[tff.Computation, A
     traced = tf.function(function, autograph=False).get_concrete_function(*specs)
 
     def call(given: Any) -> Any:
+        # A part may read tensors from outside, which TFF's graph can only hold as constants.
+        if any(tensor.dtype == tf.resource for tensor in traced.captured_inputs):
+            raise ValueError("a tf.Variable cannot be part of the round. Keep it in a state.")
+        traced.set_external_captures([tf.constant(t.numpy()) for t in traced.captured_inputs])
         return traced(*tf.nest.pack_sequence_as(specs, tf.nest.flatten(given)))
 
     given = stack.tensorflow_to_type(specs if len(specs) > 1 else specs[0])

@@ -16,6 +16,7 @@ from tff_wide.models.fingerprint import agree, fingerprint
 from tff_wide.models.keras_models import Shape
 from tff_wide.models.layer_kinds import all_layers
 from tff_wide.models.network import Network
+from tff_wide.models.output_head import Head
 from tff_wide.models.size_counts import count_parameters
 from tff_wide.notices import Notice
 from tff_wide.settings import FAMILIES, ModelSettings, TrainingSettings
@@ -58,7 +59,7 @@ def assemble(
         UserError: If the model cannot be built, would train wrongly, or is not the stored run's.
     """
     shape, is_users = data.input_shape, settings.model not in FAMILIES
-    source = user_code.source_hash(settings.model, "model") if is_users else None
+    family_hash = family_hash_of(settings) if is_users else None
     model = keras_models.build_model(settings, shape, data.outputs)
     fits = initial is None or _load(model, initial)
     if stored:
@@ -73,17 +74,26 @@ def assemble(
     scaling = getattr(settings, "input_scaling", "none")
     checks.check_network(Network(model, shape), data, scaling, logits)
     numbers = _fingerprint(settings, model, shape)
-    family_hash: str | None = _sha256(source, settings.model_args)
     model_hash: str | None = _sha256(family_hash, settings.width_factor, shape, data.outputs)
     if stored:
         _require_same(settings, model, numbers, stored, fits)
         model_hash, family_hash = stored.model_hash, stored.family_hash
     network = Network(model, shape, logits=logits, width=width, fast_convolutions=fast)
+    if stored and not stored.finds_logits and network.head not in (None, Head.LOGITS):
+        _LOG.warning(
+            "The run was trained on the outputs of the model's last activation. It goes on with "
+            "the logits before it, so its losses from here on are not comparable with the earlier."
+        )
     warnings = tuple(model_warnings.about(settings, model, shape, data.outputs))
     for warning in warnings:
         _LOG.warning(warning.text)
     layers = stored_layers.describe(model)
     return Assembled(network, model_hash, family_hash, warnings, numbers, layers)
+
+
+def family_hash_of(settings: ModelSettings) -> str:
+    """Returns the hash of a user's function and its arguments, which all its widths share."""
+    return _sha256(user_code.source_hash(settings.model, "model"), settings.model_args)
 
 
 def stored_model(

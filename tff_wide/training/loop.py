@@ -124,5 +124,7 @@ def _diverge(trainer: Trainer, folder: RunFolder, client_names: Sequence[str]) -
         f"Training diverged at round {trainer.round}: a loss or a weight is not finite.{origin} "
         f"In a new --output_dir, {remedy}, or scale the inputs and targets."
     )
+    if parts := [f"--{flag}={name}" for flag, name in set(trainer.problem.parts.sources.values())]:
+        message += f" The cause may also lie in {' or '.join(sorted(parts))}."
     folder.write_status(Status(State.DIVERGED, trainer.round, message))
     raise DivergedError(message)

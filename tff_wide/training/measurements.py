@@ -50,11 +50,7 @@ class Meter:
         self._evaluate = Evaluator(trainer, progress)
         self._initial = as_stack(trainer.initial._replace(statistics=()))
         self._x = {part: tf.constant(held.x) for part, held in self._data.held_out.items()}
-        self._scores_all = trainer.settings.score_local_models
-        if self._scores_all is None:
-            self._scores_all = (
-                bool(trainer.settings.protocol) or trainer.problem.cohort <= FEW_CLIENTS
-            )
+        self._scores_all = trainer.settings.scores_local_models(trainer.problem.cohort)
 
     def rows(self) -> tuple[Row, list[Row]]:
         """This round's row of metrics.csv, and its rows of client_metrics.csv."""
@@ -118,7 +114,9 @@ class Meter:
         )
         scores = {name: np.average(c, weights=data.sizes[holders]) for name, c in trained.items()}
         clients, weights = holders, data.sizes[holders]
-        if len(holders) > FEW_CLIENTS and not self._trainer.settings.score_local_models:
+        if len(holders) > FEW_CLIENTS and not self._trainer.settings.scores_local_models(
+            len(holders)
+        ):
             evenly = np.linspace(0, len(data.client_train) - 1, FEW_CLIENTS, dtype=int)
             clients, weights = np.unique(np.sort(data.client_train)[evenly], return_counts=True)
         for part in self._x:

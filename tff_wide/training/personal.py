@@ -76,10 +76,10 @@ class PersonalModels:
         count, size = compiled.batch_shape(trainer.data, plain)
         count = max(compiled.rounded_up(count), _FEWEST_BATCHES) if plain.batch_size else 1
         self._rows_each, self._shape = count * size, (count, size) if trainer.compiled else None
-        arrays = *trainer.data.examples, *trainer.data.totals
-        self._resident = (*problem.resident[:3], *map(tf.constant, arrays[3:]))
-        if trainer.compiled:
-            self._resident = compiled.resident(trainer.data)
+        totals = map(tf.constant, trainer.data.totals)  # the problem's are one client's if it pools
+        self._resident = (
+            compiled.resident(trainer.data) if self._shape else (*problem.resident[:3], *totals)
+        )
         details = self._steps, plain.criterion.name, self._part, self._shape
         is_own = "loss" in problem.parts.sources
         self._run = self._trace() if is_own else problem.shared(self._trace, "personal", *details)

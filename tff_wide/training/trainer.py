@@ -12,12 +12,13 @@ import numpy as np
 
 from tff_wide.backend import tf
 from tff_wide.data import FederatedData, round_examples
+from tff_wide.federated.parts import mixes_examples
 from tff_wide.federated.values import ServerState, norm, size_in_bytes
 from tff_wide.models.network import Network, Weights
 from tff_wide.plans import Planner
 from tff_wide.runtimes import compiled as xla
 from tff_wide.runtimes.graph import GraphRuntime
-from tff_wide.runtimes.problem import Advance, Problem, Runtime
+from tff_wide.runtimes.problem import Advance, Problem, Runtime, client_arrays
 from tff_wide.settings import TrainingSettings
 from tff_wide.storage.checkpoints import Checkpoint
 
@@ -72,17 +73,14 @@ class Trainer:
         self.last: Advance | None = None
         self.measured: dict[str, float] = {}
         self.spent = {"train_seconds": 0.0, "bytes_communicated": 0.0, "train_flops": 0.0}
-        self._memory = [_table(row.numpy(), held.clients) for row in self._first_memory]
+        self._first_memory = [row.numpy() for row in tf.nest.flatten(self._start.memory)]
+        self._memory = [_table(row, held.clients) for row in self._first_memory]
         self._last_rounds = np.zeros(held.clients, int)  # in which each client took part, or 0
         self._step_flops = (
             3 * self.size.forward_flops * round_examples(held, settings).astype(float)
         )
-        if problem.parts.sources and settings.runtime == "graph":
+        if problem.parts.sources:
             self._try_own_parts()
-
-    @property
-    def _first_memory(self) -> list[tf.Tensor]:
-        return tf.nest.flatten(self._start.memory)
 
     @property
     def divergence(self) -> float:
@@ -96,18 +94,37 @@ class Trainer:
         return GraphRuntime(self.problem, self._start)
 
     def _try_own_parts(self) -> None:
-        """Traces the round now, so that a faulty part is refused before anything is written.
-
-        Only a trial round can tell whether XLA has all of a part's operations.
-        """
+        """Refuses a faulty part before anything is written, and leaves XLA if a part needs to."""
+        if "loss" in self.problem.parts.sources and self._loss_mixes_examples():
+            self._leave_xla("Your loss looks across its batch, which XLA would fill up")
+        if self.settings.runtime == "native":
+            return
         runtime = self._lowered
         if self.compiled:
-            try:
+            try:  # only a trial round can tell
                 runtime(self.state, self._plan(range(1, 2)), list(map(np.copy, self._memory)))
             except tf.errors.OpError:
-                _LOG.info("XLA cannot compile your parts, so the rounds run as a plain graph.")
-                self.compiled, self._start = False, self.problem.start()
-                del self._lowered
+                self._leave_xla("XLA cannot compile your parts")
+
+    def _loss_mixes_examples(self) -> bool:
+        data, (round_, state, memory) = self.problem.data, self._start
+        arrays = client_arrays(data, self._plan(range(1, 2)).first())[0]
+        first = tf.nest.map_structure(tf.constant, arrays)
+        with self.problem.parts.blaming("algorithm"):
+            sent = round_.send(state)
+        kept, heard = round_.side.state.nested(memory.transform), round_.side.received
+        client = first.view(sent, tf.ones_like(first.share), kept, heard.nested(sent.received))
+        some = data.y_train[:: max(len(data.y_train) // 16, 1)]
+        return mixes_examples(self.problem.parts.loss, some, client)
+
+    def _leave_xla(self, reason: str) -> None:
+        if self.compiled:
+            _LOG.info("%s, so the rounds run as a plain graph.", reason)
+            self.compiled, self._start = (
+                False,
+                self._start._replace(round=self.problem.start().round),
+            )
+            vars(self).pop("_lowered", None)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[TrainRounds]:
@@ -187,17 +204,21 @@ class Trainer:
         return int(self.cohort[np.argmax(np.nan_to_num(lengths, nan=math.inf, posinf=math.inf))])
 
     def checkpoint(self) -> Checkpoint:
-        """The run as it stands. A part's state is left out where it is still the first one."""
-        weights = len(tf.nest.flatten(self.initial))
+        """The run as it stands. A state is left out where it is still the first one.
+
+        A user's part may draw its first states at random, so those are stored too.
+        """
+        keeps_first, weights = bool(self.problem.parts.sources), len(tf.nest.flatten(self.initial))
         pairs = zip(_stored(self.state), _stored(self._start.state), strict=True)
         arrays = {
             f"server/{i}": now.numpy()
             for i, (now, first) in enumerate(pairs)
-            if i < weights or not np.array_equal(now, first)
+            if i < weights or keeps_first or not np.array_equal(now, first)
         }
         for i, (table, first) in enumerate(zip(self._memory, self._first_memory, strict=True)):
-            rows, first = ((c, table[c]) for c in np.flatnonzero(self._last_rounds)), first.numpy()
+            rows = ((c, table[c]) for c in np.flatnonzero(self._last_rounds))
             arrays |= {f"client/{c}/{i}": row for c, row in rows if not np.array_equal(row, first)}
+            arrays |= {f"client/first/{i}": first} if keeps_first else {}
         progress = {"round": self.round, "rate": float(self.state.rate)}
         return Checkpoint(progress | self.spent, arrays | {"last_rounds": self._last_rounds.copy()})
 
@@ -212,6 +233,9 @@ class Trainer:
             weights, rate, first.round + self.round, seed, optimizer, aggregator
         )
         self._last_rounds[:] = arrays["last_rounds"]
+        rows = enumerate(self._first_memory)
+        self._first_memory = [arrays.get(f"client/first/{i}", row) for i, row in rows]
+        self._memory = [_table(row, len(self._last_rounds)) for row in self._first_memory]
         for client in np.flatnonzero(self._last_rounds):
             for i, table in enumerate(self._memory):
                 table[client] = arrays.get(f"client/{client}/{i}", table[client])

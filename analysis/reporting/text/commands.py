@@ -176,7 +176,8 @@ def as_flags(values: Mapping[str, object]) -> list[str]:
 
 
 def grid_flag(name: str, values: Iterable[object]) -> str:
-    texts = ("+".join(v) if isinstance(v, tuple) else str(v) for v in values)
+    is_list = not name.startswith("model.")  # there, a tuple is one value
+    texts = ("+".join(v) if is_list and isinstance(v, tuple) else str(v) for v in values)
     return f"--grid={name}={','.join(texts)}"
 
 

@@ -280,3 +280,11 @@ def test_each_kind_of_difference_shows_in_its_own_measure(kind):
     found = differences.measure(task)
     clear = {name for name, (split, control) in found.items() if split > control + 0.15}
     assert clear == {"alike": set(), "labels": {"labels", "rule"}}.get(kind, {kind})
+
+
+def test_a_gap_of_local_models_that_were_not_scored_leaves_the_study_alone(conduct, tmp_path):
+    conduct(values={"score_local_models": False})
+    before = snapshot(tmp_path)
+    with pytest.raises(UserError, match="--gap_of=local needs"):
+        conduct(values={"score_local_models": False}, gap_of="local")
+    assert snapshot(tmp_path) == before

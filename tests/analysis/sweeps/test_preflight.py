@@ -176,7 +176,15 @@ def test_a_cell_of_the_first_release_keeps_its_data_and_its_model(sweep):
         shutil.copy(released / name, name)
     case = json.loads((released / "cases.json").read_text("utf-8"))["clinic"]["settings"]
     before = stamps(Path("old/clinic"))
-    states = sweep(Settings(**case), {"width_factor": [1, 2]}, Path("old"))
-    assert states == {"clinic": "finished", "width_factor=2,seed=0": "finished"}
-    assert len({RunFolder(Path("old", name)).config().data_hash for name in states}) == 1
+    assert sweep(Settings(**case), {"width_factor": [1]}, Path("old")) == {"clinic": "finished"}
+    with pytest.raises(UserError, match="another version of tff-wide"):  # it would split the curve
+        sweep(Settings(**case), {"width_factor": [1, 2]}, Path("old"))
     assert stamps(Path("old/clinic")) == before
+
+
+def test_an_edit_that_only_new_runs_would_show_is_refused_for_them(sweep):
+    edited = MODEL.format("tanh").replace('"tanh"', '"tanh", kernel_initializer="zeros"')
+    Path("own.py").write_text(edited)
+    assert sweep(OWN, root=Path("own_sweep")) == {CELL: "finished"}
+    with pytest.raises(UserError, match="code of --model=own:build has changed"):
+        sweep(OWN, ONE | {"seed": [0, 1]}, Path("own_sweep"))

@@ -255,3 +255,16 @@ def test_each_worker_sees_one_gpu(faked, monkeypatch):
     monkeypatch.setattr(machine, "_installed_gpus", tuple)
     with open_pool(3, None) as pool:
         assert [slot.environment["CUDA_VISIBLE_DEVICES"] for slot in pool._slots] == ["3", "1", "3"]
+
+
+def test_a_killed_worker_is_lost_at_once_though_its_fork_holds_the_pipe(tmp_path):
+    def work(source, settings, folder):
+        if child := os.fork():
+            (folder / "child").write_text(str(child))
+            os.kill(os.getpid(), 9)
+        time.sleep(600)
+
+    with open_pool(1, None) as pool:
+        assert "SIGKILL" in ask(pool, work, tmp_path).reason
+    child = int((tmp_path / "child").read_text())
+    assert not psutil.pid_exists(child) or all_gone([psutil.Process(child)])

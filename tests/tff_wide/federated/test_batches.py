@@ -76,6 +76,16 @@ def test_a_batchs_mean_varies_as_that_of_a_sample_without_replacement(size):
         assert values[rows].mean(axis=1).var() == pytest.approx(expected, rel=0.06)
 
 
+@pytest.mark.parametrize("size", [24, 30, 31])
+def test_within_one_seed_all_pairs_of_rows_meet_about_equally_often(size):
+    plan = Planner(random_data(sizes=(size,)), TrainingSettings(batch_size=8, local_steps=3))
+    batches = plan(range(1, 3001)).rows.reshape(-1, 8)
+    present = np.eye(size)[batches].sum(axis=1)
+    met = (present.T @ present)[np.triu_indices(size, 1)]
+    assert 0.6 * met.mean() < met.min() and met.max() < 1.4 * met.mean()
+    assert len(np.unique(present, axis=0)) > 0.75 * len(batches)
+
+
 def test_each_epoch_is_shuffled_afresh():
     plan = plan_round(random_data(sizes=(20,)), TrainingSettings(batch_size=4, local_epochs=2), 1)
     first, second = plan.batches[0].reshape(2, 20)

@@ -105,6 +105,45 @@ def test_a_part_that_xla_lacks_and_a_keras_loss_give_fedavg():
     np.testing.assert_allclose(flat(*ours.state.weights), expected, rtol=0, atol=1e-13)
 
 
+def test_a_loss_sees_its_clients_change_and_tensors_from_outside():
+    half_mu = tf.constant(0.35, tf.float64)
+
+    def loss(targets, outputs, client):
+        pull = half_mu * tf.add_n([tf.reduce_sum(tensor**2) for tensor in client.change])
+        return tf.nn.softmax_cross_entropy_with_logits(targets, outputs) + pull
+
+    ours = trained(changed(loss=loss), DATA, compiled=True)
+    expected = trained(changed(algorithm="fedprox", prox_mu=0.7), DATA).state.weights
+    np.testing.assert_allclose(flat(*ours.state.weights), flat(*expected), rtol=0, atol=1e-13)
+    assert ours.compiled
+
+
+def test_a_loss_that_looks_across_its_batch_is_given_no_filling():
+    def loss(targets, outputs):
+        prior = tf.math.log(tf.reduce_sum(targets, 0) + 1)
+        return tf.nn.softmax_cross_entropy_with_logits(targets, outputs + prior)
+
+    settings = changed(model="linear", loss=loss)
+    assert not Trainer(network_for(settings, DATA), DATA, settings).compiled
+
+
+def test_first_states_that_were_drawn_at_random_are_resumed():
+    def drawn(server):
+        return np.random.default_rng().uniform()
+
+    client = ClientTransform(init=drawn, apply=lambda gradient, client: client.state * gradient)
+    server = ServerOptimizer(init=drawn, apply=lambda change, state, _: (state * change, state))
+    algorithm = Algorithm("mine", client, server=server)
+    settings = changed(model="linear", algorithm=algorithm, clients_per_round=1, rounds=1)
+    first = trained(settings, DATA)
+    resumed = Trainer(first.network, DATA, settings, compiled=False)
+    resumed.restore(first.checkpoint())
+    for trainer in (first, resumed):
+        with trainer.running() as advance:
+            assert all(advance() for _ in range(6))
+    assert np.array_equal(flat(*first.state.weights), flat(*resumed.state.weights))
+
+
 def broken(*_):
     raise KeyError("oops")
 
@@ -125,6 +164,14 @@ def with_client(**functions):
         ({"loss": lambda y, f: tf.reduce_mean(f)}, r"--loss=<lambda> .*\[batch\].*not \(\)"),
         ({"loss": tf.keras.losses.CategoricalCrossentropy()}, "from_logits=True"),
         ({"loss": tf.keras.losses.categorical_crossentropy}, "from_logits=True"),
+        ({"loss": tf.keras.losses.SparseCategoricalCrossentropy(True)}, "one-hot"),
+        ({"loss": lambda y, f: y[:, 0]}, "no gradient"),
+        (with_client(apply=lambda g, c: g if c.round > 1 else -g), "tf.where.*line .* test_parts"),
+        (with_client(init=lambda s: {"a": 0}, finish=lambda c: {"b": 0}), r"the keys \['a'\]"),
+        (
+            {"aggregator": Aggregator(encode=lambda client: tf.cast(client.round, tf.int32))},
+            "messages of floats",
+        ),
         ({"algorithm": lambda x: x}, "must be an analysis.Algorithm, not a function"),
         (with_client(apply=broken), "--algorithm=<Mine> failed: KeyError"),
         (with_client(apply=lambda g, c: None), "<Mine> .*gradient.* must be .*not empty"),
