@@ -19,7 +19,7 @@ from tasks.source import Source
 from tasks.task import load_task
 from tff_wide.metrics import METRICS
 from tff_wide.storage.config import RunConfig
-from tff_wide.storage.status import State
+from tff_wide.storage.run_folder import State
 
 _CLIENTS, _FOLDS, _REPLICATES = 100, 5, 10
 _SHRINKAGES = (3, 10, 30, 100)  # in rows

@@ -16,7 +16,7 @@ from analysis.results.variants import KERNEL, RATES, Key
 from tff_wide.metrics import Metric
 from tff_wide.notices import Notice
 from tff_wide.settings import PERSONAL
-from tff_wide.storage.status import State
+from tff_wide.storage.run_folder import State
 
 # A baseline stands beside the runs from which it differs only in these.
 _NOT_OF_A_BASELINE = ("algorithm", "aggregator", "clients_per_round", *RATES, *PERSONAL)

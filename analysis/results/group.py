@@ -14,7 +14,7 @@ from analysis.results.study_file import REFERENCES, RUNS, SEARCH, STUDY, StoredS
 from analysis.results.variants import RATES, SPACINGS, Key, Variants
 from tff_wide import metrics
 from tff_wide.errors import UserError
-from tff_wide.storage.status import State
+from tff_wide.storage.run_folder import State
 
 _LOG = logging.getLogger(__name__)
 _Key = TypeVar("_Key", bound=Hashable)

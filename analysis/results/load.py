@@ -21,8 +21,7 @@ from tff_wide.settings import in_final_stretch
 from tff_wide.storage import files, run_folder
 from tff_wide.storage.config import RunConfig
 from tff_wide.storage.manifest import MANIFEST, read_manifest
-from tff_wide.storage.run_folder import RunFolder, find_runs
-from tff_wide.storage.status import State
+from tff_wide.storage.run_folder import RunFolder, State, find_runs
 
 _LOG = logging.getLogger(__name__)
 _DEFAULTS = Settings().resolved()

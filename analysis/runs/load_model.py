@@ -25,8 +25,7 @@ from tff_wide.models.network import Network
 from tff_wide.settings import FAMILIES, TrainingSettings
 from tff_wide.storage import files, run_folder
 from tff_wide.storage.config import RunConfig
-from tff_wide.storage.run_folder import RunFolder
-from tff_wide.storage.status import State
+from tff_wide.storage.run_folder import RunFolder, State
 from tff_wide.training.personal import PersonalModels
 
 _LOG = logging.getLogger(__name__)

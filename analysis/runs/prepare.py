@@ -19,8 +19,7 @@ from tff_wide.models.assembly import Assembled
 from tff_wide.settings import FAMILIES
 from tff_wide.storage import files, run_folder
 from tff_wide.storage.config import RunConfig
-from tff_wide.storage.run_folder import RunFolder
-from tff_wide.storage.status import State, Status
+from tff_wide.storage.run_folder import RunFolder, State, Status
 from tff_wide.training import loop, measurements, personal
 from tff_wide.training.measurements import Meter
 from tff_wide.training.results import final_results

@@ -85,12 +85,12 @@ class _Probe:
         self._experiment, self._client = experiment, experiment.probed_client
         indices = experiment.probe_indices()
         self._x = experiment.data.x_train[indices]
-        self._own = np.flatnonzero(experiment.data.client_train[indices] == self._client)
+        self._client_rows = np.flatnonzero(experiment.data.client_train[indices] == self._client)
 
     def _client_weights(self, round_: int, local: dict[int, Weights]) -> Weights | None:
         """The probed client's model, or None where it took no part in the round."""
         federated = not self._experiment.settings.method.pools
-        if round_ == 0 and federated and len(self._own):
+        if round_ == 0 and federated and len(self._client_rows):
             return self._experiment.initial_weights
         return local.get(self._client)
 
@@ -101,16 +101,20 @@ class _KernelProbe(_Probe):
     def __init__(self, experiment: Experiment) -> None:
         super().__init__(experiment)
         self._initial = experiment.initial_kernel("empirical", self._x)
-        self._initial_local = self._initial[:, block_indices(self._own, experiment.data.outputs)]
+        self._initial_local = self._initial[
+            :, block_indices(self._client_rows, experiment.data.outputs)
+        ]
 
     def __call__(self, round_: int, weights: Weights, local: dict[int, Weights]) -> Row:
-        ntk, own = self._experiment.ntk, self._client_weights(round_, local)
+        ntk, client = self._experiment.ntk, self._client_weights(round_, local)
         if round_ == 0:
             kernel, block = self._initial, self._initial_local
         else:
             kernel = ntk(weights, self._x)
-            block = ntk(own, self._x, self._x[self._own]) if own else self._initial_local
-        local_drift = _drift("local_ntk_drift", block, self._initial_local if own else None)
+            block = (
+                ntk(client, self._x, self._x[self._client_rows]) if client else self._initial_local
+            )
+        local_drift = _drift("local_ntk_drift", block, self._initial_local if client else None)
         return _drift("ntk_drift", kernel, self._initial) | local_drift
 
 
@@ -142,14 +146,14 @@ class _LinearizationProbe(_Probe):
 
     def __call__(self, round_: int, weights: Weights, local: dict[int, Weights]) -> Row:
         network, linear = self._experiment.outputs, self._experiment.linear_outputs
-        outputs, own = network(weights, self._x), self._client_weights(round_, local)
-        own_x = self._x[self._own]
+        outputs, client = network(weights, self._x), self._client_weights(round_, local)
+        client_x = self._x[self._client_rows]
         distances = [rms(network(theta, self._x) - outputs) for theta in local.values()]
         sizes = self._experiment.data.sizes[list(local)]
         row = {
             "linearization_gap": rms(linear(weights, self._x) - outputs),
-            "local_linearization_gap": rms(linear(own, own_x) - network(own, own_x))
-            if own
+            "local_linearization_gap": rms(linear(client, client_x) - network(client, client_x))
+            if client
             else None,
             "client_disagreement": float(np.average(distances, weights=sizes)) if local else None,
         }

@@ -14,8 +14,7 @@ from tff_wide import machine
 from tff_wide.errors import DamagedError, DivergedError
 from tff_wide.storage import files
 from tff_wide.storage.config import RunConfig
-from tff_wide.storage.run_folder import RunFolder
-from tff_wide.storage.status import State
+from tff_wide.storage.run_folder import RunFolder, State
 
 _LOG = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from tff_wide.data import FederatedData
 from tff_wide.losses import Loss
 from tff_wide.storage import files
 from tff_wide.storage.config import RunConfig
-from tff_wide.storage.status import State, Status
+from tff_wide.storage.run_folder import State, Status
 
 
 def fit(source: Source, settings: Settings, folder: Path, name: str) -> Status:

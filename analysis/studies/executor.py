@@ -18,8 +18,7 @@ from analysis.studies.planned_arm import Cell
 from analysis.sweeps import preflight, sweep
 from analysis.workers import jobs
 from tff_wide.storage import manifest
-from tff_wide.storage.run_folder import RunFolder
-from tff_wide.storage.status import State
+from tff_wide.storage.run_folder import RunFolder, State
 
 _ATTEMPTS = 2
 

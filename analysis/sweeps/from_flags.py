@@ -14,7 +14,7 @@ from tff_wide.errors import UserError
 from tff_wide.methods import OPTION_NAMES
 from tff_wide.settings import FAMILIES
 from tff_wide.storage.manifest import read_manifest
-from tff_wide.storage.status import State
+from tff_wide.storage.run_folder import State
 
 _LOG = logging.getLogger(__name__)
 _ALTERNATIVES = ({"learning_rate", "eta0"}, {"local_steps", "local_epochs"})

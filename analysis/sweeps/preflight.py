@@ -19,8 +19,7 @@ from tff_wide.fields import stored
 from tff_wide.methods import OPTION_NAMES
 from tff_wide.settings import FAMILIES, PERSONAL
 from tff_wide.storage.config import RunConfig
-from tff_wide.storage.run_folder import CONFIG, RunFolder
-from tff_wide.storage.status import State
+from tff_wide.storage.run_folder import CONFIG, RunFolder, State
 
 ENDED = (State.FINISHED, State.DIVERGED)
 # What a report compares. Another value of these adds cells, where any other setting is refused.

@@ -20,8 +20,7 @@ from tasks.source import Source
 from tff_wide import fields
 from tff_wide.errors import UserError
 from tff_wide.storage import files, manifest
-from tff_wide.storage.run_folder import RunFolder
-from tff_wide.storage.status import State, Status
+from tff_wide.storage.run_folder import RunFolder, State, Status
 
 _LOG = logging.getLogger(__name__)
 _GRACE_SECONDS = 3  # past a deadline, for the running cells to save their progress

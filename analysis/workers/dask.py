@@ -21,8 +21,7 @@ from analysis.workers.worker import POLL_SECONDS, Answer, Share, Slot
 from tasks.source import Source
 from tff_wide import machine
 from tff_wide.errors import InstallError, UserError
-from tff_wide.storage.run_folder import RunFolder
-from tff_wide.storage.status import Status
+from tff_wide.storage.run_folder import RunFolder, Status
 
 _LOG = logging.getLogger(__name__)
 _CONNECT_SECONDS, _PAUSE_SECONDS = 10, 2

@@ -19,8 +19,7 @@ from tff_wide import machine
 from tff_wide.errors import BusyError, DivergedError, UserError
 from tff_wide.fields import InMemory
 from tff_wide.storage import files
-from tff_wide.storage.run_folder import ERROR, RunFolder
-from tff_wide.storage.status import State, Status
+from tff_wide.storage.run_folder import ERROR, RunFolder, State, Status
 
 LOG, BUSY = "log.txt", "busy"
 

@@ -18,7 +18,7 @@ from analysis.sweeps.presets import PRESETS
 from binaries.common import answering, cli
 from tff_wide import machine
 from tff_wide.errors import UserError
-from tff_wide.storage.status import State
+from tff_wide.storage.run_folder import State
 
 if TYPE_CHECKING:
     from analysis.sweeps.dry_run import Row

@@ -9,8 +9,7 @@ from tff_wide import metrics
 from tff_wide.losses import MSE
 from tff_wide.storage import csv_files, files
 from tff_wide.storage.config import RunConfig
-from tff_wide.storage.run_folder import RunFolder
-from tff_wide.storage.status import State, Status
+from tff_wide.storage.run_folder import RunFolder, State, Status
 
 CLIENTS = ("north", "=<b>south")
 SPLIT = {"partition": "dirichlet"}

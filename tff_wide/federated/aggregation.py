@@ -167,9 +167,11 @@ class Aggregation:
         )
         reporting, combined = block(report, held)
         steps = block(add, held, (message, row[-1]))[0], block(merge, held, held)[0], reporting
-        return lambda *own: tff.federated_aggregate(
-            tff.federated_zip(own), zero(), *steps
-        ), combined
+
+        def combine(messages: tff.Value, shares: tff.Value) -> tff.Value:
+            return tff.federated_aggregate(tff.federated_zip((messages, shares)), zero(), *steps)
+
+        return combine, combined
 
 
 def _mean(state: tff.Value, clients: tff.Value, data: tff.Value, shares: tff.Value) -> Aggregated:

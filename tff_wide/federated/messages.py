@@ -173,8 +173,8 @@ class Outputs:
         kernel = (1 + len(self._directions)) * passes + 2 * count**2 * self._factor_numbers
         solve = ITERATIONS * (6 * passes + 2 * count**2 * self._network.outputs)
         decodings = clients + replays + self._sampled
-        own = 3 * passes + solve * self._sampled
-        return int(clients * own + decodings * (kernel + count**3 // 3 + solve))
+        encoding = 3 * passes + solve * self._sampled
+        return int(clients * encoding + decodings * (kernel + count**3 // 3 + solve))
 
 
 def _weights(server: Server) -> Weights:

@@ -119,8 +119,10 @@ class CompiledRuntime:
         ) -> _Progress:
             def read(i: tf.Tensor) -> ClientData:
                 entry = tf.gather(table, i)
-                own = tf.nest.pack_sequence_as(kept, [tf.gather(m, entry[0]) for m in last.memory])
-                return planned_client(resident, entry, rows, own, self._shape)
+                memory = tf.nest.pack_sequence_as(
+                    kept, [tf.gather(m, entry[0]) for m in last.memory]
+                )
+                return planned_client(resident, entry, rows, memory, self._shape)
 
             output = lowered(last.state, lowering.AtClients(read))
             pairs = zip(last.memory, stacked(output.memory, kept), strict=True)

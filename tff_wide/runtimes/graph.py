@@ -55,8 +55,8 @@ class GraphRuntime:
             memory: Tensors,
         ) -> RoundOutput:
             def read(i: tf.Tensor) -> ClientData:
-                own = tf.nest.pack_sequence_as(kept, [tf.gather(held, i) for held in memory])
-                return planned_client(resident, tf.gather(table, i), rows, own)
+                states = tf.nest.pack_sequence_as(kept, [tf.gather(held, i) for held in memory])
+                return planned_client(resident, tf.gather(table, i), rows, states)
 
             output = lowered(state, lowering.AtClients(read))
             return output._replace(

@@ -6,12 +6,14 @@ whose files replace the run's when they are all there.
 """
 
 import contextlib
+import enum
 import json
 import shutil
 import tempfile
 import zipfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from tff_wide.errors import DamagedError, UserError
 from tff_wide.settings import PERSONAL, TrainingSettings
@@ -19,7 +21,6 @@ from tff_wide.storage import checkpoints, csv_files, files
 from tff_wide.storage.checkpoints import Checkpoint
 from tff_wide.storage.config import RunConfig
 from tff_wide.storage.csv_files import Row
-from tff_wide.storage.status import State, Status
 
 CONFIG, STATUS, ENCODING, ERROR = "config.json", "status.json", "encoding.json", "error.txt"
 METRICS, CLIENT_METRICS, CLIENT_SCORES = "metrics.csv", "client_metrics.csv", "client_scores.csv"
@@ -34,6 +35,29 @@ _OWN: tuple[str, ...] = (METRICS, CLIENT_METRICS, STATUS, ENCODING, PARTITION, F
 _OWN += (checkpoints.CURRENT, checkpoints.PREVIOUS)
 _CODE = "Code: "  # begins the last line of error.txt
 _EXTENSION, _SET_ASIDE = ".extension", ".damaged"
+
+
+class State(enum.StrEnum):
+    """status.json holds running, finished or diverged. The others are read off the folder."""
+
+    PENDING = "pending"
+    RUNNING = "running"
+    FINISHED = "finished"
+    DIVERGED = "diverged"
+    CRASHED = "crashed"
+    DAMAGED = "damaged"
+
+
+class Status(NamedTuple):
+    """A state, the round reached, and what went wrong with the run or its personal models.
+
+    `code` is that of the notice with which a crashed run was refused.
+    """
+
+    state: State
+    round: int = 0
+    message: str = ""
+    code: str = ""
 
 
 def find_runs(root: Path) -> list[Path]:

@@ -13,8 +13,7 @@ from tff_wide.errors import DivergedError
 from tff_wide.settings import TrainingSettings
 from tff_wide.storage import files, run_folder
 from tff_wide.storage.events import EventFile
-from tff_wide.storage.run_folder import RunFolder
-from tff_wide.storage.status import State, Status
+from tff_wide.storage.run_folder import RunFolder, State, Status
 from tff_wide.training.measurements import Meter
 from tff_wide.training.trainer import Trainer
 

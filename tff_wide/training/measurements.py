@@ -146,7 +146,7 @@ class Meter:
     def _training_scores(self, models: Stacked, rows: Sequence[np.ndarray]) -> Columns:
         outputs = self._evaluate(models, self._trainer.problem.resident[0], rows)
         each = zip(np.split(outputs, np.cumsum(list(map(len, rows)))[:-1]), rows, strict=True)
-        losses = [metrics.LOSS.score(f, self._data.y_train[own], self._loss) for f, own in each]
+        losses = [metrics.LOSS.score(f, self._data.y_train[i], self._loss) for f, i in each]
         return {
             "train_loss": np.array(losses),
             "parameter_drift": _distances(models, self._initial),
@@ -194,7 +194,9 @@ class Meter:
 
 def _distances(models: Stacked, theta: Stacked) -> np.ndarray:
     """‖θᵢ − θ‖₂ for each model. Statistics, which come after θ, are left out."""
-    moves = ((own - other).reshape(len(own), -1) for own, other in zip(models, theta, strict=False))
+    moves = (
+        (ours - other).reshape(len(ours), -1) for ours, other in zip(models, theta, strict=False)
+    )
     return np.sqrt(sum(np.square(move).sum(axis=1, dtype=float) for move in moves))
 
 

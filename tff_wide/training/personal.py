@@ -99,8 +99,8 @@ class PersonalModels:
         """Each of these clients with its whole model."""
         shared = self._trainer.state.weights
         for client, *arrays in zip(clients, *self.train(np.array(clients)), strict=True):
-            own = dict(zip(self.trained, map(tf.constant, arrays), strict=True))
-            tensors = [own.get(i, tensor) for i, tensor in enumerate(tf.nest.flatten(shared))]
+            trained = dict(zip(self.trained, map(tf.constant, arrays), strict=True))
+            tensors = [trained.get(i, tensor) for i, tensor in enumerate(tf.nest.flatten(shared))]
             yield client, tf.nest.pack_sequence_as(shared, tensors)
 
     def _trace(self) -> Callable[..., Tensors]:

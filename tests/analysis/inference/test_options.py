@@ -15,7 +15,7 @@ from analysis.results.rate_choice import Merit
 from tff_wide.losses import MSE
 from tff_wide.metrics import ACCURACY, METRICS
 from tff_wide.storage.config import RunConfig
-from tff_wide.storage.status import State
+from tff_wide.storage.run_folder import State
 
 SETTINGS = Settings(partition="natural", validation_fraction=0.2, loss="mse").resolved()
 COSTS = pd.DataFrame({"round": [1], "bytes_communicated": [1]})

@@ -14,8 +14,7 @@ from tasks.task import load_task
 from tests.analysis.stored import SPLIT, add_run, add_sweep, write_run
 from tff_wide.notices import Notice
 from tff_wide.storage import files, manifest
-from tff_wide.storage.run_folder import RunFolder
-from tff_wide.storage.status import State, Status
+from tff_wide.storage.run_folder import RunFolder, State, Status
 
 FALLING = {1: 0.05, 4: 0.005}
 SHUFFLED = SPLIT | {"shuffle_clients": True}

@@ -10,7 +10,7 @@ import pytest
 
 from analysis import ways
 from tests.analysis.studies.world import BEST, NARROW, Table, World
-from tff_wide.storage.status import State
+from tff_wide.storage.run_folder import State
 
 
 @pytest.fixture

@@ -23,8 +23,7 @@ from tasks.task import load_task
 from tests.analysis.stored import write_run
 from tests.analysis.studies.world import NARROW, World
 from tests.helpers import snapshot
-from tff_wide.storage.run_folder import RunFolder
-from tff_wide.storage.status import State
+from tff_wide.storage.run_folder import RunFolder, State
 
 ONE = NARROW | {"width_factor": [1], "learning_rate": [0.01]}
 FIXED = {"personalize": "bias", "personalize_rate": 0.1, "personalize_steps": 3}

@@ -20,7 +20,7 @@ from analysis.studies.study import ask
 from analysis.workers.jobs import Sources
 from tff_wide.losses import CROSS_ENTROPY
 from tff_wide.storage.config import RunConfig
-from tff_wide.storage.status import State
+from tff_wide.storage.run_folder import State
 
 BEST = {1: 0.01, 2: 0.1, 4: 0.1, 8: 0.3, 16: 1, 64: 1, math.inf: 30}
 NARROW = {"width_factor": [1, 4], "rounds": [40], "local_steps": [5], "algorithm": ["fedavg"]}

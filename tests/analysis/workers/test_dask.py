@@ -22,8 +22,7 @@ from tests.analysis.workers import parts
 from tests.helpers import all_gone, command, started, wait_until
 from tests.user_models import plain
 from tff_wide import machine
-from tff_wide.storage.run_folder import RunFolder
-from tff_wide.storage.status import State, Status
+from tff_wide.storage.run_folder import RunFolder, State, Status
 
 LOCAL = ["--host=127.0.0.1", "--no-dashboard", "--dashboard-address=127.0.0.1:0"]
 DASK = [sys.executable, "-m", "dask"]

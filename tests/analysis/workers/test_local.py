@@ -24,8 +24,7 @@ from tests.helpers import all_gone, snapshot, wait_until
 from tests.user_models import plain
 from tff_wide import machine
 from tff_wide.fields import InMemory
-from tff_wide.storage.run_folder import RunFolder
-from tff_wide.storage.status import Status
+from tff_wide.storage.run_folder import RunFolder, Status
 
 ONE_THREAD = Settings(threads=1)
 SOURCE = np.arange(3)
