@@ -120,7 +120,8 @@ class Limit:
             progress: Whether to show a progress bar.
         """
         candidates = limit.candidates(len(self._data.x_train), self._settings.kernel_rank)
-        candidates = candidates if rows is None else np.union1d(candidates, rows)
+        if rows is not None and not np.isin(rows, candidates).all():
+            candidates = np.sort(rows)
 
         def compute() -> Arrays:
             # On one thread, so that the last digits do not depend on who computes them.
