@@ -193,10 +193,8 @@ def conclude(section: Section, max_gap: float | None, gap_of: str | None) -> lis
             gap_of = study.gap_of
     if max_gap is None:
         return []
-    question, problems = (
-        Question(max_gap, section.metric, gap_of or AGGREGATE),
-        problems_of(section),
-    )
+    question = Question(max_gap, section.metric, gap_of or AGGREGATE)
+    problems = problems_of(section)
     judged = (run for p in problems for arm in p.widths for pair in arm.pairs for run in pair)
     unscored = [run for run in judged if math.isnan(run.score(question.column))]
     if unscored and question.gap_of != AGGREGATE:

@@ -206,12 +206,13 @@ def client_gains(arm: Arm, alone: Arm, metric: Metric) -> list[ClientGain]:
     tail = intervals.TAIL / max(np.count_nonzero(rows >= _FEWEST_ROWS), 1)
     metric, gains = _on_one_scale(metric, next(iter(held.values()))[0]), []
     for client in np.flatnonzero(rows).tolist():
-        own = {key: (a.of(client), b.of(client)) for key, (a, b) in held.items()}
-        both = {key: (a.score(metric), b.score(metric)) for key, (a, b) in own.items()}
+        held_here = {key: (a.of(client), b.of(client)) for key, (a, b) in held.items()}
+        both = {key: (a.score(metric), b.score(metric)) for key, (a, b) in held_here.items()}
         both = {key: pair for key, pair in both.items() if math.isfinite(sum(pair))}
         gaps, margin = gaps_of(both, metric), math.nan
         if rows[client] >= _FEWEST_ROWS:
-            tested = [own[k] for k in both if all(test_noise.jackknife(o, metric) for o in own[k])]
+            scored = (held_here[key] for key in both)
+            tested = [pair for pair in scored if all(test_noise.jackknife(o, metric) for o in pair)]
             noise = test_noise.measured(tested, metric, len({key.fold for key in both}))
             margin = noise.margin(tail) if noise else math.nan
         gain = _interval(gaps, tail, margin)

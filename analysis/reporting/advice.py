@@ -147,10 +147,8 @@ def advise(answer: Conclusions) -> Advice:
     elif crossing := verdict.crossing:
         factor, interval = math.ceil(crossing.value), (crossing.low, crossing.high)
     if chosen := answer.recommended:
-        text, command = (
-            " ".join(sentences.recommendation(answer)),
-            commands.train(chosen.arm.runs[0]),
-        )
+        text = " ".join(sentences.recommendation(answer))
+        command = commands.train(chosen.arm.runs[0])
         recommendation = Recommendation(**vars(_option(chosen, answer)), text=text, command=command)
     run = next(iter(verdict.focus.runs if verdict.focus else problem.runs), None)
     return Advice(

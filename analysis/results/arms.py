@@ -11,7 +11,7 @@ from analysis import ways
 from analysis.results import rate_choice
 from analysis.results.group import Section, grouped
 from analysis.results.load import Replicate, Run
-from analysis.results.study_file import StoredArm, StoredSetting
+from analysis.results.study_file import StoredArm, StoredProblem
 from analysis.results.variants import KERNEL, RATES, Key
 from tff_wide.metrics import Metric
 from tff_wide.notices import Notice
@@ -69,7 +69,7 @@ class Problem:
     name: str
     widths: Sequence[Arm]
     others: Sequence[Arm] = ()
-    stored: StoredSetting | None = None
+    stored: StoredProblem | None = None
     complete: bool = True
 
     @property
@@ -129,7 +129,7 @@ def problems_of(section: Section) -> list[Problem]:
     ] or [Problem(section.name, [], complete=complete)]
 
 
-def of_study(stored: StoredSetting, runs: Mapping[str, Run], name: str) -> Problem:
+def of_study(stored: StoredProblem, runs: Mapping[str, Run], name: str) -> Problem:
     """A study's problem, from its runs by folder name."""
     if any(run.config.obstacle for run in runs.values()):  # it cannot go on
         stored = dataclasses.replace(stored, minutes_left=[])

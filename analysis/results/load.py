@@ -21,11 +21,10 @@ from tff_wide.settings import in_final_stretch
 from tff_wide.storage import files, run_folder
 from tff_wide.storage.config import RunConfig
 from tff_wide.storage.manifest import MANIFEST, read_manifest
-from tff_wide.storage.run_folder import RunFolder, State, find_runs
+from tff_wide.storage.run_folder import OUTPUTS, RunFolder, State, find_runs
 
 _LOG = logging.getLogger(__name__)
 _DEFAULTS = Settings().resolved()
-OUTPUTS = {"test": run_folder.TEST_OUTPUTS, "validation": run_folder.VALIDATION_OUTPUTS}
 REFERENCE = "reference.json"  # in place of config.json, for a model that is no run
 
 
@@ -280,9 +279,8 @@ def _metrics(folder: RunFolder) -> pd.DataFrame:
     if not rows:
         return pd.DataFrame({"round": []})
     columns = {name: np.array([row[name] for row in rows], float) for name in rows[0]}
-    last = {
-        row.get("round"): row for row in folder.rows(run_folder.CLIENT_METRICS)
-    }  # clients are in order
+    of_clients = folder.rows(run_folder.CLIENT_METRICS)
+    last = {row.get("round"): row for row in of_clients}  # clients are in order
     for metric in reversed(metrics.OF_LOCAL_MODELS):
         values = [last.get(row["round"], {}).get(metric.column()) for row in rows]
         columns[metric.column("last_client_test")] = np.array(values, float)

@@ -30,8 +30,8 @@ class StoredArm:
 
 
 @dataclasses.dataclass(frozen=True)
-class StoredSetting:
-    """The work on one non-IID setting.
+class StoredProblem:
+    """The work on one non-IID problem, which study.json calls a setting.
 
     Attributes:
         first_look: The seeds at which gaps were first judged, or 0 if the user fixed the seeds.
@@ -73,7 +73,7 @@ class StoredStudy:
     flags: list[str]  # the settings that the user gave
     grid: list[str]  # their --grid, --seeds and --max_rounds
     output_dir: str  # as the user spelt it
-    settings: list[StoredSetting] = dataclasses.field(default_factory=list)
+    settings: list[StoredProblem] = dataclasses.field(default_factory=list)
     folds: int = 1  # that the study chose, where the user gave none
     machines: list[str] = dataclasses.field(default_factory=list)  # --workers or --scheduler
 
@@ -97,16 +97,16 @@ def read_study(folder: Path) -> StoredStudy | None:
         content = migrate.study(files.read_json(folder / STUDY))
         require_known_format(folder / STUDY, content)
         del content["format_version"]
-        return StoredStudy(**content | {"settings": list(map(_setting, content["settings"]))})
+        return StoredStudy(**content | {"settings": list(map(_problem, content["settings"]))})
     except (OSError, DamagedError, KeyError, TypeError, ValueError):
         return None
 
 
-def _setting(content: files.Json) -> StoredSetting:
+def _problem(content: files.Json) -> StoredProblem:
     arms = []
     for arm in content["arms"]:
         factor = math.inf if arm["width_factor"] == "inf" else arm["width_factor"]
         read = {"way": ways.WAYS[arm["way"]].id, "width_factor": factor}
         arms.append(StoredArm(**arm | read | {"tried": list(map(tuple, arm["tried"]))}))
     warnings = [Notice(**warning) for warning in content["warnings"]]
-    return StoredSetting(**content | {"arms": arms, "warnings": warnings})
+    return StoredProblem(**content | {"arms": arms, "warnings": warnings})

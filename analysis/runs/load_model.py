@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 
-from analysis.results.load import OUTPUTS
 from analysis.runs import infinite_width, prepare
 from analysis.settings import Settings
 from analysis.theory.limit import Basis, analytic_kernel
@@ -236,7 +235,7 @@ def _task_again(
     code = [*settings.own_parts, *(settings.read_by_code if dataset is None else ())]
     if dataset is not None:
         settings = settings.replace(**dict.fromkeys(settings.read_by_code) | {"dataset": dataset})
-    paths = {part: folder.path / name for part, name in OUTPUTS.items()}
+    paths = {part: folder.path / name for part, name in run_folder.OUTPUTS.items()}
     stored = {part: files.read_arrays(path) for part, path in paths.items() if path.exists()}
     held = {part: arrays["rows"] for part, arrays in stored.items() if "rows" in arrays}
     if settings.test_per_class:  # which keeps only some of the rows that were held out

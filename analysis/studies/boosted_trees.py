@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import threadpoolctl
 
-from analysis.results.load import OUTPUTS, REFERENCE
+from analysis.results.load import REFERENCE
 from analysis.settings import Settings
 from tasks.source import Source
 from tasks.task import load_task
@@ -14,7 +14,7 @@ from tff_wide.data import FederatedData
 from tff_wide.losses import Loss
 from tff_wide.storage import files
 from tff_wide.storage.config import RunConfig
-from tff_wide.storage.run_folder import State, Status
+from tff_wide.storage.run_folder import OUTPUTS, State, Status
 
 
 def fit(source: Source, settings: Settings, folder: Path, name: str) -> Status:

@@ -13,7 +13,7 @@ from analysis.inference import convergence, options
 from analysis.inference.gaps import Gap
 from analysis.inference.verdict import Verdict
 from analysis.results import arms
-from analysis.results.study_file import StoredSetting
+from analysis.results.study_file import StoredProblem
 from analysis.studies import looks, rate_search
 from analysis.studies.planned_arm import Cell, PlannedArm, Results, Waiting, each, need
 from analysis.studies.request import Request
@@ -28,7 +28,7 @@ class Plan(NamedTuple):
     """The cells to run next, which may end in any order, and what has been decided so far."""
 
     cells: list[Cell]
-    decided: StoredSetting
+    decided: StoredProblem
 
 
 def plan(request: Request, results: Results) -> Plan:
@@ -38,7 +38,7 @@ def plan(request: Request, results: Results) -> Plan:
         policy.follow()
     except Waiting as waiting:
         cells = waiting.cells
-    decided = StoredSetting(
+    decided = StoredProblem(
         request.name,
         request.first_look,
         [request.task.summary],
@@ -234,8 +234,9 @@ class _Policy:
         self.no_limit = self._refusal(arm.but(rate=start))
         if not self.no_limit:
             verdict, arm = self._verdict(), self._searched(ways.OWN, math.inf, start)
-            one_does = verdict.measured in verdict.finite[:1] and not self.request.names_runs
-            self._keep(self._measured(arm, 1) if one_does else self._measured(arm))
+            narrowest_passes = verdict.measured in verdict.finite[:1]
+            one_is_enough = narrowest_passes and not self.request.names_runs
+            self._keep(self._measured(arm, 1) if one_is_enough else self._measured(arm))
 
     def _searched(
         self, way: Way, factor: float, start: float | None, base: PlannedArm | None = None

@@ -20,7 +20,7 @@ from analysis.reporting.text import phrases
 from analysis.reporting.text.commands import as_flags
 from analysis.results import question as questions
 from analysis.results.publish import published
-from analysis.results.study_file import RUNS, SEARCH, STUDY, StoredSetting, StoredStudy, read_study
+from analysis.results.study_file import RUNS, SEARCH, STUDY, StoredProblem, StoredStudy, read_study
 from analysis.runs.infinite_width import CACHE
 from analysis.settings import Settings
 from analysis.studies import differences, policy, rate_search
@@ -190,10 +190,8 @@ def _conduct(
     def advance() -> tuple[list[policy.Plan], list[Cell]]:
         """Goes past the runs that are stored already."""
         while True:
-            known, plans = (
-                len(executor.results),
-                [policy.plan(r, executor.results) for r in requests],
-            )
+            known = len(executor.results)
+            plans = [policy.plan(r, executor.results) for r in requests]
             todo = executor.load([cell for plan in plans for cell in plan.cells])
             if len(executor.results) == known:
                 return plans, todo
@@ -226,7 +224,7 @@ def _conduct(
         raise UserError(next(iter(executor.failures.values())))
 
 
-def _stored(request: Request, plan: policy.Plan, executor: Executor, workers: int) -> StoredSetting:
+def _stored(request: Request, plan: policy.Plan, executor: Executor, workers: int) -> StoredProblem:
     """What the policy has decided, and if that is not all, what failed and how long is left."""
     if not plan.cells:
         return plan.decided

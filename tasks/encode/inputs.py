@@ -10,7 +10,7 @@ from tff_wide import authors
 from tff_wide.errors import UserError
 
 _VALUES_PER_BLOCK = 200_000
-_ROWS_PER_SUM = 256  # part of the run format, as it decides the last digit of a deviation
+_ROWS_PER_SUM = 256  # keeps the float64 copy small
 _DAY = 86_400
 _YEAR = 365.2425 * _DAY
 

@@ -1,6 +1,6 @@
 """FNN-k, CNN-k and ResNet-k (Tables 1 to 3) and a linear model, in Keras. Outputs are logits.
 
-Weights start at zero here; `models.build_model` draws θ⁰.
+Weights start at zero here; `keras_models.build_model` draws θ⁰.
 """
 
 import functools

@@ -52,9 +52,8 @@ def batch_shape(data: FederatedData, settings: TrainingSettings) -> tuple[int, i
     steps, size = int(step_counts(data, settings).max()), int(batch_sizes(data, settings).max())
     usual = Schedule.local_steps  # so that fewer steps share its trace
     count = rounded_up(steps) if settings.local_epochs else max(steps, usual)
-    return count if settings.batch_size else 1, size if size == settings.batch_size else rounded_up(
-        size
-    )
+    size = size if size == settings.batch_size else rounded_up(size)
+    return count if settings.batch_size else 1, size
 
 
 def resident(data: FederatedData) -> Tensors:

@@ -34,7 +34,7 @@ class RunConfig:
         parts: By flag, the hash of the source of the user's own algorithm, loss and so on.
         algorithm_title: The title of the user's own algorithm.
         model_hash: Of a user's model at this width.
-        family_hash: Of a user's model at width factor 1, so that it is alike for all widths.
+        family_hash: Of a user's model's code and arguments, so that it is alike for all widths.
         fingerprint: Some outputs of a user's model at fixed weights.
         keras_model: A user's model as data, if it is made of Keras's own plain layers.
         held_out: A sentence on what the test rows are, and so on what a score means.

@@ -27,6 +27,7 @@ METRICS, CLIENT_METRICS, CLIENT_SCORES = "metrics.csv", "client_metrics.csv", "c
 INITIAL_WEIGHTS, FINAL_WEIGHTS = "initial_weights.npz", "final_weights.npz"
 TEST_OUTPUTS, VALIDATION_OUTPUTS = "test_outputs.npz", "validation_outputs.npz"
 PARTITION, FEATURES, PERSONAL_WEIGHTS = "partition.npz", "features.npz", "personal_weights.npz"
+OUTPUTS = {"test": TEST_OUTPUTS, "validation": VALIDATION_OUTPUTS}
 EVENTS = "events.out.tfevents.*.tff-wide"
 
 _FINAL = (FINAL_WEIGHTS, PERSONAL_WEIGHTS, CLIENT_SCORES, TEST_OUTPUTS, VALIDATION_OUTPUTS)
@@ -152,11 +153,8 @@ class RunFolder:
             return False
         try:
             config = RunConfig.from_json(self.path / CONFIG, files.read_json(self.path / CONFIG))
-            archives = {
-                FINAL_WEIGHTS,
-                PARTITION,
-                *(p.name for p in self.path.glob("*_weights.npz")),
-            }
+            archives = {FINAL_WEIGHTS, PARTITION}
+            archives |= {path.name for path in self.path.glob("*_weights.npz")}
             if config.limit_kernel:
                 archives.add(FEATURES)
             if config.validation_examples:

@@ -91,10 +91,8 @@ class Meter:
 
     def _scores(self) -> dict[str, float]:
         """Of the aggregate."""
-        model, everything = (
-            as_stack(self._trainer.state.weights),
-            np.arange(len(self._data.y_train)),
-        )
+        model = as_stack(self._trainer.state.weights)
+        everything = np.arange(len(self._data.y_train))
         scores = self._training_scores(model, [everything])
         for part in self._x:
             scores |= self._held_out_scores(model, part, self.metrics)
@@ -114,9 +112,8 @@ class Meter:
         )
         scores = {name: np.average(c, weights=data.sizes[holders]) for name, c in trained.items()}
         clients, weights = holders, data.sizes[holders]
-        if len(holders) > FEW_CLIENTS and not self._trainer.settings.scores_local_models(
-            len(holders)
-        ):
+        scores_all = self._trainer.settings.scores_local_models(len(holders))
+        if len(holders) > FEW_CLIENTS and not scores_all:
             evenly = np.linspace(0, len(data.client_train) - 1, FEW_CLIENTS, dtype=int)
             clients, weights = np.unique(np.sort(data.client_train)[evenly], return_counts=True)
         for part in self._x:

@@ -14,7 +14,6 @@ from tff_wide.training.measurements import Meter, as_stack
 from tff_wide.training.personal import PersonalModels
 from tff_wide.training.trainer import Trainer
 
-_OUTPUTS = {"test": run_folder.TEST_OUTPUTS, "validation": run_folder.VALIDATION_OUTPUTS}
 _DIVERGED = (
     "The personal models diverged: a weight or an output is not finite. The shared model is kept. "
     "Run the same command with a lower --personalize_rate, or with --personalize=none."
@@ -58,7 +57,9 @@ def final_results(trainer: Trainer, meter: Meter, client_names: Sequence[str]) -
         arrays = {name: by_part[part] for name, by_part in outputs.items()}
         arrays |= {"targets": held.y, "client_test": held.owners}
         known = {"rows": held.rows, "blocks": held.blocks}
-        archives[_OUTPUTS[part]] = arrays | {k: v for k, v in known.items() if v is not None}
+        archives[run_folder.OUTPUTS[part]] = arrays | {
+            k: v for k, v in known.items() if v is not None
+        }
     scores = _client_scores(trainer, meter, archives[run_folder.TEST_OUTPUTS], client_names)
     return Results(archives, scores, message)
 

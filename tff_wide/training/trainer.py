@@ -120,10 +120,8 @@ class Trainer:
     def _leave_xla(self, reason: str) -> None:
         if self.compiled:
             _LOG.info("%s, so the rounds run as a plain graph.", reason)
-            self.compiled, self._start = (
-                False,
-                self._start._replace(round=self.problem.start().round),
-            )
+            self.compiled = False
+            self._start = self._start._replace(round=self.problem.start().round)
             vars(self).pop("_lowered", None)
 
     @contextlib.contextmanager
@@ -161,9 +159,7 @@ class Trainer:
         traffic = cohorts.size * (2 * (sent + statistics) + extra)
         flops = self._step_flops[cohorts].sum()
         for clients in cohorts:
-            if (
-                message
-            ):  # a client fetches the messages that it missed, or the state if that is less
+            if message:  # a client fetches the messages that it missed, or the smaller state
                 missed = self.round - self._last_rounds[clients]
                 state = theta + statistics + size_in_bytes(runtime.round.state_spec.optimizer)
                 traffic += np.minimum(missed * (sent + statistics), state).sum()

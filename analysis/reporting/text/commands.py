@@ -88,10 +88,8 @@ def _after_a_sweep(answer: Conclusions) -> list[Step]:
     if verdict.crossing:
         return [Step(text, _sweep(answer, seeds, math.ceil(verdict.crossing.value)))]
     if verdict.reason is Reason.TOO_FEW_RUNS:
-        text, command = (
-            f"Run {seeds} seeds of a non-IID split and of its control",
-            _sweep(answer, seeds),
-        )
+        text = f"Run {seeds} seeds of a non-IID split and of its control"
+        command = _sweep(answer, seeds)
         return [
             Step(text if command else f"{text}, as with --grid=partition=iid,dirichlet", command)
         ]
@@ -187,10 +185,8 @@ def study(answer: Conclusions, *changes: str, elsewhere: bool = False) -> str | 
     `elsewhere` gives it a new folder, for changes that the stored runs do not fit.
     """
     if stored := answer.section.study:
-        flags, folder = (
-            [*stored.flags, *stored.grid],
-            stored.output_dir.rstrip("/") + "_2" * elsewhere,
-        )
+        flags = [*stored.flags, *stored.grid]
+        folder = stored.output_dir.rstrip("/") + "_2" * elsewhere
     else:
         flags = _flags(answer.problem.runs[0], {*_OF_A_CELL, *RATES, "rounds", *SPACINGS})
         folder = f"{answer.section.path.resolve()}_study"
@@ -237,9 +233,8 @@ def _sweep(answer: Conclusions, seeds: int, *more_widths: int) -> str | None:
         axes["partition"] = ["iid", settings["partition"]]
     if (folds := sorted({run.replicate.fold for run in runs})) != [0]:
         axes["fold"] = folds
-    flags = _flags(runs[0], {*_OF_A_CELL, *axes} - {"score_local_models"}) + [
-        grid_flag(*a) for a in axes.items()
-    ]
+    flags = _flags(runs[0], {*_OF_A_CELL, *axes} - {"score_local_models"})
+    flags += [grid_flag(name, values) for name, values in axes.items()]
     flags += [f"--seed={lowest}"] if (lowest := min(run.seed for run in runs)) else []
     return _line("sweep", *flags, f"--seeds={seeds}", f"--output_dir={_folder(answer)}")
 

@@ -142,10 +142,8 @@ def _what(chosen: Option) -> str:
 def _gain(chosen: Option, base: Option, units: Units) -> str:
     if chosen is base:
         return ""
-    other, gain = (
-        f"{inside(name(base.arm))} ({units.score(base.score)})",
-        units.interval(chosen.gain),
-    )
+    other = f"{inside(name(base.arm))} ({units.score(base.score)})"
+    gain = units.interval(chosen.gain)
     if chosen.gain.low > 0:
         return f", a gain of {gain} over {other}"
     if chosen.gain.high < 0:
@@ -179,10 +177,8 @@ def references(answer: Conclusions) -> str:
 def client_tallies(answer: Conclusions) -> Iterator[str]:
     """Who does better than alone: under the user's own training, and under the recommendation."""
     for arm, clients in answer.clients.items():
-        better, worse = (
-            [c for c in clients if c.gain.low > 0],
-            [c for c in clients if c.gain.high < 0],
-        )
+        better = [c for c in clients if c.gain.low > 0]
+        worse = [c for c in clients if c.gain.high < 0]
         every, rest = counted(len(clients), "client"), len(clients) - len(better) - len(worse)
         if rest == len(clients):
             yield (
