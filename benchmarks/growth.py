@@ -8,7 +8,7 @@ import time
 from collections.abc import Sequence
 
 import psutil
-from absl import app
+from absl import app, logging
 
 from benchmarks.timing import noise, table_row, timed
 from tff_wide.settings import TrainingSettings
@@ -62,6 +62,7 @@ def whole_runs() -> None:
     """A table's run with personal models, from arrays to its folder, as rows and clients double."""
     import analysis.runs.prepare  # so that no run pays for TensorFlow's import
 
+    logging.set_verbosity(logging.ERROR)
     table_row("rows", "clients", "CPU seconds")
     table_row(*["---"] * 3)
     for rows in (100_000, 200_000, 400_000):

@@ -22,7 +22,7 @@ from tff_wide.plans import Plans
 from tff_wide.runtimes import lowering, traces
 from tff_wide.runtimes.graph import planned_client, resident_spec, stacked_spec
 from tff_wide.runtimes.lowering import ClientStore
-from tff_wide.runtimes.problem import Advance, Problem, Start, Tables, as_tensor
+from tff_wide.runtimes.problem import Advance, Problem, Start, Tables
 from tff_wide.settings import Schedule, TrainingSettings
 
 _MOST_FLOPS = 4e6  # of a forward pass on a batch; past it, TensorFlow's own products are as fast
@@ -56,12 +56,12 @@ def batch_shape(data: FederatedData, settings: TrainingSettings) -> tuple[int, i
     return count if settings.batch_size else 1, size
 
 
-def resident(data: FederatedData) -> Tensors:
-    """`Problem.resident`, filled up so that a table's folds and splits have one shape."""
+def filled_examples(data: FederatedData) -> list[np.ndarray]:
+    """`data.examples`, filled up so that a table's folds and splits have one shape."""
     x = data.x_train
     small = 1 << (_SMALL_DATA // max(x[0].size, data.outputs)).bit_length()
     rows = small if len(x) <= small else rounded_up(len(x))
-    return tuple(map(as_tensor, (*(filled(a, rows) for a in data.examples), *data.totals)))
+    return [filled(array, rows) for array in data.examples]
 
 
 def filled(array: np.ndarray, rows: int) -> np.ndarray:
@@ -89,10 +89,10 @@ class _Progress(NamedTuple):
 class CompiledRuntime:
     block = _BLOCK
 
-    def __init__(self, problem: Problem, start: Start) -> None:
+    def __init__(self, problem: Problem, start: Start, resident: Tensors) -> None:
         self._cohort, self._shape = problem.cohort, batch_shape(problem.data, problem.settings)
         self._rows = _BLOCK * self._cohort * self._shape[0] * self._shape[1]
-        self._resident, clients = resident(problem.data), problem.data.clients
+        self._resident, clients = resident, problem.data.clients
         self.round, self._run = problem.shared_round(
             lambda: self._trace(start.round, clients), start, "xla", self._shape, clients
         )

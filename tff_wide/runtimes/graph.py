@@ -19,8 +19,8 @@ class GraphRuntime:
 
     block = 1
 
-    def __init__(self, problem: Problem, start: Start) -> None:
-        self._problem = problem
+    def __init__(self, problem: Problem, start: Start, resident: Tensors) -> None:
+        self._problem, self._resident = problem, resident
         self.round, self._run = problem.shared_round(
             lambda: self._trace(start.round), start, "graph"
         )
@@ -29,9 +29,7 @@ class GraphRuntime:
         (table,) = plans.table
         clients = table[:, 0]
         arrays = table, plans.rows, tuple(kept[clients] for kept in memory)
-        output = self._run(
-            state, self._problem.resident, *tf.nest.map_structure(tf.constant, arrays)
-        )
+        output = self._run(state, self._resident, *tf.nest.map_structure(tf.constant, arrays))
         if memory:
             store = ClientStore(tf.nest.flatten(self.round.data_spec.memory), output.memory)
             for position, client in enumerate(clients):
@@ -89,7 +87,7 @@ def planned_client(
 
 
 def resident_spec(data: ClientData) -> Tensors:
-    """The specs of `Problem.resident`."""
+    """The specs of `Trainer.resident`."""
     return *data[:3], *stacked_spec(data[3:6], None)
 
 

@@ -126,7 +126,7 @@ class ClientStore:
 class _Evaluator:
     def __init__(self, clients: int, parallel: int) -> None:
         self._clients, self._parallel = clients, parallel
-        self._totals: dict[AtClients, tf.Tensor] = {}  # of the means' weights
+        self._totals: dict[AtClients, Any] = {}  # so that the means share their weights' sum
 
     def evaluate(self, node: Any, scope: Mapping[str, Any]) -> Any:
         match node:
@@ -184,7 +184,7 @@ class _Evaluator:
                     moduli = tf.nest.map_structure(lambda _: argument[1], total)
                 return tf.nest.map_structure(lambda t, m: t % tf.cast(m, t.dtype), total, moduli)
             case "federated_sum":
-                return self._sum(argument.read, spec_of(call.type_signature.member))
+                return self._total(argument, spec_of(call.type_signature.member))
             case "federated_aggregate":
                 value, zero, add, _, report = argument
                 return report(self._fold(lambda total, i: add((total, value.read(i))), zero))
@@ -202,12 +202,16 @@ class _Evaluator:
         store = ClientStore.collect(value, spec, self._clients, self._parallel)
         return AtClients(store.__getitem__, store.tensors)
 
+    def _total(self, value: AtClients, spec: Any) -> Any:
+        if value not in self._totals:
+            self._totals[value] = self._sum(value.read, spec)
+        return self._totals[value]
+
     def _mean(self, call: Any, value: AtClients, weight: AtClients, spec: tf.TensorSpec) -> Any:
-        if weight not in self._totals:
-            self._totals[weight] = self._sum(weight.read, spec)
+        total = self._total(weight, spec)
 
         def term(client: tf.Tensor) -> Any:
-            share = weight.read(client) / self._totals[weight]
+            share = weight.read(client) / total
             return tf.nest.map_structure(lambda v: v * tf.cast(share, v.dtype), value.read(client))
 
         return self._sum(term, spec_of(call.type_signature.member))

@@ -14,7 +14,7 @@ from tff_wide.federated.computation import Round
 from tff_wide.federated.messages import Outputs, TopK, message_of
 from tff_wide.federated.parts import Parts, load_parts
 from tff_wide.federated.values import ClientData, Memory, ServerState, specs_of
-from tff_wide.models.network import Network, Tensors, Weights
+from tff_wide.models.network import Network, Weights
 from tff_wide.plans import NO_EXAMPLE, Plan, Plans
 from tff_wide.runtimes import traces
 from tff_wide.runtimes.context import GraphContext
@@ -53,11 +53,6 @@ class Problem:
     data: FederatedData
     settings: TrainingSettings
     architecture: str | None = None
-
-    @functools.cached_property
-    def resident(self) -> Tensors:
-        """`data.examples` and then `data.totals`, as tensors."""
-        return tuple(map(as_tensor, (*self.data.examples, *self.data.totals)))
 
     @functools.cached_property
     def message(self) -> TopK | Outputs | None:

@@ -141,7 +141,7 @@ class Meter:
         return _joined(map(of, self.in_groups(np.arange(len(trainer.cohort)))))
 
     def _training_scores(self, models: Stacked, rows: Sequence[np.ndarray]) -> Columns:
-        outputs = self._evaluate(models, self._trainer.problem.resident[0], rows)
+        outputs = self._evaluate(models, self._trainer.resident[0], rows)
         each = zip(np.split(outputs, np.cumsum(list(map(len, rows)))[:-1]), rows, strict=True)
         losses = [metrics.LOSS.score(f, self._data.y_train[i], self._loss) for f, i in each]
         return {

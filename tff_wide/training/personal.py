@@ -77,9 +77,7 @@ class PersonalModels:
         count = max(compiled.rounded_up(count), _FEWEST_BATCHES) if plain.batch_size else 1
         self._rows_each, self._shape = count * size, (count, size) if trainer.compiled else None
         totals = map(tf.constant, trainer.data.totals)  # the problem's are one client's if it pools
-        self._resident = (
-            compiled.resident(trainer.data) if self._shape else (*problem.resident[:3], *totals)
-        )
+        self._resident = *trainer.resident[:3], *totals
         details = self._steps, plain.criterion.name, self._part, self._shape
         is_own = "loss" in problem.parts.sources
         self._run = self._trace() if is_own else problem.shared(self._trace, "personal", *details)

@@ -14,11 +14,11 @@ from tff_wide.backend import tf
 from tff_wide.data import FederatedData, round_examples
 from tff_wide.federated.parts import mixes_examples
 from tff_wide.federated.values import ServerState, norm, size_in_bytes
-from tff_wide.models.network import Network, Weights
+from tff_wide.models.network import Network, Tensors, Weights
 from tff_wide.plans import Planner
 from tff_wide.runtimes import compiled as xla
 from tff_wide.runtimes.graph import GraphRuntime
-from tff_wide.runtimes.problem import Advance, Problem, Runtime, client_arrays
+from tff_wide.runtimes.problem import Advance, Problem, Runtime, as_tensor, client_arrays
 from tff_wide.settings import TrainingSettings
 from tff_wide.storage.checkpoints import Checkpoint
 
@@ -88,10 +88,17 @@ class Trainer:
         return self.last.divergence if self.last else 0.0
 
     @functools.cached_property
+    def resident(self) -> Tensors:
+        """The one copy of the data's `examples`, and then of its `totals`, as tensors."""
+        data = self.problem.data
+        examples = xla.filled_examples(data) if self.compiled else data.examples
+        return tuple(map(as_tensor, (*examples, *data.totals)))
+
+    @functools.cached_property
     def _lowered(self) -> Runtime:
         if self.compiled:
-            return xla.CompiledRuntime(self.problem, self._start)
-        return GraphRuntime(self.problem, self._start)
+            return xla.CompiledRuntime(self.problem, self._start, self.resident)
+        return GraphRuntime(self.problem, self._start, self.resident)
 
     def _try_own_parts(self) -> None:
         """Refuses a faulty part before anything is written, and leaves XLA if a part needs to."""

@@ -78,4 +78,4 @@ def test_a_run_resumes_bit_for_bit(blobs, tmp_path, changes):
 
 def test_a_tables_folds_have_one_shape():
     folds = (random_data(sizes=(rows,)) for rows in (510, 640, 900))
-    assert len({len(compiled.resident(data)[0]) for data in folds}) == 1
+    assert len({len(compiled.filled_examples(data)[0]) for data in folds}) == 1
