@@ -3,7 +3,7 @@ UV := $(or $(shell command -v uv),.tools/bin/uv)
 # TensorFlow Federated installs only on Linux x86-64. Elsewhere, the portable stack is the default.
 ENV := $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),.venv,.venv-portable)
 BIN := $(ENV)/bin
-NUMERICAL := tests/tff_wide tests/analysis/theory tests/analysis/runs/test_infinite_width.py \
+NUMERICAL := tests/tff_wide tests/test_extending.py tests/analysis/theory tests/analysis/runs/test_infinite_width.py \
   tests/analysis/runs/test_load_model.py tests/tasks tests/release/test_format_1.py tests/test_stacks.py
 
 .PHONY: demo test test-portable test-wheel check setup benchmark lock
