@@ -1,7 +1,7 @@
 """The losses. Each is one record in `LOSSES`, and nothing else knows its name.
 
 Outputs and targets have the shape [examples, outputs]. A record's functions use only arithmetic
-operators and their `nn`, which is `tf.nn` in a round and `NUMPY` elsewhere.
+operators and their `tf`, which is TensorFlow in a round and `NUMPY` elsewhere.
 """
 
 import dataclasses
@@ -18,7 +18,13 @@ def _log_softmax(outputs: np.ndarray) -> np.ndarray:
     return (shifted - np.log(np.exp(shifted).sum(axis=0))).T
 
 
-NUMPY = types.SimpleNamespace(log_softmax=_log_softmax)
+def _cross_entropy(targets: np.ndarray, outputs: np.ndarray) -> np.ndarray:
+    return -(targets * _log_softmax(outputs)).sum(axis=1)
+
+
+NUMPY = types.SimpleNamespace(
+    reduce_sum=np.sum, nn=types.SimpleNamespace(softmax_cross_entropy_with_logits=_cross_entropy)
+)
 
 
 def _cut_and_scaled(outputs: np.ndarray) -> np.ndarray:
@@ -34,7 +40,7 @@ class Loss:
     Attributes:
         name: The value of `--loss`.
         tasks: The tasks that it can train. A task's default is the first loss that has it.
-        terms: (nn, outputs, targets) → terms whose sum over the outputs is an example's loss.
+        of_examples: (tf, outputs, targets) → each example's loss.
         ranks: outputs → [examples, classes], higher where a class is more likely.
         probabilities: outputs → [examples, classes].
         constant: The targets' mean → the best outputs that ignore the inputs.
@@ -44,7 +50,7 @@ class Loss:
 
     name: str
     tasks: tuple[str, ...]
-    terms: Callable[[Any, Any, Any], Any]
+    of_examples: Callable[[Any, Any, Any], Any]
     ranks: Callable[[np.ndarray], np.ndarray]
     probabilities: Callable[[np.ndarray], np.ndarray]
     constant: Callable[[np.ndarray], np.ndarray]
@@ -59,7 +65,7 @@ class Loss:
 CROSS_ENTROPY = Loss(
     name="cross_entropy",
     tasks=("classification",),
-    terms=lambda nn, outputs, targets: -targets * nn.log_softmax(outputs),
+    of_examples=lambda tf, f, y: tf.nn.softmax_cross_entropy_with_logits(y, f),
     ranks=_log_softmax,
     probabilities=lambda outputs: np.exp(_log_softmax(outputs)),
     constant=lambda mean: np.log(np.maximum(mean, np.finfo(float).tiny)),
@@ -68,7 +74,7 @@ CROSS_ENTROPY = Loss(
 MSE = Loss(  # ½‖f − y‖² of Eq. 2, whose residual is the g of Eq. 7
     name="mse",
     tasks=("classification", "regression"),
-    terms=lambda nn, outputs, targets: (outputs - targets) * (outputs - targets) / 2,
+    of_examples=lambda tf, f, y: tf.reduce_sum((f - y) * (f - y), axis=1) / 2,
     ranks=lambda outputs: np.hstack([-outputs, outputs]) if outputs.shape[1] == 1 else outputs,
     probabilities=_cut_and_scaled,
     constant=lambda mean: mean,

@@ -23,7 +23,7 @@ def class_of(outputs: np.ndarray) -> np.ndarray:
 
 
 def _loss(outputs: np.ndarray, targets: np.ndarray, loss: Loss) -> float:
-    return loss.terms(NUMPY, outputs, targets).sum(axis=1).mean()
+    return loss.of_examples(NUMPY, outputs, targets).mean()
 
 
 def _accuracy(outputs: np.ndarray, targets: np.ndarray, loss: Loss) -> float:

@@ -128,7 +128,8 @@ def _finite(
     network = experiment.network
     if task.settings.personalizes and task.settings.model not in FAMILIES:
         personal.trained_part(network, task.settings.personalize)  # refuses before any training
-    trainer = Trainer(network, task.data, task.settings, architecture=experiment.architecture)
+    with _computing(task.settings):  # as it traces a user's parts
+        trainer = Trainer(network, task.data, task.settings, architecture=experiment.architecture)
     config = dataclasses.replace(
         _with_model(config, experiment.assembled),
         width=network.width,

@@ -82,9 +82,7 @@ def loss_of(settings: TrainingSettings) -> ExampleLoss:
     """Returns `--loss` as a function of the targets, the outputs and the client."""
     criterion, reference = settings.criterion, str(settings.loss)
     if not is_own(settings.loss):
-        return lambda targets, outputs, _: tf.reduce_sum(
-            criterion.terms(tf.nn, outputs, targets), 1
-        )
+        return lambda targets, outputs, _: criterion.of_examples(tf, outputs, targets)
     function = _loss_function(_load(settings.loss or "", "loss"), reference, criterion)
     takes_client = "client" in inspect.signature(function).parameters
 

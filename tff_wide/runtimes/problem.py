@@ -84,7 +84,8 @@ class Problem:
         if self.architecture is None or network.parameters > traces.MOST_PARAMETERS:
             return trace()
         shape = network.input_shape, network.outputs, network.dtype
-        return traces.kept((self.architecture, *shape, *details), trace)
+        key = self.architecture, *shape, self.settings.deterministic, *details
+        return traces.kept(key, trace)
 
     def shared_round(self, trace: Callable[[], _T], start: Start, *details: Hashable) -> _T:
         """`shared` for a graph of the round. A user's part may read anything, so it shares none."""
