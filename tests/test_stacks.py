@@ -52,11 +52,12 @@ def test_each_stack_goes_on_with_the_others_runs_to_the_same_weights(blobs, fold
     for name, case in CASES.items():
         whole, ours, theirs = (folders / name / kind for kind in ("whole", "ours", "theirs"))
         assert "goes on with --runtime=graph" not in caplog.text
+        assert "tensorflow-federated" in RunFolder(theirs).config().versions
         analysis.train(Settings(dataset=blobs, rounds=4, **SHARED | case), theirs)
         analysis.train(Settings(dataset=blobs, rounds=6, **SHARED | case | GRAPH), theirs)
         for mixed in (ours, theirs):
             np.testing.assert_allclose(final(mixed), final(whole), rtol=0, atol=1e-11)
-        assert "tensorflow-federated" in RunFolder(theirs).config().versions
+        assert "federated-language" in RunFolder(theirs).config().versions
     assert "goes on with --runtime=graph" in caplog.text
 
 
