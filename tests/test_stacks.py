@@ -51,14 +51,14 @@ def folders(blobs, tmp_path_factory):
 def test_each_stack_goes_on_with_the_others_runs_to_the_same_weights(blobs, folders, caplog):
     for name, case in CASES.items():
         whole, ours, theirs = (folders / name / kind for kind in ("whole", "ours", "theirs"))
-        assert "goes on with --runtime=graph" not in caplog.text
+        assert "weights with --runtime=graph" not in caplog.text
         assert "tensorflow-federated" in RunFolder(theirs).config().versions
         analysis.train(Settings(dataset=blobs, rounds=4, **SHARED | case), theirs)
         analysis.train(Settings(dataset=blobs, rounds=6, **SHARED | case | GRAPH), theirs)
         for mixed in (ours, theirs):
             np.testing.assert_allclose(final(mixed), final(whole), rtol=0, atol=1e-11)
         assert "federated-language" in RunFolder(theirs).config().versions
-    assert "goes on with --runtime=graph" in caplog.text
+    assert "weights with --runtime=graph" in caplog.text
 
 
 def test_what_needs_tff_itself_is_refused_without_it(blobs, tmp_path, monkeypatch):
