@@ -19,6 +19,12 @@ class HeldOut(NamedTuple):
     rows: np.ndarray | None
     blocks: np.ndarray | None
 
+    def stored(self) -> dict[str, np.ndarray]:
+        """What an outputs file holds of these rows, beside a model's outputs."""
+        known = {"rows": self.rows, "blocks": self.blocks}
+        arrays = {name: array for name, array in known.items() if array is not None}
+        return {"targets": self.y, "client_test": self.owners, **arrays}
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class FederatedData:

@@ -33,11 +33,8 @@ def fit(source: Source, settings: Settings, folder: Path, name: str) -> Status:
     )
     with files.writing_to(folder / name):
         for part, held in task.data.held_out.items():
-            arrays = {"outputs": outputs[part], "targets": held.y, "client_test": held.owners}
-            known = {
-                k: v for k, v in (("rows", held.rows), ("blocks", held.blocks)) if v is not None
-            }
-            files.write_arrays(folder / name / OUTPUTS[part], **arrays, **known)
+            arrays = {"outputs": outputs[part], **held.stored()}
+            files.write_arrays(folder / name / OUTPUTS[part], **arrays)
         files.write_json(folder / name / REFERENCE, config.to_json())
     return Status(State.FINISHED)
 

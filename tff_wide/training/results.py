@@ -55,11 +55,7 @@ def final_results(trainer: Trainer, meter: Meter, client_names: Sequence[str]) -
         outputs["personal_outputs"] = personal
     for part, held in data.held_out.items():
         arrays = {name: by_part[part] for name, by_part in outputs.items()}
-        arrays |= {"targets": held.y, "client_test": held.owners}
-        known = {"rows": held.rows, "blocks": held.blocks}
-        archives[run_folder.OUTPUTS[part]] = arrays | {
-            k: v for k, v in known.items() if v is not None
-        }
+        archives[run_folder.OUTPUTS[part]] = arrays | held.stored()
     scores = _client_scores(trainer, meter, archives[run_folder.TEST_OUTPUTS], client_names)
     return Results(archives, scores, message)
 
