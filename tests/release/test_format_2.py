@@ -15,6 +15,7 @@ import pytest
 import analysis
 from analysis import Settings, UserError
 from tests.helpers import snapshot
+from tests.release.intervals import as_supported, within_range
 
 ARCHIVE = Path(__file__).parents[1] / "fixtures" / "format_2.tar.xz"
 RUNS = ("run", "infinite", "local", "categories", "sweep")
@@ -36,6 +37,7 @@ def stored_answer(folder):
 def assert_same_widths(now, then):
     """An upper limit may have risen, as it now allows for skewed seeds, but not to twice as far."""
     for ours, theirs in zip(now["widths"], then["widths"], strict=True):
+        theirs = within_range(theirs)
         limit, reach = theirs.pop("gap_high"), theirs["gap"] - theirs["gap_low"]
         assert limit - 1e-12 <= ours["gap_high"] <= limit + reach
         assert {name: ours[name] for name in theirs} == pytest.approx(theirs, abs=1e-12)
@@ -48,7 +50,7 @@ def test_it_reports_the_same_numbers(name, cases):
     assert tables
     for path in tables:
         then, now = pd.read_csv(path), pd.read_csv(Path(name, path.name))
-        pd.testing.assert_frame_equal(now[then.columns], then, rtol=1e-10)
+        pd.testing.assert_frame_equal(now[then.columns], as_supported(then), rtol=1e-10)
     if name.endswith(("sweep", "study")):
         then, now = stored_answer(Path("reported", name)), stored_answer(name)
         assert_same_widths(now, then)

@@ -17,6 +17,7 @@ import analysis
 from analysis import Settings, UserError
 from analysis.reporting.text.sentences import MIRRORED
 from tests.helpers import flat, snapshot
+from tests.release.intervals import as_supported, within_range
 from tff_wide.storage.config import RunConfig
 
 ARCHIVE = Path(__file__).parents[1] / "fixtures" / "format_3.tar.xz"
@@ -54,7 +55,7 @@ def test_it_reports_the_same_numbers_and_says_what_they_rest_on(name, cases):
     assert len(tables) >= 3
     for path in tables:
         then, now = pd.read_csv(path), pd.read_csv(Path(name, path.name))
-        pd.testing.assert_frame_equal(now[then.columns], then, rtol=1e-12)
+        pd.testing.assert_frame_equal(now[then.columns], as_supported(then), rtol=1e-12)
 
 
 @pytest.mark.parametrize("name", ["study", "cut_study"])
@@ -64,10 +65,15 @@ def test_a_study_gives_the_same_answer(name, cases):
     assert now.pop("cautions") == [*then.pop("cautions"), "mirrored_labels"]
     assert f"--output_dir={name}_2" in now.pop("text") and then.pop("text")
     for field in ("widths", "options"):
-        assert now.pop(field) == [pytest.approx(row, abs=1e-12) for row in then.pop(field)]
+        assert now.pop(field) == [
+            pytest.approx(within_range(row), abs=1e-12) for row in then.pop(field)
+        ]
     commands = [sorted(shlex.split(a["recommendation"].pop("command") or "")) for a in (now, then)]
-    assert commands[0] == commands[1]
-    assert now.pop("recommendation") == pytest.approx(then.pop("recommendation"), abs=1e-12)
+    kept = ["--input_scaling=standardize", "--min_category_rows=1", "--standardize_targets=False"]
+    assert commands[0] == sorted(commands[1] + kept * bool(commands[1]))
+    assert now.pop("recommendation") == pytest.approx(
+        within_range(then.pop("recommendation")), abs=1e-12
+    )
     assert now == then
 
 
@@ -95,6 +101,16 @@ def test_a_run_whose_rows_are_todays_goes_on(cases, released_batches):
     analysis.train(Settings(**cases["runs"]["message"] | {"rounds": 8}), "message")
     paths = (Path(folder, "message/final_weights.npz") for folder in (".", "round_8"))
     np.testing.assert_allclose(*(flat(np.load(p).values()) for p in paths), rtol=0, atol=1e-10)
+
+
+def test_a_run_and_the_cells_that_join_it_keep_the_defaults_of_then(cases):
+    Path("sweep").mkdir()
+    Path("message").rename("sweep/seed=0")
+    settings = Settings(**cases["runs"]["message"] | {"rounds": 5})
+    assert set(analysis.sweep(settings, "sweep", seeds=2).values()) == {"finished"}
+    analysis.train(settings.replace(rounds=6), "sweep/seed=0")
+    table = analysis.load_sweep("sweep")
+    assert (table.run.nunique(), set(table.input_scaling)) == (2, {"standardize"})
 
 
 def test_a_run_under_folds_stays_as_it_is(cases):

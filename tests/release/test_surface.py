@@ -25,6 +25,9 @@ SURFACES = {
 CORRECTED = {("study", "progress"): "None"}
 # Left out, it is a study's own and otherwise the aggregate, as it always was.
 CORRECTED |= {("report", "gap_of"): "None", ("recommend_width", "gap_of"): "None"}
+# These follow the data now. The changelog has the upgrade steps.
+OPEN = ("partition", "input_scaling", "standardize_targets")
+CORRECTED |= {("Settings", name): "None" for name in OPEN}
 
 
 def positional(parameters):
@@ -50,7 +53,8 @@ def test_a_name_keeps_its_signature_and_gains_only_options(release, name):
 def test_a_command_keeps_its_flags_and_their_defaults(release, command, capsys):
     importlib.import_module(f"binaries.{command}").main(["--help"])
     now = surface.flags(capsys.readouterr().out)
-    assert SURFACES[release]["commands"][command].items() <= now.items()
+    then = SURFACES[release]["commands"][command]
+    assert (then | dict.fromkeys(then.keys() & OPEN, "")).items() <= now.items()
 
 
 def test_the_second_releases_guide_runs(tmp_path):

@@ -20,7 +20,8 @@ def test_mean_interval_is_students():
 @given(st.floats(-2, -0.1), st.floats(0.01, 10))
 def test_an_exact_power_law_is_recovered(exponent, scale):
     values = np.tile(scale * WIDTHS**exponent, (2, 1))
-    assert intervals.log_log_slope(WIDTHS, values) == pytest.approx([exponent] * 3)
+    slope = intervals.log_log_slope(WIDTHS, values * WIDTHS ** np.array([[1e-8], [-1e-8]]))
+    assert slope == pytest.approx([exponent] * 3, abs=1e-6)
     assert intervals.crossing(WIDTHS, values, scale * 40**exponent) == pytest.approx(
         [40] * 3, rel=1e-5
     )
