@@ -1,5 +1,6 @@
 """A task and its network, with every quantity of Theorems 1 to 3 on hand."""
 
+import dataclasses
 import functools
 import logging
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ from analysis.theory.linearization import Linearization
 from analysis.theory.ntk import DEFAULT_BUDGET, EmpiricalNTK
 from tasks.split.clients import number_of
 from tasks.task import Task, load_task
-from tff_wide import backend, streams
+from tff_wide import backend, fields, streams
 from tff_wide.backend import tf, tff
 from tff_wide.data import FederatedData, batch_sizes, cohort_size, step_counts
 from tff_wide.errors import UserError
@@ -24,7 +25,7 @@ from tff_wide.federated.computation import train_client
 from tff_wide.federated.process import ProcessData, build_steps, weight_accessors, without_metrics
 from tff_wide.fields import is_own
 from tff_wide.methods import FEDAVG
-from tff_wide.models import assembly
+from tff_wide.models import assembly, compiled_loss
 from tff_wide.models.adapters import Model
 from tff_wide.models.architecture import architecture
 from tff_wide.models.network import Weights
@@ -65,7 +66,7 @@ class Experiment:
                 "kernel is the one named `limit`."
             )
         backend.configure(settings.threads)
-        self._build(load_task(settings), None, None, memory_budget)
+        self._build(with_compiled_loss(load_task(settings)), None, None, memory_budget)
 
     @classmethod
     def of(
@@ -329,6 +330,26 @@ class Experiment:
         first = int(np.argmax(self.data.client_train[order] == self.probed_client))
         order[[0, first]] = order[[first, 0]]
         return np.sort(order[: self.settings.probe_examples])
+
+
+def with_compiled_loss(task: Task[Settings]) -> Task[Settings]:
+    """The task, with the loss that a user's model was compiled with unless `--loss` is given."""
+    settings = task.settings
+    if settings.model in FAMILIES:
+        return task
+    try:
+        loss = compiled_loss.of(settings.at_finite_width(), task.data) or task.defaults["loss"]
+    except UserError as error:
+        if not (task.given_loss and error.notice.code == "own_training"):
+            raise
+        loss = None
+    unasked = settings.replace(loss=loss)
+    if not task.given_loss and is_own(unasked.loss):
+        _LOG.info("Training on the loss of the model's compile(), %s.", unasked.loss)
+    defaults = task.defaults | {"loss": fields.stored(unasked.loss)}
+    return dataclasses.replace(
+        task, settings=settings if task.given_loss else unasked, defaults=defaults
+    )
 
 
 def beyond_theory(settings: Settings, data: FederatedData) -> list[str]:

@@ -1,12 +1,12 @@
 """Every setting of a run, in one frozen object, and which of them decide its result."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from tasks.forms import place
 from tasks.settings import READER_SETTINGS, TaskSettings
 from tasks.source import DEFAULT_CLIENTS
-from tff_wide import fields, losses, machine, model_args
+from tff_wide import fields, machine, model_args
 from tff_wide.errors import UserError
 from tff_wide.fields import Stored, is_own, setting, stored
 from tff_wide.settings import FAMILIES, PERSONAL, EffortSettings
@@ -36,7 +36,7 @@ class Settings(TaskSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "probes", tuple(sorted(set(self.probes))))
-        drawn = self.partition != "natural"
+        drawn = self.partition not in (None, "natural")
         if drawn and self.clients and self.probe_client not in range(self.clients):
             raise UserError(
                 f"--probe_client={self.probe_client}, but the clients are 0 to {self.clients - 1}."
@@ -69,11 +69,9 @@ class Settings(TaskSettings):
         """
         theirs = _DEFAULTS | dict(config.settings)
         task = theirs["task"] if self.task == "auto" else self.task
-        ours = self.resolved() | {
-            "task": task,
-            "loss": self.loss or losses.default_for(str(task)).name,
-            "clients": self.clients or config.default_clients or DEFAULT_CLIENTS,
-        }
+        ours = self.resolved() | {"task": task}
+        usual = {"clients": config.default_clients or DEFAULT_CLIENTS, **config.defaults}
+        ours |= {name: value for name, value in usual.items() if ours[name] is None}
         skipped = {*_FREE_ON_RESUME, *READER_SETTINGS, *self.ignored()}
         if self.model not in FAMILIES and theirs["model"] not in FAMILIES:
             skipped.add("model")
@@ -97,6 +95,11 @@ class Settings(TaskSettings):
         if self.personalize or not (config and config.settings.get("personalize")):
             return self
         return self.replace(**{name: config.settings[name] for name in PERSONAL})
+
+    def beside(self, configs: Iterable[RunConfig | None]) -> "Settings":
+        """With the defaults of an earlier version, if one of these runs began with those."""
+        earlier = next((config for config in configs if config and not config.checked), None)
+        return self.with_defaults(earlier.defaults) if earlier else self
 
     def as_in(self, config: RunConfig) -> "Settings":
         """The stored run's settings, with the data and the code that these settings point to."""

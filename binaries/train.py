@@ -5,12 +5,9 @@ from pathlib import Path
 from absl import flags
 
 import analysis
+from analysis.runs.scores import final_scores
 from binaries.common import cli, sweeping
-from tff_wide import metrics
-from tff_wide.storage import files
-from tff_wide.storage.run_folder import TEST_OUTPUTS, RunFolder
-
-_PRINTED = ("train_loss", "test_", "validation_", "local_test_", "model_divergence")
+from tff_wide.storage.run_folder import RunFolder
 
 
 @cli.binary("train", cli.dry_run_flag, cli.settings_flags)
@@ -25,14 +22,8 @@ def main(values: flags.FlagValues) -> None:
     analysis.train(settings, folder, progress=True)
     row = RunFolder(folder).rows()[-1]
     print(f"Finished round {row['round']:.0f} after {row['train_seconds']:.1f} s of training.")
-    for name, value in row.items():
-        if value is not None and (name.startswith(_PRINTED) or metrics.own_columns([name])):
-            print(f"  {name:30}{value:.4g}")
-    if (config := RunFolder(folder).config()) and settings.keeping_personal(config).personalizes:
-        test = files.read_arrays(folder / TEST_OUTPUTS)
-        for metric in metrics.for_task(str(config.settings["task"])):
-            score = metric.score(test["personal_outputs"], test["targets"], config.criterion)
-            print(f"  {metric.column('personal'):30}{score:.4g}")
+    for name, value in final_scores(folder).items():
+        print(f"  {name:30}{value:.4g}" if abs(value) < 1e4 else f"  {name:30}{value:.0f}")
     print(f"Run folder: {folder}")
 
 

@@ -17,8 +17,9 @@ FORMS = (
 TEXT_FLAGS = ("column_names", "encoding")
 TABLE_FLAGS = (
     *("label_column", "client_column", "group_column", "time_column", "date_columns", "date_order"),
-    *("ignore_columns", "categorical_columns", "missing_values", "decimal", *TEXT_FLAGS),
+    *("ignore_columns", "categorical_columns", "missing_values", "decimal", "sheet", *TEXT_FLAGS),
 )
+ARRAY_FLAGS = ("group_column", "ignore_columns")  # those of a table that arrays take too
 
 
 class Form(enum.Enum):
@@ -46,16 +47,16 @@ IGNORED = {
     Form.EMBEDDED: ("data_dir", "sequences", "image_size"),
     Form.PUBLIC: ("sequences", "image_size"),
     Form.REGISTERED: ("sequences", "image_size"),
-    Form.TEXT: ("data_dir", "sequences", "image_size"),
+    Form.TEXT: ("data_dir", "sequences", "image_size", "sheet"),
     Form.WORKBOOK: ("data_dir", "sequences", "image_size", "encoding"),
-    Form.PARQUET: ("data_dir", *TEXT_FLAGS),
+    Form.PARQUET: ("data_dir", "sheet", *TEXT_FLAGS),
     Form.ARCHIVE: ("data_dir", "image_size"),
     Form.LEAF: ("data_dir", "image_size"),
 }
 REFUSED = {
     Form.EMBEDDED: (*TABLE_FLAGS, "test_dataset"),
     Form.PUBLIC: (*TABLE_FLAGS, "test_dataset"),
-    Form.ARCHIVE: tuple(flag for flag in TABLE_FLAGS if flag != "group_column"),
+    Form.ARCHIVE: tuple(flag for flag in TABLE_FLAGS if flag not in ARRAY_FLAGS),
 }
 
 

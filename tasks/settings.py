@@ -4,9 +4,11 @@ import dataclasses
 import math
 import re
 from collections.abc import Mapping
+from typing import Any, Self
 
 from tasks import forms
 from tasks.forms import Form
+from tasks.wording import key
 from tff_wide import fields
 from tff_wide.errors import UserError
 from tff_wide.fields import InMemory, setting
@@ -14,6 +16,7 @@ from tff_wide.settings import TrainingSettings
 
 # The built-in splits. Any other value of `--partition` is a user's function.
 PARTITIONS = ("iid", "dirichlet", "dirichlet_per_client", "shards", "class_exclusive", "natural")
+FEWEST_ROWS = 3  # what fewer rows have in common is nearly one person's, and is kept nowhere
 ADDRESS = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:/")  # such as gs://, but not the drive C:/
 
 
@@ -29,13 +32,17 @@ class ReadSettings(fields.Checked):
     )
     data_dir: str | None = setting(None, "TFDS's folder. Default: ~/tensorflow_datasets.")
     label_column: str | None = setting(
-        None, "The table's column to predict. Default: the one named label, target, class or y."
+        None,
+        "The table's column to predict, or several of numbers. Default: the one named label, "
+        "target, class or y.",
     )
     client_column: str | None = setting(
         None, "The table's column of client ids. Default: one named client or client_id, if any."
     )
     group_column: str | None = setting(
-        None, "A column of ids, such as the patient's. Rows with one id are held out together."
+        None,
+        "A column of ids, such as the patient's. Rows with one id are held out together. none says "
+        "that all rows are separate cases.",
     )
     time_column: str | None = setting(
         None, "A column of dates or numbers. The latest rows are held out."
@@ -49,11 +56,17 @@ class ReadSettings(fields.Checked):
         choices=("day_first", "month_first"),
     )
     ignore_columns: tuple[str, ...] = setting((), "Columns of the table that are not inputs.")
+    keep_columns: tuple[str, ...] = setting(
+        (), "Columns to take as they are, whatever the checks make of them. * is all."
+    )
     categorical_columns: tuple[str, ...] = setting(
         (), "Columns whose numbers are categories. Columns of text are categories anyway."
     )
     missing_values: tuple[str, ...] = setting(
         (), "More markers of a missing cell: -9 in any column, or COLUMN:0 in that one."
+    )
+    sheet: str | None = setting(
+        None, "The workbook's sheet. Default: those that have the label, as a client each."
     )
     column_names: tuple[str, ...] = setting((), "Names for the columns of a file with no header.")
     decimal: str | None = setting(
@@ -62,7 +75,9 @@ class ReadSettings(fields.Checked):
     encoding: str | None = setting(
         None, "The file's text encoding. Default: UTF-8, UTF-16 or Windows-1252, as found."
     )
-    drop_unlabelled: bool = setting(False, "Leaves out the rows whose label is missing.")
+    drop_unlabelled: bool = setting(
+        False, "Leaves out the rows whose label, client, group or time is missing."
+    )
     input_shape: tuple[str, ...] = setting(
         (), "The shape of one example, e.g. 28,28,1 for a table of pixels."
     )
@@ -73,6 +88,7 @@ class ReadSettings(fields.Checked):
     task: str = setting(
         "auto", "auto decides from the labels.", choices=("auto", "classification", "regression")
     )
+    classes: tuple[str, ...] = setting((), "Keep only these classes, in this order, e.g. 0,1.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -88,12 +104,23 @@ class ReadSettings(fields.Checked):
                 "--input_shape must be positive whole numbers such as 28,28,1, not "
                 f"{','.join(self.input_shape)}."
             )
+        if len(self.classes) == 1 or len(set(self.classes)) < len(self.classes):
+            raise UserError(f"--classes needs two or more different classes, not {self.classes}.")
         try:
             "".encode(self.encoding or "utf-8")
         except (LookupError, ValueError):
             raise UserError(
                 f"--encoding={self.encoding} is not a text encoding, such as utf-8 or cp1250."
             ) from None
+
+    def keeps(self, name: str) -> bool:
+        """Whether `--keep_columns` exempts a column from the checks."""
+        return not {"*", key(name)}.isdisjoint(map(key, self.keep_columns))
+
+    @property
+    def rows_are_separate(self) -> bool:
+        """Whether the user has said that equal rows are no copies."""
+        return self.keeps("*") or key(self.group_column or "") == "none"
 
     @property
     def may_start_tensorflow(self) -> bool:
@@ -132,15 +159,14 @@ class ReadSettings(fields.Checked):
         return causes
 
 
-# `Source.digest()` reflects all that these change. `task` also decides how labels are encoded.
-READER_SETTINGS = tuple(name for name in fields.names(ReadSettings) if name != "task")
+# `Source.digest()` reflects all that these change. The other two decide how labels are encoded.
+READER_SETTINGS = tuple(n for n in fields.names(ReadSettings) if n not in ("task", "classes"))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SplitSettings(fields.Checked):
     """Which rows are held out, how all are encoded, and how they are split among clients."""
 
-    classes: tuple[str, ...] = setting((), "Keep only these classes, in this order, e.g. 0,1.")
     train_per_class: int | None = setting(None, "Training examples per class.", at_least=1)
     test_per_class: int | None = setting(None, "Test examples per class.", at_least=1)
     test_fraction: float = setting(
@@ -163,18 +189,27 @@ class SplitSettings(fields.Checked):
         "Inputs that all sides know, for --message=outputs: noise, validation (those rows "
         "without their labels), or the path of unlabelled data in the training data's form.",
     )
-    input_scaling: str = setting(
-        "standardize",
-        "Scaling of the inputs, from training statistics only.",
-        choices=("standardize", "unit_interval", "unit_norm", "none"),
+    input_scaling: str | None = setting(
+        None,
+        "Scaling of the inputs, from training statistics only. Default: robust, which is "
+        "standardize without a few wild cells; for images, standardize.",
+        choices=("robust", "standardize", "unit_interval", "unit_norm", "none"),
     )
-    standardize_targets: bool = setting(False, "Gives regression targets mean 0 and variance 1.")
+    min_category_rows: int | None = setting(
+        None,
+        f"A category in fewer training rows has no input of its own. Default: {FEWEST_ROWS}.",
+        at_least=1,
+    )
+    standardize_targets: bool | None = setting(
+        None, "Trains on regression targets of mean 0 and variance 1. Default: true."
+    )
     class_weight: str | None = setting(
         None, "Factors on the classes' losses: balanced, or a list such as ill:5,well:1."
     )
-    partition: str = setting(
-        "iid",
-        "How examples are split among clients. Your own is a function (x, y, clients, rng).",
+    partition: str | None = setting(
+        None,
+        "How examples are split among clients. Default: natural where the data has client ids, or "
+        "else iid. Your own is a function (x, y, clients, rng).",
         choices=PARTITIONS,
         objects=True,
     )
@@ -196,8 +231,6 @@ class SplitSettings(fields.Checked):
         super().__post_init__()
         object.__setattr__(self, "class_weight", _in_one_spelling(self.class_weight))
         _require_local("anchors", self.anchors)
-        if len(self.classes) == 1 or len(set(self.classes)) < len(self.classes):
-            raise UserError(f"--classes needs two or more different classes, not {self.classes}.")
         if self.fold >= self.fold_count:
             raise UserError(
                 f"--fold={self.fold} needs --folds={self.fold + 1} or more, as folds count from 0."
@@ -228,8 +261,8 @@ class TaskSettings(SplitSettings, ReadSettings, TrainingSettings):
                 f"--clients_per_round={self.clients_per_round} is more than the {self.clients} "
                 "of --clients."
             )
-        usual = self.partition in ("iid", "dirichlet") and self.input_scaling == "standardize"
-        if self.protocol and not usual:
+        has_its_split = self.partition in (None, "iid", "dirichlet")
+        if self.protocol and not (has_its_split and self.input_scaling in (None, "standardize")):
             raise UserError(
                 "--protocol=authors has its own --input_scaling, and only the iid and the "
                 "dirichlet --partition."
@@ -242,6 +275,11 @@ class TaskSettings(SplitSettings, ReadSettings, TrainingSettings):
                 raise UserError(f"--loss={self.loss} needs classes, but the task is regression.")
         if self.task == "classification" and self.standardize_targets:
             raise UserError("--standardize_targets needs regression, but the labels are classes.")
+
+    def with_defaults(self, defaults: Mapping[str, object]) -> Self:
+        """A copy in which those of these settings that are open have these values."""
+        chosen: dict[str, Any] = {k: v for k, v in defaults.items() if getattr(self, k) is None}
+        return dataclasses.replace(self, **chosen)
 
     @property
     def has_pool(self) -> bool:
@@ -258,7 +296,7 @@ class TaskSettings(SplitSettings, ReadSettings, TrainingSettings):
     def idle(self) -> dict[str, str]:
         causes = super().idle() | self.unread()
         if self.partition not in ("dirichlet", "dirichlet_per_client"):
-            causes["alpha"] = f"on --partition={self.partition}, which is no Dirichlet split"
+            causes["alpha"] = "without a Dirichlet --partition"
         if not self.sends_outputs:
             causes["anchors"] = "without --message=outputs"
         if self.partition != "shards":

@@ -13,11 +13,11 @@ import numpy as np
 
 from tasks.settings import ReadSettings
 from tff_wide.errors import UserError
-from tff_wide.notices import Notice
 
 DEFAULT_CLIENTS = 10
 LABEL_NAMES = ("label", "target", "class", "y")
 CLIENT_NAMES = ("client", "client_id")
+MOST_CLIENTS, MOST_CLASSES, MOST_CELLS = 100_000, 10_000, 10**9
 MOST_OBVIOUS_CLASSES = 20  # more different whole numbers than this may be quantities
 EXAMPLE_ARRAYS = ("x_train", "y_train", "x_test", "y_test", "client_train", "client_test")
 ARRAY_NAMES = (*EXAMPLE_ARRAYS, "group_train", "group_test")
@@ -136,10 +136,8 @@ class Source:
     labelled_test: np.ndarray | None = None
     # The `row_numbers` that a stored run held out, under `test` and `validation`, to use again.
     held_out: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
-    warnings: tuple[Notice, ...] = ()
+    copies: np.ndarray | None = None  # a number that equal training rows share, if they matter
     notes: tuple[str, ...] = ()  # for the summary, on how the data was taken
-    # What `data_warnings` found in the whole data, so that a study's runs need not look again.
-    findings: dict[str, tuple[Notice, ...]] = dataclasses.field(default_factory=dict, init=False)
 
     @classmethod
     def of_arrays(cls, arrays: Mapping[str, np.ndarray], classification: bool = False) -> "Source":
@@ -163,7 +161,7 @@ class Source:
         """A number for the group of each training row, and then of each test row that has one."""
         parts = [number(ids) for ids in (self.group_train, self.group_test) if ids is not None]
         if not parts:
-            return None
+            return self.copies
         return number(
             np.concatenate([np.array(names)[numbers] for numbers, names in parts])
         ).numbers
@@ -185,7 +183,7 @@ class Source:
     @functools.cached_property
     def groups_are_clients(self) -> bool:
         """Whether holding a group out holds a whole client out."""
-        if self.groups is None or self.clients is None:
+        if self.group_train is None or self.groups is None or self.clients is None:
             return False
         clients = self.clients.numbers
         pairs = self.groups[: len(clients)] * len(self.clients.names) + clients
@@ -217,16 +215,6 @@ class Source:
         return bool(self.schema.levels or self.schema.dates) or any(
             np.isnan(x).any() for x in inputs
         )
-
-    @functools.cached_property
-    def fingerprints(self) -> np.ndarray:
-        """For each training and then test row, a number that only equal rows share."""
-        inputs = [x for x in (self.x_train, self.x_test) if x is not None]
-        labels = np.concatenate([y for y in (self.y_train, self.y_test) if y is not None])
-        common = np.result_type(*inputs)
-        rows = (row for x in inputs for row in x.astype(common, copy=False))
-        pairs = zip(rows, labels.reshape(len(labels), -1), strict=True)
-        return np.fromiter((hash((x.tobytes(), y.tobytes())) for x, y in pairs), np.int64)
 
     def digest(self) -> str:
         """A SHA-256 of the values, whatever the file's format, separators or column names."""

@@ -1,11 +1,13 @@
 """A few lines on what was read, so that a user can see that it is what they meant."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from tasks.encode.encoding import Encoding
 from tasks.settings import TaskSettings
 from tasks.source import Source
+from tasks.split.held_out import Chosen
 from tasks.wording import counted, listed, percent
 from tff_wide.data import FederatedData
 
@@ -15,6 +17,7 @@ _FEW_TEST_ROWS = 30
 def describe(
     source: Source,
     data: FederatedData,
+    encoding: Encoding,
     labels: str,
     clients: Sequence[str],
     settings: TaskSettings,
@@ -24,6 +27,7 @@ def describe(
     Args:
         source: The data as it was read.
         data: The same, ready for training.
+        encoding: What made it so.
         labels: What `of_labels` says.
         clients: Their names.
         settings: The run's.
@@ -33,16 +37,20 @@ def describe(
     rows = listed([f"{size:,} {name}" for name, size in sizes.items()])
     masks = (source.labelled_train, source.labelled_test)
     if unlabelled := sum(np.count_nonzero(~mask) for mask in masks if mask is not None):
-        rows += f"; {unlabelled:,} more left out for lack of a label"
+        rows += f"; {unlabelled:,} more left out for lack of a label or an id"
     named = f": {listed(clients)}" if settings.partition == "natural" else ""
-    return (
-        f"{counted(sum(sizes.values()), 'row')} ({rows}). {_inputs(source, data)}. {labels}. "
-        f"{counted(data.clients, 'client')}{named}.{''.join(f' {note}' for note in source.notes)}"
-    )
+    said = [f"{counted(sum(sizes.values()), 'row')} ({rows})", _inputs(source, data)]
+    said += [*_bounded_and_pooled(source, data, encoding), labels]
+    said.append(counted(data.clients, "client") + named)
+    # Another fold tests the clients that this one does not, and some clients are held out whole.
+    if settings.fold_count == 1 and not source.groups_are_clients:
+        said += _of_clients(data, clients, bool(named) and not settings.shuffle_clients)
+    return " ".join([*(f"{sentence}." for sentence in said), *source.notes])
 
 
-def of_labels(used: np.ndarray, tested: np.ndarray, classes: Sequence[str]) -> str:
-    """The classes' shares of the labels `used`, and the rarest of those `tested`, if few."""
+def of_labels(y: np.ndarray, chosen: Chosen, classes: Sequence[str]) -> str:
+    """The classes' shares of the rows, and those that have few test rows or no others."""
+    used, tested = y[np.concatenate(chosen.folds[0])], y[chosen.tested]
     if not classes:
         return counted(used.shape[1], "numeric target")
     shares, counts = (np.bincount(y, minlength=len(classes)) for y in (used, tested))
@@ -52,7 +60,31 @@ def of_labels(used: np.ndarray, tested: np.ndarray, classes: Sequence[str]) -> s
         over = " over all folds" if len(tested) == len(used) else ""
         rows = counted(int(counts.min()), "test row")
         text += f". The rarest, {classes[int(counts.argmin())]}, has {rows}{over}"
+    unseen = np.unique(np.concatenate([np.setdiff1d(y[b], y[a]) for a, b in chosen.folds]))
+    if len(unseen):
+        text += f". All rows of {listed([classes[i] for i in unseen])} are held out together"
     return text
+
+
+def _of_clients(data: FederatedData, names: Sequence[str], are_own: bool) -> Iterator[str]:
+    if empty := [names[client] for client in np.flatnonzero(data.sizes == 0)]:
+        yield f"With no training row, and so weight 0: {listed(empty)}"
+    untested = np.setdiff1d(np.flatnonzero(data.sizes), data.test_owners)
+    if are_own and len(untested):
+        yield f"With no test row, and so no score: {listed([names[client] for client in untested])}"
+    if are_own and (strangers := np.count_nonzero(data.test_owners < 0)):
+        yield f"The shared model scores {counted(strangers, 'test row')} of other clients"
+
+
+def _bounded_and_pooled(source: Source, data: FederatedData, encoding: Encoding) -> Iterator[str]:
+    if (bound := encoding.scaling.bound) is not None:
+        parts = [data.x_train, *(held.x for held in data.held_out.values())]
+        if wild := sum(np.count_nonzero(np.abs(x) == bound) for x in parts):
+            yield f"{counted(wild, 'wild number')} cut off at the bound"
+    if source.schema and encoding.features:
+        kept = encoding.features.schema.levels
+        if rare := sum(len(levels) - len(kept[i]) for i, levels in source.schema.levels.items()):
+            yield f"Categories too rare for an input of their own: {rare:,}"
 
 
 def _inputs(source: Source, data: FederatedData) -> str:

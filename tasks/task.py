@@ -7,18 +7,17 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from tasks import data_warnings, forms, summary
+from tasks import forms, summary
 from tasks.encode import labels
 from tasks.encode.encoding import Encoding
 from tasks.read.dispatch import read_source
-from tasks.settings import TaskSettings
+from tasks.settings import FEWEST_ROWS, TaskSettings
 from tasks.source import Source
-from tasks.split import clients, held_out, partitions
-from tasks.wording import listed
+from tasks.split import clients, held_out
 from tff_wide import losses, machine
 from tff_wide.data import FederatedData
 from tff_wide.errors import UserError
-from tff_wide.notices import Notice
+from tff_wide.fields import Stored
 
 __all__ = ["Task", "load_task", "read_source"]
 
@@ -29,21 +28,21 @@ _S = TypeVar("_S", bound=TaskSettings)
 
 @dataclasses.dataclass(frozen=True)
 class Task(Generic[_S]):
-    """Data ready for training, and its settings with `task`, `loss` and `clients` decided."""
+    """Data ready for training, and its settings with nothing left open."""
 
     settings: _S
     data: FederatedData
     data_hash: str
     test_hash: str  # of the raw test rows and their labels
     default_clients: int
+    defaults: dict[str, Stored]  # what the settings that follow the data are unless given
+    given_loss: bool
     class_names: tuple[str, ...]  # for regression, the bins of the first target
     client_names: tuple[str, ...]
     class_counts: np.ndarray  # [clients, classes]
     encoding: Encoding
     summary: str
-    warnings: tuple[Notice, ...]  # what may make this data's scores mislead
     held_out: str = ""  # a sentence on what the test rows are, and so on what a score means
-    rare_label: bool = False  # one class has over 85% of the rows, in every fold alike
 
 
 def load_task(settings: _S, source: Source | None = None) -> Task[_S]:
@@ -55,7 +54,9 @@ def load_task(settings: _S, source: Source | None = None) -> Task[_S]:
     """
     source = source or read_source(settings)
     y, all_classes = labels.encode_labels(source, settings)
-    settings = _with_task(settings, source, classification=bool(all_classes))
+    given_loss, settings = bool(settings.loss), _with_task(settings, source, bool(all_classes))
+    defaults = _defaults(settings, source)
+    settings = settings.with_defaults(defaults)
     y, classes = labels.keep_classes(y, all_classes, settings)
     labels.require_trained(y, classes, source, settings)
     everything = y if classes else _bins(y[:, 0], np.arange(len(y)))[0]
@@ -71,28 +72,22 @@ def load_task(settings: _S, source: Source | None = None) -> Task[_S]:
     data = _federated(source, encoding, _targets(y, encoding, settings), split, weights)
     if settings.has_pool:
         data = dataclasses.replace(data, x_anchors=_pool(settings.anchors, data, encoding))
-    used = y[rows]
     task = Task(
         settings=settings,
         data=data,
         data_hash=source.digest(),
         test_hash=source.hash_of(_test_rows(source, chosen.test)),
         default_clients=source.default_clients,
+        defaults=defaults,
+        given_loss=given_loss,
         class_names=bins,
         client_names=split.names,
         class_counts=split.counts,
         encoding=encoding,
         summary=summary.describe(
-            source, data, summary.of_labels(used, y[chosen.tested], classes), split.names, settings
-        ),
-        warnings=(
-            *source.warnings,
-            *data_warnings.of_data(source, settings.task, all_classes),
-            *data_warnings.of_labels(used, classes, settings),
-            *data_warnings.of_test_rows(source, chosen, y, classes),
+            source, data, encoding, summary.of_labels(y, chosen, classes), split.names, settings
         ),
         held_out=held_out.meaning(source, settings),
-        rare_label=bool(classes) and data_warnings.has_rare_label(used),
     )
     _announce(task, source)
     return task
@@ -120,6 +115,7 @@ def _federated(
         rows_test=source.row_numbers(split.test),
         blocks_test=held_out.blocks(split.test, source),
         class_weights=class_weights,
+        target_spread=encoding.target_scaling.spread if encoding.target_scaling else None,
     )
     if not len(split.validation):
         return data
@@ -153,9 +149,20 @@ def _with_task(settings: _S, source: Source, classification: bool) -> _S:
         raise UserError(
             f"--augment needs images, but an example has shape {source.x_train.shape[1:]}."
         )
-    task = "classification" if classification else "regression"
-    loss = settings.loss or losses.default_for(task).name
-    return dataclasses.replace(settings, task=task, loss=loss)
+    return dataclasses.replace(settings, task="classification" if classification else "regression")
+
+
+def _defaults(settings: TaskSettings, source: Source) -> dict[str, Stored]:
+    has_its_clients = source.clients and settings.clients in (None, source.default_clients)
+    return {
+        "partition": "natural" if has_its_clients and not settings.protocol else "iid",
+        "input_scaling": "standardize"
+        if source.x_train.ndim == 4 or settings.protocol
+        else "robust",
+        "min_category_rows": FEWEST_ROWS,
+        "standardize_targets": settings.task == "regression",
+        "loss": losses.default_for(settings.task).name,
+    }
 
 
 def _test_rows(source: Source, test: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -177,35 +184,16 @@ def _targets(y: np.ndarray, encoding: Encoding, settings: TaskSettings) -> np.nd
 def _bins(target: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, tuple[str, ...]]:
     """Deciles of a regression target in `rows`, which stand in for classes in a split."""
     edges = np.unique(np.quantile(target[rows], np.arange(_REGRESSION_BINS) / _REGRESSION_BINS))
-    return np.searchsorted(edges[1:], target, "right"), tuple(f"≥ {edge:.3g}" for edge in edges)
+    names = ("lowest", *(f"≥ {edge:.3g}" for edge in edges[1:]))  # the least target is one row's
+    return np.searchsorted(edges[1:], target, "right"), names
 
 
 def _announce(task: Task, source: Source) -> None:
     _LOG.info("%s: %s", task.settings.dataset, task.summary)
-    for warning in task.warnings:
-        _LOG.warning("%s", warning.text)
     settings = task.settings
-    if source.groups is not None or source.times is not None:
+    if source.group_train is not None or source.times is not None:
         _LOG.info("%s", task.held_out)
-    # Another fold tests the clients that this one does not, and some clients are held out whole.
-    if settings.fold_count == 1 and not source.groups_are_clients:
-        _warn_of_clients(task)
     if source.x_test is not None and settings.test_fraction != TaskSettings.test_fraction:
         _LOG.warning("--test_fraction has no effect, as the data has a test set of its own.")
     if settings.test_seed is not None and source.x_test is not None and not settings.test_per_class:
         _LOG.info("--test_seed has no effect, as the data has a test set of its own.")
-
-
-def _warn_of_clients(task: Task) -> None:
-    settings, data = task.settings, task.data
-    if empty := np.flatnonzero(data.sizes == 0).tolist():
-        _LOG.warning(
-            "%d of %d clients are empty and have weight 0: %s.",
-            *(len(empty), data.clients, listed([task.client_names[i] for i in empty])),
-        )
-    if settings.partition == "natural" and not settings.shuffle_clients:
-        untested = np.setdiff1d(np.flatnonzero(data.sizes), data.test_owners)
-        if names := [task.client_names[client] for client in untested]:
-            _LOG.warning("These clients have no test row, and get no score: %s.", listed(names))
-        if strangers := np.count_nonzero(data.test_owners == partitions.NO_CLIENT):
-            _LOG.warning("%d test rows are of clients that have no training row.", strangers)

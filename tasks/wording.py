@@ -1,10 +1,19 @@
-"""Lists and counts, as the messages about data write them."""
+"""Names, lists and counts, as the messages about data write them."""
 
+import functools
 import math
+import re
 import shlex
+import unicodedata
 from collections.abc import Sequence
 
 _MOST_LISTED = 20
+
+
+@functools.lru_cache(maxsize=100_000)
+def key(name: str) -> str:
+    """A column's name without the differences of case, spaces, hyphens and underscores."""
+    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
 
 
 def listed(items: Sequence[object]) -> str:

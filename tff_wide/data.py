@@ -48,6 +48,7 @@ class FederatedData:
     blocks_test: np.ndarray | None = None
     blocks_validation: np.ndarray | None = None
     class_weights: np.ndarray | None = None  # [classes]: the factor on a training example's loss
+    target_spread: np.ndarray | None = None  # the factor from `y` to the targets' own units
     x_anchors: np.ndarray | None = None  # inputs that all sides know; None stands for noise
 
     @functools.cached_property

@@ -12,7 +12,7 @@ class UserError(Exception):
 
 
 class DivergedError(UserError):
-    """A loss or a weight stopped being finite."""
+    """A loss or a weight stopped being finite, or the outputs collapsed to a constant."""
 
 
 class InstallError(UserError):

@@ -84,8 +84,10 @@ def thread_share(workers: int) -> int:
 
 
 def memory_limit() -> int:
-    """Physical memory in bytes, or the limit of a container or a batch job where that is lower."""
-    limits = [psutil.virtual_memory().total]
+    """Physical memory in bytes, or less under a container, a batch job or `ulimit -v`."""
+    limits, process = [psutil.virtual_memory().total], psutil.Process()
+    if hasattr(psutil, "RLIMIT_AS") and (space := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:
+        limits.append(max(space - process.memory_info().vms, 0))
     for group in _control_groups("memory"):
         limits += _numbers(group / "memory.max") + _numbers(group / "memory.limit_in_bytes")
     return min(limits)

@@ -10,10 +10,12 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tff_wide.errors import UserError
 from tff_wide.losses import NUMPY, Loss
 
+_MAJORITY = 0.85
 _Values = TypeVar("_Values")
 
 
@@ -90,6 +92,7 @@ class Metric:
         tasks: The tasks for which it exists.
         higher_is_better: If so a gap is a fall in the score; if not, a relative rise.
         largest_gap: A bound on a gap must be under this to mean anything.
+        scores, gaps: The least and the most that a score, and a gap, can be.
         scale, form, unit: A score is shown as `format(scale * score, form) + unit`.
         gap_unit: The unit of 100 times a gap.
     """
@@ -100,6 +103,8 @@ class Metric:
     tasks: tuple[str, ...] = ("classification",)
     higher_is_better: bool = True
     largest_gap: float = 1.0
+    scores: tuple[float, float] = (0, 1)
+    gaps: tuple[float, float] = (-1, 1)
     scale: float = 100
     form: str = ".2f"
     unit: str = "%"
@@ -133,6 +138,8 @@ LOSS = Metric(
     tasks=("classification", "regression"),
     higher_is_better=False,
     largest_gap=math.inf,
+    scores=(0, math.inf),
+    gaps=(-1, math.inf),
     scale=1,
     form=".4g",
     unit="",
@@ -150,11 +157,33 @@ _OTHERS = (
         form=".3f",
         unit="",
     ),
-    Metric(name="r2", title="R²", compute=_r2, tasks=("regression",), scale=1, form=".3f", unit=""),
+    Metric(
+        name="r2",
+        title="R²",
+        compute=_r2,
+        tasks=("regression",),
+        scores=(-math.inf, 1),
+        gaps=(-math.inf, math.inf),
+        scale=1,
+        form=".3f",
+        unit="",
+    ),
 )
 METRICS = {metric.name: metric for metric in (LOSS, ACCURACY, *_OTHERS)}
 # Every client's local model is scored on the whole test set, so only by what is cheap.
 OF_LOCAL_MODELS = (LOSS, ACCURACY)
+
+
+def rmse(spread: ArrayLike) -> Metric:
+    """The root of the mean squared error in the targets' own units, which is shown and not judged.
+
+    `spread` is the factor from the targets of training to those units.
+    """
+
+    def compute(outputs: np.ndarray, targets: np.ndarray, loss: Loss) -> float:
+        return np.sqrt(np.square((outputs - targets) * spread).mean())
+
+    return dataclasses.replace(LOSS, name="rmse", title="RMSE", compute=compute)
 
 
 def for_task(task: str) -> list[Metric]:
@@ -172,8 +201,21 @@ def choose(name: str | None, task: str) -> Metric:
     return METRICS[name]
 
 
+def leading(task: str, class_counts: np.ndarray | None) -> Metric:
+    """The score that says most: R², accuracy, or AUC where a label is rare."""
+    if task == "regression":
+        return METRICS["r2"]
+    return METRICS["auc"] if is_rare(class_counts) else ACCURACY
+
+
+def is_rare(class_counts: np.ndarray | None) -> bool:
+    """Whether one class has so many of the rows that accuracy hardly sees the others."""
+    return class_counts is not None and class_counts.max() > _MAJORITY * class_counts.sum()
+
+
 _BUILT_IN_COLUMNS = {
     *(m.column(part) for m in METRICS.values() for part in ("test", "validation", "local_test")),
+    *("test_rmse", "validation_rmse"),
     *("round", "train_seconds", "train_loss", "model_divergence", "parameter_drift"),
     *("bytes_communicated", "train_flops", "client_disagreement", "width_error"),
     *("ntk_drift", "ntk_drift_absolute", "local_ntk_drift", "local_ntk_drift_absolute"),

@@ -138,7 +138,8 @@ class StepSettings(Checked):
 
     loss: str | None = setting(
         None,
-        "Default: cross_entropy for classes, and mse (Eq. 2) for regression.",
+        "Default: that of a compiled model, or cross_entropy for classes and mse (Eq. 2) for "
+        "regression.",
         choices=tuple(LOSSES),
         objects=True,
     )

@@ -11,12 +11,12 @@ import numpy as np
 from analysis import ways
 from analysis.inference import convergence, options
 from analysis.inference.gaps import Gap
-from analysis.inference.intervals import Interval
+from analysis.inference.intervals import Interval, mean_interval
 from analysis.inference.options import ClientGain, Option
-from analysis.inference.verdict import Verdict
+from analysis.inference.verdict import Reason, Verdict
 from analysis.results.arms import Arm, Problem, problems_of
 from analysis.results.group import Section
-from analysis.results.question import AGGREGATE, Question, is_rare, measures_of
+from analysis.results.question import AGGREGATE, Question, measures_of
 from tff_wide import metrics
 from tff_wide.errors import UserError
 
@@ -34,6 +34,7 @@ class Caution(enum.StrEnum):
     WIDER_SCORES_BETTER = "wider_scores_better"
     CLIENT_HARMED = "client_harmed"
     MIRRORED_LABELS = "mirrored_labels"
+    DIVERGED = "diverged"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -123,6 +124,18 @@ class Conclusions:
         ]
 
     @property
+    def needs_rows(self) -> bool:
+        """Whether the test rows leave the verdict open, and not the seeds."""
+        verdict, gap, bound = self.verdict, self.verdict.subject, self.question.max_gap
+        if verdict.reason is not Reason.TOO_NOISY or gap is None:
+            return False
+        of_rows = verdict.resolution(gap)
+        of_seeds = mean_interval(gap.values, tail=verdict.tail(gap.seeds)).high - gap.mean
+        # A study stops adding seeds where the rows would leave the verdict open anyway.
+        slack = 3 if verdict.first_look and self.problem.complete else 1
+        return of_rows >= min(bound, abs(bound - gap.mean)) and not of_seeds > slack * of_rows
+
+    @property
     def better_widths(self) -> list[Option]:
         """The wider widths that clearly beat the named one, and by more than the bound."""
         named = self.verdict.measured
@@ -172,11 +185,13 @@ class Conclusions:
             Caution.RATE_NOT_SEARCHED: [gap for gap in arms if gap not in searched],
             Caution.RATE_AT_EDGE: at_edge,
             Caution.SMALL_TEST_SET: coarse,
+            Caution.DIVERGED: [gap for gap in verdict.gaps if gap.diverged],
         }
         of_all = {
             Caution.UNFINISHED: not self.problem.complete,
             Caution.DATA_WARNING: self.problem.warnings,
-            Caution.RARE_LABEL: question.metric is metrics.ACCURACY and is_rare(self.class_counts),
+            Caution.RARE_LABEL: question.metric is metrics.ACCURACY
+            and metrics.is_rare(self.class_counts),
             Caution.METRICS_DISAGREE: self.other_gaps,
             Caution.WIDER_SCORES_BETTER: self.better_widths,
             Caution.CLIENT_HARMED: verdict.settled and self.harmed,

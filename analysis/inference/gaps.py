@@ -26,6 +26,7 @@ class Gap:
         learned, control_learned: Whether those runs clearly beat a constant guess.
         score, control_score: The means whose gap it is.
         runs: The non-IID runs behind it.
+        limits: The least and the most that it can be.
     """
 
     width_factor: float
@@ -37,6 +38,7 @@ class Gap:
     score: float = math.nan
     control_score: float = math.nan
     runs: Sequence[Run] = ()
+    limits: tuple[float, float] = (-math.inf, math.inf)
 
     @classmethod
     def of(cls, arm: Arm, metric: Metric, column: str) -> "Gap":
@@ -53,6 +55,7 @@ class Gap:
             mean_score(runs, column),
             mean_score(controls, column),
             runs,
+            metric.gaps,
         )
 
     @functools.cached_property

@@ -19,6 +19,10 @@ class Interval(NamedTuple):
     low: float
     high: float
 
+    def within(self, limits: tuple[float, float]) -> "Interval":
+        """With its ends cut off at the least and the most that the quantity can be."""
+        return Interval(self.value, *np.clip([self.low, self.high], *limits).tolist())
+
     def text(self, form: str = ".2f", scale: float = 1) -> str:
         if math.isnan(self.value):
             return "–"
@@ -68,6 +72,8 @@ def mean_interval(
     means = np.bincount(groups, sample) / np.bincount(groups)
     squares, degrees = float(np.square(sample - means[groups]).sum()), count - len(means)
     below = above = t_quantile(degrees, tail) * math.sqrt(squares / degrees / count)
+    if math.hypot(below, shared) <= 1e-9 * abs(mean):  # a few values that tie show no spread
+        return Interval(mean, math.nan, math.nan)
     if skewed and mean > 0 and below > 0:
         above = max(below, _gamma_limit(mean, below, count, tail) - mean)
     return Interval(mean, mean - math.hypot(below, shared), mean + math.hypot(above, shared))

@@ -18,11 +18,13 @@ from analysis.results import arms
 from analysis.results.arms import Arm, Problem
 from analysis.results.load import Outputs, Replicate, Run
 from analysis.ways import Method
+from tasks.settings import FEWEST_ROWS
+from tff_wide import metrics
 from tff_wide.metrics import METRICS, Metric
 
 FALSE_GAIN = 0.05  # the chance that any option is wrongly said to gain, which they share
 _CLEARLY_WORSE = 0.05  # the tail beyond which an option is out of the choice
-_FEWEST_ROWS = 10  # that a client needs for an interval
+ROWS_FOR_AN_INTERVAL = 10  # of a client
 _LEVEL = Interval(0.0, 0.0, 0.0)  # an arm against itself
 
 Rule = Callable[[dict[Arm, Interval]], Arm | None]  # picks an arm by the `deficits`
@@ -38,6 +40,17 @@ class Option(NamedTuple):
     @property
     def seeds(self) -> int:
         return len({run.seed for run in self.arm.runs})
+
+    @property
+    def rmse(self) -> float:
+        """In the targets' own units, or NaN for classes and where the option has no score."""
+        errors = [
+            metrics.rmse(run.config.target_spread).score(held.outputs, held.targets, held.loss)
+            for run in self.arm.runs
+            if run.config.target_spread and (held := outputs_of(self.arm, run))
+        ]
+        has_score = errors and math.isfinite(self.score)
+        return float(np.sqrt(np.mean(np.square(errors)))) if has_score else math.nan
 
     def cost(self, column: str) -> float:
         return mean_cost(self.arm.runs, column)
@@ -95,7 +108,8 @@ def lead(first: Arm, second: Arm, metric: Metric, part: str, tail: float) -> Int
     ahead, behind = np.mean(list(both.values()), axis=0).tolist()
     noise = test_noise.measured(held, metric, folds)
     noise = noise or test_noise.assumed(ahead, behind, rows, metric)
-    return _interval(gaps_of(both, metric), tail, noise.margin(tail), by_fold=part == "test")
+    gain = _interval(gaps_of(both, metric), tail, noise.margin(tail), by_fold=part == "test")
+    return gain.within(metric.gaps)
 
 
 def _interval(
@@ -203,14 +217,14 @@ def client_gains(arm: Arm, alone: Arm, metric: Metric) -> list[ClientGain]:
     names = pairs[0][0].config.client_names
     owners = np.concatenate(list({k.fold: ours.clients for k, (ours, _) in held.items()}.values()))
     rows = np.bincount(owners[owners >= 0], minlength=len(names))
-    tail = intervals.TAIL / max(np.count_nonzero(rows >= _FEWEST_ROWS), 1)
+    tail = intervals.TAIL / max(np.count_nonzero(rows >= ROWS_FOR_AN_INTERVAL), 1)
     metric, gains = _on_one_scale(metric, next(iter(held.values()))[0]), []
-    for client in np.flatnonzero(rows).tolist():
+    for client in np.flatnonzero(rows >= FEWEST_ROWS).tolist():  # a score on fewer is one person's
         held_here = {key: (a.of(client), b.of(client)) for key, (a, b) in held.items()}
         both = {key: (a.score(metric), b.score(metric)) for key, (a, b) in held_here.items()}
         both = {key: pair for key, pair in both.items() if math.isfinite(sum(pair))}
         gaps, margin = gaps_of(both, metric), math.nan
-        if rows[client] >= _FEWEST_ROWS:
+        if rows[client] >= ROWS_FOR_AN_INTERVAL:
             scored = (held_here[key] for key in both)
             tested = [pair for pair in scored if all(test_noise.jackknife(o, metric) for o in pair)]
             noise = test_noise.measured(tested, metric, len({key.fold for key in both}))
@@ -220,7 +234,9 @@ def client_gains(arm: Arm, alone: Arm, metric: Metric) -> list[ClientGain]:
             gain = Interval(gain.value, gain.value - margin, gain.value + margin)
         score, by_itself = np.mean(list(both.values()), axis=0) if both else (math.nan, math.nan)
         sizes = int(counts[client].sum()), int(rows[client])
-        gains.append(ClientGain(client, names[client], *sizes, by_itself, score, gain))
+        gains.append(
+            ClientGain(client, names[client], *sizes, by_itself, score, gain.within(metric.gaps))
+        )
     return gains
 
 

@@ -1,5 +1,6 @@
 """The numbers of a section's tables, as its CSV files hold them."""
 
+import collections
 import dataclasses
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -18,6 +19,7 @@ from analysis.settings import effective
 from tff_wide import authors, metrics
 from tff_wide.errors import DamagedError, UserError
 from tff_wide.losses import MSE
+from tff_wide.metrics import Metric
 from tff_wide.storage import csv_files, files
 from tff_wide.storage.run_folder import CLIENT_SCORES, FINAL_WEIGHTS
 
@@ -62,9 +64,12 @@ def with_ends(name: str) -> list[str]:
     return [name, f"{name}_low", f"{name}_high"]
 
 
-def mean_columns(name: str, values: Iterable[float]) -> dict[str, float]:
-    """The mean of the seeds' values, with Student's interval."""
-    return dict(zip(with_ends(name), intervals.mean_interval(list(values)), strict=True))
+def mean_columns(
+    name: str, values: Iterable[float], limits: tuple[float, float] = (-math.inf, math.inf)
+) -> dict[str, float]:
+    """The mean of the seeds' values, with Student's interval as far as the `limits` allow."""
+    interval = intervals.mean_interval(list(values)).within(limits)
+    return dict(zip(with_ends(name), interval, strict=True))
 
 
 def _table(rows: Iterable[Mapping[str, object]]) -> pd.DataFrame:
@@ -119,11 +124,22 @@ def gap_table(section: Section) -> pd.DataFrame:
                     {"variant": variant, "split": split, "measure": measure}
                     | {"width_factor": factor, "width": arm.splits[0].config.width}
                     | {"seeds": len(gap), "iid": control.mean(), "non_iid": other.mean()}
-                    | mean_columns("gap", gap)
-                    | mean_columns("relative", gap / control if metric.higher_is_better else gap)
+                    | mean_columns("gap", gap, metric.gaps)
+                    | mean_columns("relative", *_relative(gap, control, metric))
                     | {"control": section.key(arm.pairs[0][0]).split}
                 )
     return _table(sorted(rows, key=lambda row: (row["variant"], row["split"], row["measure"])))
+
+
+def _relative(
+    gap: np.ndarray, control: np.ndarray, metric: Metric
+) -> tuple[np.ndarray, tuple[float, float]]:
+    """The gap as a share of the control's score, and its limits."""
+    return (
+        (gap / control, (-math.inf, metric.gaps[1]))
+        if metric.higher_is_better
+        else (gap, metric.gaps)
+    )
 
 
 def authors_table(section: Section, gap_rows: pd.DataFrame) -> pd.DataFrame:
@@ -166,12 +182,13 @@ def slope_table(section: Section, summary: pd.DataFrame) -> pd.DataFrame:
 
 
 def contenders(section: Section) -> dict[Key, arms.Arm]:
-    """Each finite width and variant on each split at its best rate, if there are several."""
+    """Each finite width and variant on each split at its best rate, where it has a rival."""
     runs = (r for r in section.runs if r.ended and r.federates and math.isfinite(r.width_factor))
     searches = grouped(runs, lambda run: section.key(run, RATES))
     keys = sorted(searches, key=lambda key: key.split)
     best = {key: arm for key in keys if (arm := arms.best_of(searches[key], section.metric)).runs}
-    return best if len({(key.variant, key.width_factor) for key in best}) > 1 else {}
+    rivals = collections.Counter(key.split for key in best)
+    return {key: arm for key, arm in best.items() if rivals[key.split] > 1}
 
 
 def cost_table(section: Section) -> pd.DataFrame:
@@ -192,7 +209,10 @@ def cost_table(section: Section) -> pd.DataFrame:
             paid = {r: r.metrics["round"][r.metrics[column] <= budget].max() for r in arm.runs}
             scores = (run.final_rows(last)[score].mean() for run, last in paid.items())
             row[f"{name}_budget"] = int(budget) if column == "round" else budget
-            row |= {f"{name}_round": min(paid.values()), **mean_columns(f"equal_{name}", scores)}
+            row |= {
+                f"{name}_round": min(paid.values()),
+                **mean_columns(f"equal_{name}", scores, section.metric.scores),
+            }
         rows.append(row)
     return pd.DataFrame(rows)
 
@@ -209,7 +229,7 @@ def traffic_table(section: Section) -> pd.DataFrame:
         scores = seed_means(arm.runs, section.metric.column())
         rows.append(
             {"split": key.split, **key._asdict(), "rate": arm.rate, "seeds": len(scores)}
-            | mean_columns("score", scores)
+            | mean_columns("score", scores, section.metric.scores)
             | {c: gaps.mean_cost(arm.runs, c) for c in ("bytes_communicated", "train_flops")}
         )
     return pd.DataFrame(rows)

@@ -84,7 +84,8 @@ class Verdict:
     def interval(self, gap: Gap) -> Interval:
         """The mean gap, with the noise of the seeds and of the test rows."""
         tail, shared = self.tail(gap.seeds), self.resolution(gap)
-        return intervals.mean_interval(gap.values, tail=tail, shared=shared, skewed=True)
+        interval = intervals.mean_interval(gap.values, tail=tail, shared=shared, skewed=True)
+        return interval.within(gap.limits)
 
     def passes(self, gap: Gap) -> bool:
         """Whether a width meets the bound on its own evidence."""
@@ -97,6 +98,13 @@ class Verdict:
             if self.passes(gap) and not any(w.mean > self.max_gap for w in self.finite[i + 1 :]):
                 return gap
         return None
+
+    @property
+    def uncertain_narrower(self) -> list[Gap]:
+        """The widths under the measured one whose mean gap meets the bound, unlike its interval."""
+        named = self.measured.width_factor if self.measured else 0
+        narrower = (gap for gap in self.finite if gap.width_factor < named and gap.sound)
+        return [gap for gap in narrower if gap.mean < self.max_gap <= self.interval(gap).high]
 
     @property
     def kind(self) -> Kind:

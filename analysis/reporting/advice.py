@@ -130,10 +130,11 @@ def recommend_width(
         max_gap: The bound on the gap, as a fraction: 0.01 is one point.
         gap_of: Whose gap: aggregate, local (the clients' mean) or last_client. Default: a study's
             own, or else the aggregate's.
-        metric: The score. Default: a study's own, or else accuracy, or the loss for regression.
+        metric: The score. Default: a study's own, or else accuracy, AUC where a label is rare, or
+            the loss for regression.
     """
     question.check(max_gap, gap_of)
-    _, sections = group.sections(output_dir, metric)
+    _, sections = group.sections(output_dir, metric, gap_of in (None, question.AGGREGATE))
     return [advise(answer) for section in sections for answer in conclude(section, max_gap, gap_of)]
 
 

@@ -19,7 +19,7 @@ from analysis.inference.conclusions import Conclusions, conclude
 from analysis.reporting import tables
 from analysis.reporting.advice import Advice, advise
 from analysis.reporting.figures import gallery, style
-from analysis.reporting.text import commands, phrases, sentences
+from analysis.reporting.text import commands, paths, phrases, sentences
 from analysis.results import group, load, publish, question
 from analysis.settings import NAMES
 from tff_wide import fields
@@ -30,6 +30,7 @@ _MOST_DRAWN = 8  # answers in a section
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__, ""),
     autoescape=True,
+    finalize=jinja2.pass_context(lambda context, value: context["names"].alone(value)),
     trim_blocks=True,
     lstrip_blocks=True,
 )
@@ -91,21 +92,27 @@ def report(
             to answer.json. A study is otherwise asked its own question.
         gap_of: Whose gap `max_gap` bounds: aggregate, local or last_client. Default: a study's
             own, or else the aggregate's.
-        metric: The score. Default: a study's own, or else accuracy, or the loss for regression.
+        metric: The score. Default: a study's own, or else accuracy, AUC where a label is rare, or
+            the loss for regression.
         target: A test score, such as 0.97. The report then says when each run reaches it.
     """
     question.check(max_gap, gap_of)
     if target is not None and not (isinstance(target, int | float) and math.isfinite(target)):
         raise UserError(f"--target must be a finite number, not {target!r}.")
     root = fields.folder(output_dir)
-    runs, sections = group.sections(root, metric)
+    runs, sections = group.sections(
+        root, metric, gap_of in (None, question.AGGREGATE) and not target
+    )
     contents = {"results.csv": _as_csv(load.tidy(runs))} if runs else {}
     parts = [_part(s, conclude(s, max_gap, gap_of), target, contents) for s in sections]
     answers = [advise(answer) for part in parts for answer in part.answers]
     if answers:
         content = {"answers": [answer.to_json() for answer in answers]}
         contents["answer.json"] = f"{json.dumps(content, indent=2, ensure_ascii=False)}\n".encode()
-    page = _TEMPLATES.get_template("report.html.j2").render(title=root.resolve().name, parts=parts)
+    template = _TEMPLATES.get_template("report.html.j2")
+    page = template.render(
+        title=root.resolve().name, parts=parts, names=paths.FileNames(root, sections)
+    )
     path = publish.publish(root, contents | {"report.html": page.encode()})["report.html"]
     findings = [_led_by(a.setting if len(answers) > 1 else "", a.text) for a in answers]
     findings += [sentence for part in parts for sentence in _sentences(part)]
@@ -148,6 +155,7 @@ def _part(
     images = {name: image(name, figure) for name, figure in gallery.draw(section, numbers)}
     shown = (n for n in numbers if n in tables.HEADINGS and not (drawn and n == "gaps"))
     cells = {name: tables.readable(numbers[name], phrases.Units(section.metric)) for name in shown}
+    cells = {name: table for name, table in cells.items() if len(table)}
     return Part(section, pictures, findings, images, cells)
 
 

@@ -1,5 +1,6 @@
 """Tables as people read them, with text in every cell: a section's, and those under an answer."""
 
+import math
 from collections.abc import Callable
 
 import pandas as pd
@@ -12,6 +13,7 @@ from analysis.inference.sweep_frames import BUDGETS, QUANTITIES, with_ends
 from analysis.reporting.text import phrases
 from analysis.reporting.text.phrases import MISSING, Units, bracketed, shown
 from analysis.results.arms import Arm
+from tasks.settings import FEWEST_ROWS
 from tff_wide.machine import format_bytes
 
 HEADINGS = {
@@ -50,6 +52,7 @@ def readable(table: pd.DataFrame, units: Units) -> pd.DataFrame:
         **{n: (n, whole) for n in ("round", "rounds_budget", "train_examples", "test_examples")},
         **{n: (n, digits) for n in table.filter(regex="_loss$|^parameter_|^narrowest|^widest")},
     }
+    table = _supported(table)
     cells = table.filter(_KEYS).astype(str).replace({"quantity": QUANTITIES})
     for column in table.columns.intersection(list(forms)):
         title, form = forms[column]
@@ -60,6 +63,22 @@ def readable(table: pd.DataFrame, units: Units) -> pd.DataFrame:
         verdicts = {i: slope_verdict(Interval(*slope)) for i, slope in bounded.iterrows()}
         cells["which is"] = [verdicts.get(i, "") for i in table.index]
     return cells.loc[:, (cells != "").any()].rename(columns=lambda name: name.replace("_", " "))
+
+
+def _supported(table: pd.DataFrame) -> pd.DataFrame:
+    """Without one person's score, and without those at an equal budget that compare nothing.
+
+    Such a score is one point of a noisy curve, so it needs an interval and a rival that has one.
+    """
+    table = table.copy()
+    if "test_examples" in table:
+        table.loc[table["test_examples"] < FEWEST_ROWS, "score"] = math.nan
+    for column in table.columns.intersection([f"equal_{budget}" for budget in BUDGETS]):
+        has_interval = table[f"{column}_low"].notna()
+        rivals = has_interval.groupby(table["split"]).transform("sum")
+        table.loc[~has_interval | (rivals < 2), with_ends(column)] = math.nan
+    compared = table.filter(like="equal_")
+    return table[compared.notna().any(axis=1)] if compared.size else table
 
 
 def slope_verdict(slope: Interval) -> str:
@@ -107,11 +126,17 @@ def widths(answer: Conclusions) -> pd.DataFrame:
 def options(answer: Conclusions) -> pd.DataFrame:
     """Each way of training: its score, its gain and its price."""
     units = Units.of(answer.question)
-    gains = {o.arm: bracketed(o.gain, units.number) for o in answer.options if o is not answer.base}
+    has_rmse = any(math.isfinite(option.rmse) for option in answer.options)
+    gains = {
+        o.arm: bracketed(units.gain(o.gain), units.number)
+        for o in answer.options
+        if o is not answer.base
+    }
     return pd.DataFrame(
         {
             "option": phrases.name(option.arm) + " (recommended)" * (option is answer.recommended),
             units.metric.title: units.score(option.score),
+            **({"RMSE": phrases.quantity(option.rmse)} if has_rmse else {}),
             f"gain, {units.metric.gap_unit}": gains.get(option.arm, MISSING),
             "traffic": traffic(option),
             "FLOPs": shown(option.cost("train_flops"), "{:.2g}".format),
@@ -131,7 +156,7 @@ def clients(answer: Conclusions) -> pd.DataFrame:
             row |= {"training rows": f"{train_rows:,}", "test rows": f"{test_rows:,}"}
             row[name] = units.score(score)
             standing = ": gains" if gain.low > 0 else ": loses" if gain.high < 0 else ""
-            row[f"{name} against alone"] = units.interval(gain) + standing
+            row[f"{name} against alone"] = units.interval(units.gain(gain)) + standing
     return pd.DataFrame(rows.values()).fillna(MISSING)
 
 

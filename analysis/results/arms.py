@@ -191,7 +191,7 @@ def _beside(section: Section, widths: Sequence[Arm]) -> list[Arm]:
     others, alike = [], grouped(section.finished, lambda run: section.key(run, _NOT_OF_A_BASELINE))
     for arm in (arm for arm in widths if arm.runs and math.isfinite(arm.width_factor)):
         if arm.runs[0].settings["personalize"]:
-            others.append(Arm(arm.width_factor, arm.rate, arm.runs, way=ways.PERSONAL))
+            others.append(Arm(arm.width_factor, arm.rate, arm.splits, way=ways.PERSONAL))
         key = section.key(arm.runs[0], _NOT_OF_A_BASELINE)
         for way, algorithm in ((ways.POOLED, "centralized"), (ways.ALONE, "local")):
             if runs := [run for run in alike[key] if run.algorithm == algorithm]:

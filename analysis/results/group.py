@@ -38,6 +38,7 @@ class Section:
         metric_name: The value of --metric.
         study: Its study.json, if it is a study.
         beside: The runs of a study's other ways of training.
+        may_choose: Whether nothing that is asked rules out AUC as the default for a rare label.
     """
 
     name: str
@@ -46,6 +47,7 @@ class Section:
     metric_name: str | None = None
     study: StoredStudy | None = None
     beside: list[Run] = dataclasses.field(default_factory=list)
+    may_choose: bool = False
 
     @functools.cached_property
     def variants(self) -> Variants:
@@ -86,6 +88,8 @@ class Section:
         if not tasks and name in metrics.METRICS:  # nothing has begun, so the task is open
             return metrics.METRICS[name]
         metric = metrics.choose(name, "regression" if "regression" in tasks else "classification")
+        if self.may_choose and not name and metric is metrics.ACCURACY and self._has_rare_label:
+            return metrics.METRICS["auc"]
         lacking = [run for run in self.finished if math.isnan(run.score(metric.column()))]
         if name and lacking:
             raise UserError(
@@ -95,8 +99,16 @@ class Section:
             )
         return metric
 
+    @property
+    def _has_rare_label(self) -> bool:
+        counts = [run.class_counts for run in self.finished if run.class_counts is not None]
+        has_auc = all(r.config.checked and r.score("test_auc") >= 0 for r in self.finished)
+        return has_auc and any(metrics.is_rare(count.sum(axis=0)) for count in counts)
 
-def sections(folder: str | Path, metric: str | None = None) -> tuple[list[Run], list[Section]]:
+
+def sections(
+    folder: str | Path, metric: str | None = None, may_choose: bool = False
+) -> tuple[list[Run], list[Section]]:
     """Returns all the runs in or under a folder, and its sections, with the studies first."""
     root = Path(folder).expanduser()
     runs, studies = load_runs(root), []
@@ -111,7 +123,9 @@ def sections(folder: str | Path, metric: str | None = None) -> tuple[list[Run], 
     taken = {study.path / name for study in studies for name in (SEARCH, RUNS)}
     others = (run for run in runs if run.path.parent not in taken)
     folders = grouped(others, lambda run: run.name.rpartition("/")[0]).items()
-    return runs, studies + [Section(n, held[0].path.parent, held, metric) for n, held in folders]
+    return runs, studies + [
+        Section(n, held[0].path.parent, held, metric, may_choose=may_choose) for n, held in folders
+    ]
 
 
 def _study(

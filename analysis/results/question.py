@@ -3,9 +3,6 @@
 import dataclasses
 import math
 
-import numpy as np
-
-from tasks.data_warnings import MAJORITY_SHARE
 from tff_wide import metrics
 from tff_wide.errors import UserError
 from tff_wide.metrics import Metric
@@ -64,11 +61,6 @@ def check(max_gap: float | None, gap_of: str | None) -> None:
         raise UserError(f"--max_gap must be a finite number above 0, not {max_gap!r}.")
     if gap_of not in (*MEASURES, None):
         raise UserError(f"--gap_of must be one of {', '.join(MEASURES)}, not {gap_of!r}.")
-
-
-def is_rare(class_counts: np.ndarray | None) -> bool:
-    """Whether one class has so many of the rows that accuracy hardly sees the others."""
-    return class_counts is not None and class_counts.max() > MAJORITY_SHARE * class_counts.sum()
 
 
 def measures_of(metric: Metric) -> list[str]:

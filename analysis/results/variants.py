@@ -1,6 +1,7 @@
 """Tells runs apart by what decides their results: data, model and the settings that they use."""
 
 import collections
+import itertools
 import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -32,7 +33,7 @@ class Key(NamedTuple):
 
 def split_title(settings: Mapping[str, object]) -> str:
     """The name of the split that some settings give."""
-    name = str(settings["partition"])
+    name = str(settings["partition"] or "default")  # open in a cell that has not begun
     if name == "iid":
         return "IID"
     if name in ("dirichlet", "dirichlet_per_client"):
@@ -68,6 +69,11 @@ class Variants:
         runs = [r for r in self._values if flag in ("dataset", "model", *r.config.parts)]
         hashes = {run: str(self._values[run][flag]) for run in runs}
         spellings = {hashes[run]: run.settings[flag] for run in reversed(runs)}
+        # Without the folders that all have, as a figure's legend may be sent to others.
+        paths = {key: text.split("/") for key, text in spellings.items()}
+        levels = zip(*(path[:-1] for path in paths.values()), strict=False)
+        shared = len(list(itertools.takewhile(lambda level: len(set(level)) == 1, levels)))
+        spellings = {key: "/".join(path[shared:]) for key, path in paths.items()}
         # A model's hash covers its arguments, which are named by themselves.
         names = {
             r: (spellings[hashes[r]], flag == "model" and r.settings["model_args"]) for r in runs

@@ -119,7 +119,9 @@ def changed(flag: str, folder: RunFolder, config: RunConfig, settings: Settings)
     """The refusal of a flag that points to something else than for the run in `folder`."""
     names = READER_SETTINGS if flag == "dataset" else (flag,)
     spelled = "; ".join(describe(spelled_otherwise(settings, config, names)))
-    value = ",".join(settings.own_parts.get(flag) or [getattr(settings, flag)])
+    value = ",".join(
+        settings.own_parts.get(flag) or [getattr(settings, flag) or config.settings[flag]]
+    )
     other_cause = ""
     if flag == "dataset":
         other_cause = " If the data is as it was, an earlier version read it otherwise."

@@ -232,6 +232,7 @@ def _task_again(
 ) -> Task[Settings]:
     """Reads the data of a run that lacks the file `missing`, and holds out the rows that it did."""
     settings = Settings().replace(**{**config.settings, "model": training.model})
+    settings = settings if config.checked else settings.replace(keep_columns="*")
     code = [*settings.own_parts, *(settings.read_by_code if dataset is None else ())]
     if dataset is not None:
         settings = settings.replace(**dict.fromkeys(settings.read_by_code) | {"dataset": dataset})

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from analysis import sizing
-from analysis.experiment import KERNELS, Experiment
+from analysis.experiment import KERNELS, Experiment, with_compiled_loss
 from analysis.results.publish import publish, published
 from analysis.runs import identity
 from analysis.settings import Settings, effective
@@ -190,7 +190,8 @@ def _begin(command: str, settings: Settings, output_dir: str | Path) -> tuple[Ex
         initial = None
         with contextlib.suppress(FileNotFoundError, DamagedError):
             initial = list(files.read_arrays(folder.path / INITIAL_WEIGHTS).values())
-        experiment = Experiment.of(load_task(settings), stored, initial)
+        task = with_compiled_loss(load_task(settings.beside([stored])))
+        experiment = Experiment.of(task, stored, initial)
     _require_free(command, experiment, folder)
     return experiment, folder.path
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from analysis import sizing
-from analysis.experiment import Experiment
+from analysis.experiment import Experiment, with_compiled_loss
 from analysis.runs import identity, infinite_width, probes
 from analysis.settings import Settings
 from tasks.task import Task
@@ -116,7 +116,9 @@ def prepare(
         if not stored:
             backend.stack.require_tff("--runtime=native")
         task = dataclasses.replace(task, settings=task.settings.replace(runtime="graph"))
-    config = _config(task, per_operation)
+    config = _config(task := with_compiled_loss(task), per_operation)
+    if stored and not stored.checked:
+        config = dataclasses.replace(config, defaults=stored.defaults, checked=False)
     return (_infinite if task.settings.infinite else _finite)(task, config, folder, stored)
 
 
@@ -194,6 +196,8 @@ def _config(task: Task[Settings], per_operation: int) -> RunConfig:
         class_names=task.class_names,
         client_names=task.client_names,
         default_clients=task.default_clients,
+        defaults=task.defaults,
+        target_spread=None if data.target_spread is None else data.target_spread.tolist(),
         empty_clients=int((data.sizes == 0).sum()),
         data_hash=task.data_hash,
         test_hash=task.test_hash,
@@ -201,7 +205,6 @@ def _config(task: Task[Settings], per_operation: int) -> RunConfig:
         parts=identity.part_hashes(task.settings),
         held_out=task.held_out,
         constant_scores=measurements.constant_scores(data, task.settings.criterion),
-        warnings=task.warnings,
         threads_per_operation=per_operation,
         device=backend.device(),
         versions=backend.versions(),
@@ -215,5 +218,4 @@ def _with_model(config: RunConfig, model: Assembled) -> RunConfig:
         family_hash=model.family_hash,
         fingerprint=model.fingerprint,
         keras_model=model.keras_model,
-        warnings=(*config.warnings, *model.warnings),
     )

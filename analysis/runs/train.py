@@ -55,7 +55,7 @@ def train_from(
     stored = identity.check_resumable(settings, folder)
     for sentence in settings.idle_flags():
         _LOG.warning(sentence)
-    settings = settings.keeping_personal(stored)
+    settings = settings.keeping_personal(stored).beside([stored])
     if settings.own_parts or (source is None and settings.may_start_tensorflow):
         from tff_wide import backend
 
@@ -95,6 +95,8 @@ def _require_trainable(folder: RunFolder, settings: Settings, config: RunConfig)
     if not (stored := identity.check_resumable(settings, folder)):
         return
     identity.require_same_hashes(folder, stored, settings, identity.stored_hashes(config))
+    if stored.parts.keys() != config.parts.keys():  # a model's compile() has come or gone
+        raise identity.changed("loss", folder, stored, settings)
     if stored.parts != config.parts:
         _LOG.warning("Your code has changed. No round of it was kept, so the run starts again.")
     elif (status := folder.outcome(settings.rounds)).state is State.DIVERGED:

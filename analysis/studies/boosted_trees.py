@@ -22,12 +22,15 @@ def fit(source: Source, settings: Settings, folder: Path, name: str) -> Status:
     task = load_task(settings, source)
     with threadpoolctl.threadpool_limits(1):
         outputs = _outputs(task.data, task.settings.criterion)
+    spread = task.data.target_spread
     config = RunConfig(
         settings=task.settings.resolved(),
         width=None,
         parameters=None,
         train_examples=len(task.data.x_train),
         test_examples=len(task.data.x_test),
+        defaults=task.defaults,
+        target_spread=None if spread is None else spread.tolist(),
         data_hash=task.data_hash,
         test_hash=task.test_hash,
     )

@@ -42,7 +42,7 @@ def plan(request: Request, results: Results) -> Plan:
         request.name,
         request.first_look,
         [request.task.summary],
-        list(request.task.warnings),
+        warnings=[],
         rounds=policy.length,
         arms=[arm.stored() for arm in _in_order(policy.kept.values())],
         skipped=request.skipped,

@@ -18,6 +18,7 @@ from tasks.task import Task, load_task
 from tff_wide import fields
 from tff_wide.errors import UserError
 from tff_wide.settings import PERSONAL
+from tff_wide.storage.config import RunConfig
 
 WIDTHS = (1, 4, 16, math.inf)
 FIRST_ROUNDS, MAX_ROUNDS = 100, 400
@@ -177,17 +178,21 @@ class Given:
         return [grid_flag(name, values) for name, values in axes.items()] + as_flags(self._counts)
 
     def tasks(
-        self, read: Callable[[Settings], Source], folds: int | None
+        self,
+        read: Callable[[Settings], Source],
+        folds: int | None,
+        begun: Sequence[RunConfig | None] = (),
     ) -> list[tuple[Settings, Task[Settings]]]:
         """Returns each non-IID setting of the grid, as its cells share it, and its data.
 
         Args:
             read: Gives a setting's data.
             folds: Those that a stored study began with.
+            begun: Some of its runs, whose defaults it keeps.
         """
         split = {} if "partition" in self.fixed else {"partition": "dirichlet"}
         shared = {name: grids.DEFAULTS[name] for name in PERSONAL} | split
-        base = self._settings.replace(width_factor=self.widths[0], **shared)
+        base = self._settings.replace(width_factor=self.widths[0], **shared).beside(begun)
         tasks = [
             self._completed(cell, read(cell), folds)
             for cell in grids.expand(base, self.others, 1).values()

@@ -21,6 +21,7 @@ from analysis.reporting.text.commands import as_flags
 from analysis.results import question as questions
 from analysis.results.publish import published
 from analysis.results.study_file import RUNS, SEARCH, STUDY, StoredProblem, StoredStudy, read_study
+from analysis.runs import identity
 from analysis.runs.infinite_width import CACHE
 from analysis.settings import Settings
 from analysis.studies import differences, policy, rate_search
@@ -39,7 +40,7 @@ from tff_wide.data import cohort_size
 from tff_wide.errors import UserError
 from tff_wide.storage import files
 from tff_wide.storage.manifest import MANIFEST
-from tff_wide.storage.run_folder import CONFIG
+from tff_wide.storage.run_folder import CONFIG, RunFolder, find_runs
 
 _LOG = logging.getLogger(__name__)
 _MOST_WORKERS, _BYTES_PER_WORKER = 8, 2 * 10**9
@@ -71,7 +72,7 @@ def study(
         output_dir: Gets the runs, report.html and answer.json.
         max_gap: The gap that is acceptable, as a fraction: 0.01 is one point.
         minutes: The time for this call, its report included.
-        metric: The score. Default: accuracy; AUC where a label is rare; the loss for regression.
+        metric: The score. Default: accuracy; AUC where a label is rare; R² for regression.
         gap_of: Whose gap: aggregate, local or last_client.
         grid: Values for some settings, as in `sweep`. `{"rounds": [100]}` fixes a default.
         seeds: A fixed number of seeds, each on all folds. Default: as many as the answer needs.
@@ -122,7 +123,8 @@ def ask(
     """Reads the data and refuses what cannot be studied. A stored study keeps folds and metric."""
     questions.check(math.nan if max_gap is None else max_gap, gap_of)
     earlier = _earlier_study(root)
-    tasks = given.tasks(sources.of, earlier.folds if earlier else None)
+    begun = map(identity.stored_config, map(RunFolder, find_runs(root)[:1]))
+    tasks = given.tasks(sources.of, earlier.folds if earlier else None, list(begun))
     scored = all(c.scores_local_models(cohort_size(task.data, c)) for c, task in tasks)
     if earlier and earlier.gap_of == questions.AGGREGATE != gap_of and not scored:
         raise UserError(
@@ -131,12 +133,12 @@ def ask(
             "local_models_not_scored",
         )
     kind = tasks[0][1].settings.task
-    rare = any(questions.is_rare(task.class_counts.sum(axis=0)) for _, task in tasks)
     if metric is None and earlier and earlier.task == kind:
         metric = earlier.metric
-    elif metric is None and kind == "classification" and gap_of == questions.AGGREGATE and rare:
-        _LOG.warning("One class has nearly all the rows, so the study judges by --metric=auc.")
-        metric = "auc"
+    elif metric is None and gap_of == questions.AGGREGATE:
+        counts = (task.class_counts.sum(axis=0) for _, task in tasks)
+        metric = metrics.leading(kind, max(counts, key=lambda c: c.max() / c.sum())).name
+        _LOG.info("The study judges by --metric=%s.", metric)
     question = questions.Question(max_gap, metrics.choose(metric, kind), gap_of)
     requests = [Request(given, cell, task, question) for cell, task in tasks]
     kinds = [request.settings for request in requests]
@@ -204,6 +206,9 @@ def _conduct(
         return  # it cannot go on, and keeps its numbers
     checks.require_one_version(asked.kinds, root, runs, adds_runs=bool(todo))
     checks.pool.start(len(todo) if executor.has_time else 0)
+    if todo and not runs:
+        finite = ((r, factor) for r in requests for factor in r.widths if math.isfinite(factor))
+        checks.require_growth(r.settings.replace(width_factor=factor) for r, factor in finite)
     measured = [differences.measure(request.task) for request in requests]
     with files.exclusive(root), _Progress(progress) as shown:
         (root / CACHE).mkdir(exist_ok=True)  # so that both sweeps share features

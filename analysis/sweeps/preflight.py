@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from tasks.task import load_task
 from tff_wide.errors import UserError
 from tff_wide.fields import stored
 from tff_wide.methods import OPTION_NAMES
+from tff_wide.notices import Notice
 from tff_wide.settings import FAMILIES, PERSONAL
 from tff_wide.storage.config import RunConfig
 from tff_wide.storage.run_folder import CONFIG, RunFolder, State
@@ -112,14 +114,30 @@ class Checks:
     def sweep(self, cells: Cells, root: Path) -> dict[str, tuple[Settings, State]]:
         """Returns each cell and its state by folder name, or refuses the sweep."""
         runs = stored_runs(root)
-        placed = self._place(cells, root, runs)
+        placed = self._place({n: c.beside(runs.values()) for n, c in cells.items()}, root, runs)
         checked = {name: (cell, self.state(cell, root / name)) for name, cell in placed.items()}
         if any(state not in ENDED for _, state in checked.values()):
             adds_runs = any(root / name not in runs for name in placed)
             self.require_one_version(placed.values(), root, runs, adds_runs)
         if not any(root / name in runs for name in placed):
             self._require_some_task(placed.values())
+        if any(root / name not in runs for name in placed):
+            self.require_growth(placed.values())
         return checked
+
+    def require_growth(self, cells: Iterable[Settings]) -> None:
+        """Refuses a user's model that these cells have at several widths, if it does not grow."""
+        families = collections.defaultdict(list)
+        for cell in (cell for cell in cells if cell.model not in FAMILIES and not cell.infinite):
+            families[cell.model, cell.model_args].append(cell)
+        for members in families.values():
+            narrowest = min(members, key=lambda cell: cell.width_factor)
+            if (widest := max(cell.width_factor for cell in members)) > narrowest.width_factor:
+                work = functools.partial(_refusal_of_growth, widest=widest)
+                job = jobs.pack(work, self.pool.sources.of(narrowest), narrowest, Path())
+                ((_, refusal, _),) = self.pool.as_completed({"growth": job})
+                if isinstance(refusal, Notice):
+                    raise UserError(refusal.text, refusal.code, refusal.fix)
 
     def _place(self, cells: Cells, root: Path, runs: Runs) -> Cells:
         """A cell that is stored already keeps its folder, whatever its name."""
@@ -211,6 +229,18 @@ def _builds_same_model(source: Source, cell: Settings, path: Path) -> Likeness |
         is_other = error.notice.code == "model_changed"
         return Likeness(False, False) if is_other else jobs.Lost(error.notice.text)
     return Likeness(True, assembly.family_hash_of(settings) == config.family_hash)
+
+
+def _refusal_of_growth(source: Source, cell: Settings, _: Path, widest: int) -> Notice | None:
+    """Any other fault of the model is left to its runs, as some widths may be sound."""
+    from tff_wide.models import growth
+
+    try:
+        data = load_task(cell, source).data
+        growth.require_growth(cell, widest, data.input_shape, data.outputs)
+    except UserError as error:
+        return error.notice if error.notice.code in growth.CODES else None
+    return None
 
 
 def _pointers(cell: Settings) -> tuple[object, ...]:

@@ -17,7 +17,8 @@ def question_flags(values: flags.FlagValues, max_gap: float | None = None) -> No
     flags.DEFINE_float("max_gap", max_gap, text, flag_values=values)
     text = "Whose gap --max_gap bounds: aggregate, local or last_client. A study keeps its own."
     flags.DEFINE_string("gap_of", "aggregate", text, values)
-    text = f"The score: {', '.join(METRICS)}. Default: accuracy, or the loss for regression."
+    text = f"The score: {', '.join(METRICS)}. Default: accuracy; auc if a label is rare; for "
+    text += "regression, r2 in a study and else the loss."
     flags.DEFINE_string("metric", None, text, values)
 
 

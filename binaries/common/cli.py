@@ -20,6 +20,9 @@ from tff_wide import fields, machine
 from tff_wide.errors import DivergedError, UserError
 
 _USAGE, _FAILED, _INTERRUPTED = 2, 1, 130
+# Lists that add up when they are given several times, as the answers to several questions are.
+_ADDING = {f"{kind}_columns" for kind in ("ignore", "keep", "categorical", "date")}
+_ADDING |= {"missing_values", "probes"}
 
 Define = Callable[[flags.FlagValues], None]
 Work = Callable[[flags.FlagValues], None]
@@ -64,6 +67,8 @@ def settings_flags(values: flags.FlagValues) -> None:
             text += f" One of {', '.join(choices)}{own}."
         if fields.value_type(field) is bool:
             flags.DEFINE_bool(field.name, field.default, text, values)
+        elif field.name in _ADDING:
+            flags.DEFINE_multi_string(field.name, None, text, values)
         else:
             default = None if field.default in (None, ()) else str(field.default)
             flags.DEFINE_string(field.name, default, text, values)
@@ -77,12 +82,13 @@ def given_settings(values: flags.FlagValues) -> dict[str, Any]:
     """The settings that the command line or its flag files name."""
     given = {name: values[name].value for name in DEFAULTS if values[name].present}
     refuse_both_lengths(given)
-    for name in (name for name in given if values[name].present > 1):
-        if name in ("dataset", "test_dataset") or isinstance(DEFAULTS[name], tuple):
+    for name in given.keys() & _ADDING:
+        given[name] = ",".join(given[name])
+    for name in (name for name in given.keys() - _ADDING if values[name].present > 1):
+        if name.endswith("dataset") or name == "label_column" or isinstance(DEFAULTS[name], tuple):
             remedy = f"Give the files' folder or a quoted pattern, as in --{name}='sites/*.csv'"
             remedy = remedy if name.endswith("dataset") else "Join the items with commas"
-            text = "--%s is given several times, and only the last is read: %s. %s."
-            logging.getLogger("analysis").warning(text, name, given[name], remedy)
+            raise UserError(f"--{name} is given several times. {remedy}.")
     return given
 
 

@@ -45,9 +45,9 @@ class Encoding:
         layout = source.layout or Layout(x.shape[1:], x.shape[1:])
         width = x[0].size
         if source.schema is not None:
-            features = Features.fit(source.schema, x.reshape(len(x), -1))
+            features = _features_of(source, train, settings)
             if settings.fold_count > 1 and source.needs_encoding:
-                features = features.as_wide_as(source.x_train[used], source.schema)
+                features = features.as_wide_as(_features_of(source, used, settings))
             width = len(features.binary)
         # Categories are encoded in float64, and then scaled in the precision of training.
         size = np.dtype(settings.dtype).itemsize + (8 if source.needs_encoding else 0)
@@ -138,6 +138,13 @@ class Encoding:
         raise UserError(f"{needed}, not one of shape {x.shape}.")
 
 
+def _features_of(source: Source, rows: np.ndarray, settings: TaskSettings) -> Features:
+    assert source.schema
+    groups = None if source.groups is None or source.groups_are_clients else source.groups[rows]
+    x = source.x_train[rows].reshape(len(rows), -1)
+    return Features.fit(source.schema, x, settings.min_category_rows or 1, groups)
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: _plain(item) for name, item in value.items()}
@@ -158,4 +165,5 @@ def _features(stored: Json) -> Features:
 
 def _scaling(stored: Json) -> Scaling:
     shift, spread = (np.array(stored[name], float) for name in ("shift", "spread"))
-    return Scaling(shift, spread, stored["unit_norm"])
+    bound = stored.get("bound")
+    return Scaling(shift, spread, stored["unit_norm"], bound and np.array(bound, float))

@@ -5,12 +5,15 @@ import dataclasses
 import numpy as np
 import pandas as pd
 
+from tasks.settings import FEWEST_ROWS
 from tasks.source import Schema
 from tff_wide import authors
 from tff_wide.errors import UserError
 
 _VALUES_PER_BLOCK = 200_000
 _ROWS_PER_SUM = 256  # keeps the float64 copy small
+_WILD = 10  # times the distance from the median within which nine tenths of the other cells lie
+_LEAST_BOUND = 6  # deviations
 _DAY = 86_400
 _YEAR = 365.2425 * _DAY
 
@@ -25,30 +28,38 @@ class Features:
     the `blanks`, which are always 0.
     """
 
-    schema: Schema  # with the levels that training rows have
+    schema: Schema  # with the levels that enough training rows have
     fills: tuple[float, ...]  # each column's median, which only a column of numbers uses
     indicators: tuple[bool, ...]
     cycles: tuple[str, ...] = ()  # of each column of dates, as in "day week year"
     blanks: int = 0
 
     @classmethod
-    def fit(cls, schema: Schema, x: np.ndarray) -> "Features":
-        """From the training rows [examples, columns], as `Source` holds them."""
+    def fit(
+        cls, schema: Schema, x: np.ndarray, fewest: int = 1, groups: np.ndarray | None = None
+    ) -> "Features":
+        """From the training rows [examples, columns], as `Source` holds them.
+
+        A level or a median needs `fewest` rows, of which those of one of the `groups` count as one.
+        """
         known, columns = [cells[~np.isnan(cells)] for cells in x.T], list(schema.columns)
         for position, levels in schema.levels.items():
-            seen = tuple(levels[int(code)] for code in np.unique(known[position]))
-            columns[position] = dataclasses.replace(columns[position], levels=seen)
+            codes = known[position].astype(np.int64)
+            if groups is not None:
+                owners = groups[~np.isnan(x[:, position])]
+                codes = np.unique(owners * len(levels) + codes) % max(len(levels), 1)
+            common = tuple(levels[code] for code in np.flatnonzero(np.bincount(codes) >= fewest))
+            columns[position] = dataclasses.replace(columns[position], levels=common)
         return cls(
             dataclasses.replace(schema, columns=tuple(columns)),
-            fills=tuple(float(np.median(cells)) if len(cells) else 0.0 for cells in known),
+            fills=tuple(float(np.median(c)) if len(c) >= fewest else 0.0 for c in known),
             indicators=tuple(len(cells) < len(x) for cells in known),
             cycles=tuple(_varying(known[position]) for position in schema.dates),
         )
 
-    def as_wide_as(self, x: np.ndarray, schema: Schema) -> "Features":
-        """With as many inputs as the rows `x`, which hold the training rows, would give."""
-        blanks = len(Features.fit(schema, x).binary) - len(self.binary)
-        return dataclasses.replace(self, blanks=blanks)
+    def as_wide_as(self, wider: "Features") -> "Features":
+        """With as many inputs as the features of more rows have."""
+        return dataclasses.replace(self, blanks=len(wider.binary) - len(self.binary))
 
     @property
     def binary(self) -> np.ndarray:
@@ -63,7 +74,7 @@ class Features:
     def apply(self, x: np.ndarray, schema: Schema) -> np.ndarray:
         """[examples, inputs] from rows whose categories are positions among `schema`'s levels.
 
-        A level that no training row had gives 0 in all the inputs of its column.
+        A level that too few training rows had gives 0 in all the inputs of its column.
         """
         missing = np.isnan(x)
         widens = schema.levels or self.cycles or any(self.indicators) or self.blanks
@@ -113,10 +124,15 @@ class Scaling:
     shift: np.ndarray
     spread: np.ndarray
     unit_norm: bool = False  # then each example is divided by its 2-norm
+    bound: np.ndarray | None = None  # on the size of each column's result
 
     @classmethod
-    def fit(cls, scheme: str, x: np.ndarray) -> "Scaling":
+    def fit(cls, scheme: str | None, x: np.ndarray) -> "Scaling":
         """The scaling that a value of `--input_scaling` gives the training examples `x`."""
+        if scheme == "robust":
+            columns = x.reshape(-1, x.shape[-1]).T
+            shift, spread, bound = np.array([_robust(cells.astype(float)) for cells in columns]).T
+            return cls(shift, spread, bound=bound)
         return cls(*_statistics(scheme, x), unit_norm=scheme == "unit_norm")
 
     @classmethod
@@ -138,6 +154,9 @@ class Scaling:
         for start in range(0, len(x), step):
             rows = slice(start, start + step)
             block = (x[rows].reshape(-1, size) - shifts) / spreads
+            if self.bound is not None:
+                bounds = np.tile(self.bound, size // self.bound.size)
+                np.clip(block, -bounds, bounds, out=block)
             if self.unit_norm:
                 block /= _nonzero(np.linalg.norm(block, axis=1, keepdims=True))
             result[rows] = block.reshape(-1, *x.shape[1:])
@@ -146,10 +165,27 @@ class Scaling:
     def sparing(self, columns: np.ndarray) -> "Scaling":
         """This scaling, but with no shift or spread in the columns that a mask marks."""
         shift, spread = np.where(columns, 0.0, self.shift), np.where(columns, 1.0, self.spread)
-        return Scaling(shift, spread, self.unit_norm)
+        return dataclasses.replace(self, shift=shift, spread=spread)
 
 
-def _statistics(scheme: str, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _robust(cells: np.ndarray) -> tuple[float, float, float]:
+    """The mean and the deviation of the cells that are not wild, and a bound that spares those.
+
+    Cells that equal the median have no say in what is wild, as they may be nearly all.
+    """
+    distances = np.abs(cells - np.median(cells))
+    apart = distances[distances > 0]
+    is_one_row_or_two = len(apart) < min(FEWEST_ROWS, len(cells) / 10)
+    reach = 0 if is_one_row_or_two or not len(apart) else np.quantile(apart, 0.9, method="lower")
+    tame = cells[distances <= _WILD * reach]
+    if not np.ptp(tame):
+        return tame[0], 1, _LEAST_BOUND
+    mean, deviation = tame.mean(), tame.std()
+    doublings = np.ceil(np.log2(np.abs(tame - mean).max() / deviation / _LEAST_BOUND))
+    return mean, deviation, _LEAST_BOUND * 2 ** max(doublings, 0)
+
+
+def _statistics(scheme: str | None, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     rows = x.reshape(len(x), -1)
 
     def by_channel(per_position: np.ndarray) -> np.ndarray:

@@ -3,9 +3,11 @@
 import logging
 
 import numpy as np
+import pandas as pd
 
+from tasks.checks import asking, of_labels
 from tasks.settings import TaskSettings, named_weights
-from tasks.source import MOST_OBVIOUS_CLASSES, Label, Source, number
+from tasks.source import MOST_CLASSES, Label, Source, number
 from tasks.wording import listed
 from tff_wide.errors import UserError
 
@@ -37,6 +39,9 @@ def encode_labels(source: Source, settings: TaskSettings) -> tuple[np.ndarray, t
                 "--task=regression."
             )
         y = y.argmax(axis=1)
+    if (count := len(pd.unique(y))) > MOST_CLASSES:
+        text = f"{where} has {count:,} classes, and the limit is {MOST_CLASSES:,}. Merge some."
+        raise UserError(text, "limit")
     values, names = number(y)
     if len(names) < 2:
         raise UserError(f"{where} has only the class {names[0]!r}.")
@@ -115,26 +120,11 @@ def _row(index: np.integer, source: Source) -> str:
 def _is_classification(y: np.ndarray, source: Source, settings: TaskSettings) -> bool:
     if settings.task != "auto":
         return settings.task == "classification"
-    if source.classification:
+    if source.classification or (settings.classes and y.ndim == 1):
         return True
-    if y.dtype.kind == "U":
-        if (distinct := len(np.unique(y))) > max(MOST_OBVIOUS_CLASSES, len(y) / 2):
-            raise UserError(
-                f"{settings.dataset}: the labels are {distinct} different texts, such as "
-                f"{str(y[0])!r}. Write quantities as plain numbers, or give --task=classification."
-            )
-        classes, reason = True, "the labels are text"
-    elif y.ndim == 2:
-        classes = bool(np.isin(y, (0, 1)).all())
-        reason = "the labels are one-hot" if classes else "there are several numeric targets"
-    elif y.dtype.kind == "f" and (y != np.round(y)).any():
-        classes, reason = False, "the labels are not whole numbers"
-    elif (distinct := len(np.unique(y))) <= MOST_OBVIOUS_CLASSES:
-        classes, reason = True, f"the labels are {distinct} different whole numbers"
-    else:
-        raise UserError(
-            f"{settings.dataset}: the labels are {distinct} different whole numbers, which may be "
-            "classes or quantities. Give --task=classification or --task=regression."
-        )
-    _LOG.info("Chose --task=%s, as %s.", "classification" if classes else "regression", reason)
-    return classes
+    if y.ndim == 2 and source.schema:  # several of a table's columns
+        return False
+    classes = of_labels.are_classes(source.y_train)
+    asking.refuse((), [of_labels.about_the_task(y)] if classes is None else ())
+    _LOG.info("Chose --task=%s from the labels.", "classification" if classes else "regression")
+    return bool(classes)

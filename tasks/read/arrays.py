@@ -5,22 +5,24 @@ import json
 import logging
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from tasks.checks import asking, repeats, spelling
 from tasks.read import images
 from tasks.read.reading import Examples, Files, Reading, require_room
-from tasks.read.table import key
 from tasks.settings import ReadSettings
 from tasks.source import ARRAY_NAMES, CLIENT_NAMES, MOST_OBVIOUS_CLASSES, Layout, Source
-from tasks.wording import listed
+from tasks.wording import counted, key, listed
 from tff_wide.errors import UserError
+from tff_wide.notices import Notice
 
 _LOG = logging.getLogger(__name__)
+_FEW_ROWS = 20
 
 
 def read_archive(path: Path, reading: Reading) -> Examples:
@@ -87,7 +89,7 @@ def read_leaf(files: Files, reading: Reading) -> Examples:
                 "own, and give --dataset=module:function."
             ) from error
     read = read_dict({"x_train": xs, "y_train": ys, "client_train": ids}, reading, files.where)
-    return dataclasses.replace(read, warnings=files.warnings)
+    return dataclasses.replace(read, notes=files.notes)
 
 
 def to_source(train: Examples, test: Examples | None, settings: ReadSettings) -> Source:
@@ -97,7 +99,7 @@ def to_source(train: Examples, test: Examples | None, settings: ReadSettings) ->
         given |= _as_test_set(test, train)
     if train.decoded and (x_test := given.get("x_test")) is not None:
         given["x_train"], given["x_test"] = images.alike(np.asarray(given["x_train"]), x_test)
-    if settings.group_column:
+    if settings.group_column and key(settings.group_column) != "none":
         named = key(settings.group_column).removesuffix("_train")
         ids = "client" if named in CLIENT_NAMES else "group"
         if named not in (*CLIENT_NAMES, "group") or given.get(f"{ids}_train") is None:
@@ -108,8 +110,34 @@ def to_source(train: Examples, test: Examples | None, settings: ReadSettings) ->
         given |= {f"group_{part}": given.get(f"{ids}_{part}") for part in ("train", "test")}
     source = _checked(given, where, settings, train.decoded)
     _require_one_label(source, where, settings)
-    warnings = dict.fromkeys([*train.warnings, *(test.warnings if test else ())])
-    return dataclasses.replace(source, warnings=tuple(warnings))
+    asking.refuse((), list(_questions(source, [train, *filter(None, [test])], settings)))
+    notes = dict.fromkeys([*train.notes, *(test.notes if test else ()), *source.notes])
+    return dataclasses.replace(source, notes=tuple(notes))
+
+
+def _questions(source: Source, parts: list[Examples], settings: ReadSettings) -> Iterator[Notice]:
+    x, y, answered = source.x_train, source.y_train, set(map(key, settings.ignore_columns))
+    unused = [n for part in parts for n in part.arrays if n not in ARRAY_NAMES]
+    if (
+        unused := [n for n in dict.fromkeys(unused) if key(n) not in answered]
+    ) and not settings.keeps("*"):
+        text = f"{parts[0].where} has {listed(unused)}, which training would not use. It uses only "
+        answers = {f"--ignore_columns={','.join(unused)}": "to train without"}
+        yield asking.question("unused_arrays", f"{text}{listed(ARRAY_NAMES)}.", answers)
+    if (
+        x.ndim == 2
+        and x.shape[1] > 1
+        and y.ndim == 1
+        and y.dtype.kind != "U"
+        and len(y) > _FEW_ROWS
+    ):
+        for column in np.flatnonzero((x == y[:, np.newaxis]).all(axis=0)):
+            if not settings.keeps(str(column)):
+                text = f"Column {column} of x_train (counted from 0) is the label. Take it out; or:"
+                answers = {f"--keep_columns={column}": "if it is known whenever the model is used"}
+                yield asking.question("giveaway", text, answers)
+    if not settings.rows_are_separate:
+        yield from repeats.about_the_test_set(source, None if settings.keeps("group") else "group")
 
 
 def _as_test_set(test: Examples, train: Examples) -> dict[str, np.ndarray]:
@@ -161,8 +189,20 @@ def _checked(given: Mapping[str, Any], where: str, settings: ReadSettings, decod
         )
     if len(shapes[0]) == 2 and not (settings.sequences or settings.input_shape):
         _LOG.info("%s: x_train is read as grey images. For sequences, give --sequences.", where)
-    source = dataclasses.replace(Source.of_arrays(arrays, decoded), **labelled)
+    notes = tuple(note for kind in ("y", "client") for note in _respell(arrays, kind, settings))
+    source = dataclasses.replace(Source.of_arrays(arrays, decoded), **labelled, notes=notes)
     return source.arranged(layouts[0], layouts[-1])
+
+
+def _respell(arrays: dict[str, np.ndarray], kind: str, settings: ReadSettings) -> Iterator[str]:
+    """Gives the labels or the clients one spelling each, as several people name folders."""
+    names = [n for n in arrays if n.startswith(f"{kind}_") and arrays[n].dtype.kind == "U"]
+    if names and not settings.keeps(kind):
+        texts, counts = np.unique(np.concatenate([arrays[n] for n in names]), return_counts=True)
+        usual = np.array(spelling.merged(texts.tolist(), counts)[0], texts.dtype)
+        if changed := np.count_nonzero(usual != texts):
+            arrays.update({name: usual[np.searchsorted(texts, arrays[name])] for name in names})
+            yield f"In {names[0]}, {counted(changed, 'other spelling')} joined the usual."
 
 
 def _drop_unlabelled(arrays: dict[str, np.ndarray], part: str) -> np.ndarray | None:
@@ -220,11 +260,13 @@ def _text(array: np.ndarray) -> np.ndarray:
 
 def _labels(where: str, y: np.ndarray) -> np.ndarray:
     """A vector; or, for one-hot labels and several regression targets, a matrix."""
+    if y.ndim > 2 and y.dtype.kind == "f" and y.shape[2:] == (1,):  # the steps of a forecast
+        y = y[:, :, 0]
     if y.ndim == 2 and y.shape[1] == 1:
         y = y[:, 0]
     if y.ndim > (1 if y.dtype.kind in "SU" else 2):
         raise UserError(
             f"{where} must have one label in each row, not shape {y.shape}. Several labels for one "
-            "example are not supported."
+            "example are not supported. Give numeric targets the shape [examples, targets]."
         )
     return _text(y) if y.dtype.kind in "SU" else y

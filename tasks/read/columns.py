@@ -3,23 +3,29 @@
 import collections
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import pandas as pd
 
-from tasks.read import dates, numerals, repeating_ids
-from tasks.read.table import Table, as_text, distinct, in_arrow, key, matches, written
-from tasks.source import Column, Label, Schema, number
-from tasks.wording import listed
-from tff_wide.notices import Notice
+from tasks.checks import spelling
+from tasks.checks.asking import question
+from tasks.read import dates, numerals
+from tasks.read.table import Table, as_text, distinct, in_arrow, matches, written
+from tasks.source import MOST_CLASSES, MOST_CLIENTS, Column, Label, Schema, number
+from tasks.wording import key, listed
+from tff_wide.errors import UserError
 
 MOST_CATEGORIES = 1000
 MOST_ONE_HOT_COLUMNS = 10_000
-_FEW_CATEGORIES = 20
-_MOST_CLASSES = 100_000
+_FEW_CATEGORIES, _FEW_NAMES = 20, 7
+_QUANTITY = r"[<>~≤≥]?=?\s*[-+]?\d[\d.,:]*\s*(\D{0,12}|(-|–|to)\s*\d[\d.,]*\D{0,12})"
 _BOOLEANS = {"true": 1.0, "false": 0.0}
-_HOLDS_DATES = f"column {{!r}} holds dates, such as {{!r}}. {dates.ADVICE}, or in --ignore_columns"
+# As the ends and the bands of a scale are written: 3+, <1, 2-4, 5 or more.
+_BAND = re.compile(
+    r"[<>≤≥]=? ?\d.*|\d[\d.,]* ?(\+|(-|–|to) ?\d[\d.,]*|(or |and )?(more|plus|over|less|under))",
+    re.I,
+)
 # Wider than what can be read, so that amounts and shares are refused and never become categories.
 _LIKE_A_NUMBER = (
     r"^[\s\pZ]*[-+−(]?[\p{Sc}\pZ]*-?[.,]?\p{Nd}"
@@ -30,7 +36,8 @@ _LIKE_A_NUMBER = (
 def kind_of(cells: pd.Series, markers: Sequence[str]) -> str:
     """What a column holds: `nothing`, `text` or `numbers`.
 
-    It holds numbers if at least half of its cells, or most of its different values, are numbers.
+    It holds numbers if at least half of its cells, or most of its different values, are numbers;
+    but not if those are a few steps of a scale whose others are bands.
     """
     values = cells if cells.dtype.kind in "iuf" else numerals.plain(cells := as_text(cells))
     if values is not None:
@@ -49,6 +56,8 @@ def kind_of(cells: pd.Series, markers: Sequence[str]) -> str:
     if all(text.lower() in _BOOLEANS for text in words):
         return "numbers" if words or like.any() else "nothing"
     figures = counts(like)
+    if len(figures) <= _FEW_CATEGORIES and all(map(_BAND.fullmatch, words)):
+        return "text"
     most = figures.total() >= words.total() or len(figures) > len(words)
     return "numbers" if most else "text"
 
@@ -112,34 +121,59 @@ def read_like(table: Table, schema: Schema, decimal: str | None) -> tuple[np.nda
     return read_inputs(table, dataclasses.replace(schema, decimal=decimal))
 
 
-def check_categories(table: Table, x: np.ndarray, schema: Schema) -> None:
-    """Notes the columns with too many categories to encode, or with text that seldom repeats."""
-    total = 0
+def names_rows(cells: np.ndarray, levels: Sequence[str]) -> bool:
+    """Whether a column of categories has another text in each row, as names and ids do."""
+    all_differ = len(levels) == np.count_nonzero(~np.isnan(cells)) > _FEW_NAMES
+    return all_differ and not (dates.look_like_dates(levels) or _look_like_quantities(levels))
+
+
+def check_categories(
+    table: Table, x: np.ndarray, schema: Schema, asked: Collection[str]
+) -> list[str]:
+    """Asks about text that may be no categories, and returns the columns that hold dates.
+
+    Of the columns that have been `asked` about already, it only asks if they do.
+    """
+    total, dated = 0, []
     for position, levels in schema.levels.items():
         name, present = schema.columns[position].name, np.count_nonzero(~np.isnan(x[:, position]))
-        rare = len(levels) > max(_FEW_CATEGORIES, present / 2) or len(levels) == present > 7
-        if len(levels) <= MOST_CATEGORIES and (name in table.declared or not rare):
+        is_open, has = name not in table.declared, f"The column {name!r} has {len(levels):,} values"
+        answers = {f"--ignore_columns={name}": "to leave it out"}
+        if len(levels) <= MOST_CATEGORIES:
+            answers[f"--categorical_columns={name}"] = "to take each as a category"
             total += len(levels)
+        if (is_open or len(levels) > MOST_CATEGORIES) and dates.look_like_dates(levels):
+            table.questions.append(dates.about(name, levels[0]))
+            dated.append(name)
+        elif name in asked:
             continue
-        if dates.look_like_dates(levels):
-            table.problems.append(_HOLDS_DATES.format(name, levels[0]))
-            continue
-        if repeating_ids.is_repeating_id(name, x[:, position]):
-            advice = "and looks like an id. Keep each id's rows together with --group_column"
-        elif rare and name not in table.declared:
-            advice = f"in {present:,} cells: too few repeat for categories. "
-            advice += "If they are quantities, write them with no unit"
-        else:
-            advice = f"and the limit is {MOST_CATEGORIES:,} categories. Merge some"
-        table.problems.append(
-            f"column {name!r} has {len(levels):,} different values, such as {levels[0][:60]!r}, "
-            f"{advice}, or leave it out with --ignore_columns"
-        )
+        elif len(levels) > MOST_CATEGORIES:
+            text = f"{has}, and the limit is {MOST_CATEGORIES:,} categories. Merge some; or:"
+            answers[f"--group_column={name}"] = "if they are ids, whose rows belong together"
+            table.questions.append(question("many_categories", text, answers))
+        elif (
+            is_open
+            and _look_like_quantities(levels)
+            and len(levels) > min(present - 1, _FEW_CATEGORIES) >= _FEW_NAMES
+        ):
+            text = f"{has} that look like quantities, such as {levels[0][:60]!r}. Write them as "
+            table.questions.append(question("quantities", f"{text}plain numbers; or:", answers))
+        elif is_open and len(levels) > max(_FEW_CATEGORIES, present / 2):
+            text = f"{has} in {present:,} cells, such as {levels[0][:60]!r}: few of them repeat."
+            answers[f"--group_column={name}"] = "if they are ids, whose rows belong together"
+            table.questions.append(question("many_categories", text, answers))
     if total > MOST_ONE_HOT_COLUMNS:
         table.problems.append(
             f"the categories would make {total:,} columns, and the limit is "
             f"{MOST_ONE_HOT_COLUMNS:,}. Leave some out with --ignore_columns"
         )
+    return dated
+
+
+def _look_like_quantities(levels: Sequence[str]) -> bool:
+    """Whether most are a number with a sign or a unit, as <5 or 12 mg, and no code such as 3f9a."""
+    measures = sum(bool(re.fullmatch(_QUANTITY, level)) for level in levels[:200])
+    return 2 * measures > len(levels[:200]) and not all(map(str.isdecimal, levels))
 
 
 def _quantities(table: Table, column: Column, decimal: str) -> np.ndarray:
@@ -147,7 +181,7 @@ def _quantities(table: Table, column: Column, decimal: str) -> np.ndarray:
     if (others := np.isnan(values) & ~missing).any():
         codes, texts = distinct(table.frame[column.name][others])
         if dates.look_like_dates(texts) and 2 * others.sum() > np.count_nonzero(~missing):
-            table.problems.append(_HOLDS_DATES.format(column.name, texts[0]))
+            table.questions.append(dates.about(column.name, texts[0]))
             return values
         values[others] = np.array([_BOOLEANS.get(text.lower(), np.nan) for text in texts])[codes]
     table.flag(
@@ -164,6 +198,13 @@ def _categories(table: Table, column: Column) -> tuple[np.ndarray, tuple[str, ..
     codes, texts = distinct(table.cells(column.name))
     spelled = [None if is_absent(text, column.markers) else _level(text) for text in texts]
     known = column.levels or ()
+    if known:  # more rows of a table, in which a level may be spelt otherwise
+        usual = {spelling.plain(level): level for level in known} | {
+            level: level for level in known
+        }
+        spelled = [
+            text and (usual.get(text) or usual.get(spelling.plain(text), text)) for text in spelled
+        ]
     levels = (*known, *sorted({level for level in spelled if level is not None} - set(known)))
     positions: dict[str | None, int] = {level: i for i, level in enumerate(levels)}
     return np.array([positions.get(level, np.nan) for level in spelled], float)[codes], levels
@@ -185,7 +226,7 @@ def read_labels(table: Table, column: Column, decimal: str | None, task: str) ->
     table.flag(column.name, missing, "is a missing value", remedy)
     table.flag(column.name, np.isinf(values), "is not finite", "Mend it")
     if (words := np.isnan(values) & ~missing).any():
-        if task == "regression" or (task == "auto" and words.sum() < np.isfinite(values).sum()):
+        if not are_classes(table, column, decimal, task):
             remedy = "If it is a class, give --task=classification"
             table.flag(column.name, words, "is text among numbers", remedy)
         return read_texts(table, column.name)
@@ -196,9 +237,18 @@ def read_labels(table: Table, column: Column, decimal: str | None, task: str) ->
     return values
 
 
+def are_classes(table: Table, column: Column, decimal: str | None, task: str) -> bool:
+    """Whether labels with text among them are classes, and no numbers with a slip."""
+    if task != "auto":
+        return task == "classification"
+    values, missing = numbers(table, column, decimal)
+    most_are_words = 2 * np.isfinite(values).sum() <= np.count_nonzero(~missing)
+    return most_are_words or kind_of(table.frame[column.name], column.markers) == "text"
+
+
 def given_labels(table: Table, name: str, y: np.ndarray) -> dict[str, Label]:
     """Each class as the user knows it: as the DataFrame holds it, or as pandas would read it."""
-    if len(pd.unique(y)) > _MOST_CLASSES:
+    if len(pd.unique(y)) > MOST_CLASSES:
         return {}
     classes, names = number(y)
     first_rows = np.unique(classes, return_index=True)[1]
@@ -213,7 +263,10 @@ def given_labels(table: Table, name: str, y: np.ndarray) -> dict[str, Label]:
     else:
         values = list(names)
     return {
-        n: v if isinstance(v, int | float | str) else n for n, v in zip(names, values, strict=True)
+        name: value
+        if isinstance(value, int | float) or (isinstance(value, str) and written(value) == name)
+        else name
+        for name, value in zip(names, values, strict=True)
     }
 
 
@@ -223,26 +276,51 @@ def read_texts(table: Table, name: str) -> np.ndarray:
     return np.array(texts)[codes]
 
 
-def read_ids(table: Table, column: Column, role: str) -> np.ndarray:
-    """The ids of clients or groups. They stay text: 01 is not 1, and NA may be a client."""
-    name, (codes, texts) = column.name, distinct(table.cells(column.name))
-    missing = [not text if role == "client" else is_absent(text, column.markers) for text in texts]
-    table.flag(name, np.array(missing)[codes], "is a missing value", f"Each row needs a {role}")
-    respelled = pd.Series(texts).str.casefold().duplicated().to_numpy()[codes]
-    table.flag(name, respelled, "is also written in other letter case", "Spell it one way")
-    for text in filter(numerals.is_missing, texts):
-        warning = (
-            f"{text!r} in the column {name!r} (--client_column) is read as a client's name. If it "
-            "marks rows whose client is unknown, delete them."
+def absent_ids(table: Table, column: Column, role: str) -> np.ndarray:
+    """A mask of the rows with no client or group. NA may be a client, unless it is a marker."""
+    codes, texts = distinct(table.cells(column.name))
+    is_client, markers = role == "client", {marker.casefold() for marker in column.markers}
+    return np.array(
+        [
+            not t or t.casefold() in markers if is_client else is_absent(t, column.markers)
+            for t in texts
+        ]
+    )[codes]
+
+
+def require_few_clients(table: Table, name: str) -> None:
+    if (count := table.frame[name].nunique()) > MOST_CLIENTS:
+        raise UserError(
+            f"{table.where} has {count:,} clients in the column {name!r}, and the limit is "
+            f"{MOST_CLIENTS:,}. Keep fewer, or name a coarser --client_column.",
+            "limit",
         )
-        table.warnings.append(Notice("missing_client", warning))
-    return np.array(texts)[codes]
+
+
+def read_ids(table: Table, column: Column, role: str, is_kept: bool) -> np.ndarray:
+    """The ids of clients or groups. They stay text: 01 is not 1. `is_kept` asks nothing of them."""
+    name, missing = column.name, absent_ids(table, column, role)
+    remedy = f"Give each row a {role}, or leave such rows out with --drop_unlabelled"
+    table.flag(name, missing, "is a missing value", remedy)
+    ids = read_texts(table, name)
+    unclear = filter(numerals.is_missing, pd.unique(ids[~missing]).tolist())
+    if not is_kept and (text := next(unclear, None)):
+        answers = {f"--missing_values={name}:{text}\t--drop_unlabelled": "to leave its rows out"}
+        answers[f"--keep_columns={name}"] = "if that is a client's name"
+        text = f"The column {name!r} has {text!r}, which may mean that the client is unknown."
+        table.questions.append(question("missing_client", text, answers))
+    return ids
 
 
 def read_times(table: Table, column: Column, decimal: str | None) -> tuple[np.ndarray, Column]:
     """Numbers as they are, or dates as seconds; and the column with its order of day and month."""
     name, (values, missing) = column.name, numbers(table, column, decimal)
-    table.flag(name, missing, "is a missing value", "Each row needs a time")
+    table.flag(
+        name,
+        missing,
+        "is a missing value",
+        "Give each row a time, or leave such rows out with --drop_unlabelled",
+    )
     if dates.look_like_dates(distinct(table.frame[name][~missing].iloc[:1000])[1]):
         values, order = dates.read_dates(table, name, missing, column.date_order or dates.OPEN)
         return values, dataclasses.replace(column, date_order=order)

@@ -9,12 +9,12 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet
 
-from tasks.read import images, numerals
-from tasks.read.reading import Reading, require_room
-from tasks.read.table import TEXT, Table, key, written
+from tasks.read import footers, images, numerals
+from tasks.read.reading import Reading, require_few_cells, require_room
+from tasks.read.table import TEXT, Table, written
 from tasks.source import CLIENT_NAMES
+from tasks.wording import key
 from tff_wide.errors import UserError
-from tff_wide.notices import Notice
 
 # NumPy's integers have no missing value, and as floats long ids would merge.
 _TYPES = {pa.int64(): pd.Int64Dtype(), pa.uint64(): pd.UInt64Dtype(), pa.string(): TEXT}
@@ -25,9 +25,10 @@ def read_parquet(path: Path, reading: Reading) -> Table:
     """The file's table, unless it is damaged or too large for this machine."""
     with path.open("rb") as file:
         try:
-            parquet = pyarrow.parquet.ParquetFile(file)
+            parquet = pyarrow.parquet.ParquetFile(file, coerce_int96_timestamp_unit="us")
             groups = list(map(parquet.metadata.row_group, range(parquet.num_row_groups)))
             cells = sum(g.column(i).num_values for g in groups for i in range(g.num_columns))
+            require_few_cells(path, cells)
             require_room(path, max(16 * cells, sum(g.total_byte_size for g in groups)), arrays=True)
             frame = parquet.read(use_threads=False).to_pandas(types_mapper=_TYPES.get)
             # pyarrow gives a dictionary of numbers back as plain ones, but keeps the schema.
@@ -55,10 +56,12 @@ def read_labelled(frame: pd.DataFrame, y: np.ndarray, reading: Reading) -> Table
 
 
 def read_frame(frame: pd.DataFrame, reading: Reading, where: str = "The DataFrame") -> Table:
-    """A DataFrame's cells. Its index is left out, but for a level that a flag names."""
+    """A DataFrame's cells. Its index is left out, but for a level that has a role."""
     if frame.empty:
         raise UserError(f"{where} holds no data (its shape is {frame.shape}).")
-    absent = set(map(key, reading.wanted)) - {key(str(name)) for name in frame}
+    present = {key(str(name)) for name in frame}
+    has_clients = reading.predicting or reading.settings.client_column or present & {*CLIENT_NAMES}
+    absent = {*map(key, reading.wanted), *(() if has_clients else CLIENT_NAMES)} - present
     if levels := [name for name in frame.index.names if name and key(str(name)) in absent]:
         frame = frame.reset_index(levels)
     table, columns = Table(where, np.arange(len(frame))), []
@@ -75,15 +78,14 @@ def read_frame(frame: pd.DataFrame, reading: Reading, where: str = "The DataFram
             table.declared.append(name)
         columns.append((name, _cells(column)))
     table.fill(columns)
-    named = [name for name in frame.index.names if key(str(name)) in CLIENT_NAMES]
     joined = frame.index.nlevels > 1 and not frame.index.get_level_values(0).is_unique  # by concat
-    if (named or joined) and not (reading.settings.client_column or table.find(*CLIENT_NAMES)):
-        level = [*named, *frame.index.names][0]
-        remedy = (
-            f"give --client_column={level}" if level else "name it, and give it as --client_column"
+    if joined and not (has_clients or table.find(*CLIENT_NAMES)):
+        level = frame.index.names[0]
+        remedy = f"give --client_column={level}" if level else "name it client"
+        table.notes.append(
+            f"The index is left out. If its first level holds the clients, {remedy}."
         )
-        text = f"{where}: its index level {level or 0!r} is left out. If that holds the clients, "
-        table.warnings.append(Notice("clients_in_index", f"{text}{remedy}."))
+    footers.drop_totals(table, reading)
     return table
 
 
@@ -111,6 +113,8 @@ def _cells(column: pd.Series) -> pd.Series:
     """A column of any type as one of the three that a `Table` holds."""
     if column.dtype == TEXT:
         return column.fillna("")
+    if column.dtype.kind == "m":  # a duration, in hours as in a workbook
+        return (column / pd.Timedelta(hours=1)).astype(np.float64)
     if column.dtype.kind in "iuf" and not isinstance(column.dtype, pd.SparseDtype):
         return column.astype(np.float64, copy=False) if column.dtype.kind == "f" else column
     if column.dtype.kind == "O" and pd.api.types.infer_dtype(column) not in (

@@ -7,12 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from tasks.checks.asking import question
 from tasks.read.table import TEXT, Table, distinct
+from tff_wide.notices import Notice
 
 OPEN = "open"  # the order of day and month, where neither a flag nor a cell has shown it
-ADVICE = (
-    "Name it in --date_columns to make it inputs, or as --time_column to test on the latest rows"
-)
 
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DAY = r"\d\d?(st|nd|rd|th)?"
@@ -24,12 +23,40 @@ _DATE = re.compile(
     re.IGNORECASE,
 )
 _COMPACT = re.compile(r"[12]\d{3}([01]\d[0-3]\d(T?\d{6}Z?)?)?")  # dates only if a flag says so
+_UTC_OFFSET = r"(?:GMT|UTC)(?=[-+]\d)"
+_UNCLEAR = {
+    rf"(?i)^(\d\d?[-/. ]+\d\d?[-/. ]+|([a-z]+,? )?{_DAY}[ .-]*{_MONTH}[ ,-]*)\d\d(?!\d)": (
+        "does not say its century",
+        "Write each year with four digits",
+    ),
+    r"\d:\d\d.*\b(?!UTC|GMT|[AP]M)[A-Z]{2,5}\b": (
+        "names a time zone, and such names mean several",
+        "Write its offset, as in 14:30-05:00, or leave the zone out",
+    ),
+    r"^(0\d{3}|1[0-5]\d\d|16[0-7]\d|22[6-9]\d|2[3-9]\d\d|[3-9]\d{3})[-/.]\d\d?[-/.]": (
+        "is outside the years 1680 to 2259",
+        "If it stands for no date, add it to --missing_values",
+    ),
+}
 
 
 def look_like_dates(texts: Sequence[str]) -> bool:
     """Whether most of some different cells are dates."""
     sample = [text for text in texts[:200] if text]
     return 2 * sum(bool(_DATE.fullmatch(text)) for text in sample) > len(sample)
+
+
+def about(name: str, example: str) -> Notice:
+    """The question for a column of dates that no flag names."""
+    return question(
+        "dates",
+        f"The column {name!r} holds dates, such as {example!r}.",
+        {
+            f"--time_column={name}": "to test on the latest rows, as a forecast needs",
+            f"--date_columns={name}": "to make inputs of them, as of a date of birth",
+            f"--ignore_columns={name}": "to leave them out",
+        },
+    )
 
 
 def read_dates(table: Table, name: str, missing: np.ndarray, order: str) -> tuple[np.ndarray, str]:
@@ -42,13 +69,21 @@ def read_dates(table: Table, name: str, missing: np.ndarray, order: str) -> tupl
     texts = pd.Series(cells, dtype=object)
     texts[codes[missing]] = ""
     texts, order = _year_first(table, name, codes, texts, order, None)
-    readable = [bool(_DATE.fullmatch(text) or _COMPACT.fullmatch(text)) for text in texts]
-    with warnings.catch_warnings(action="ignore"):  # of names of time zones, which are left out
-        times = pd.to_datetime(texts.where(readable), format="mixed", utc=True, errors="coerce")
+    texts = texts.str.replace(_UTC_OFFSET, "", regex=True)  # pandas would turn its sign
+    readable = np.array([bool(_DATE.fullmatch(t) or _COMPACT.fullmatch(t)) for t in texts])
+    refused = np.zeros(len(texts), bool)
+    for pattern, (fault, remedy) in _UNCLEAR.items():
+        is_so = readable & ~refused & np.array([bool(re.search(pattern, t)) for t in texts])
+        table.flag(name, is_so[codes], fault, remedy)
+        refused |= is_so
+    with warnings.catch_warnings(action="ignore"):  # of words that pandas leaves out
+        times = pd.to_datetime(
+            texts.where(readable & ~refused), format="mixed", utc=True, errors="coerce"
+        )
     seconds = (times - pd.Timestamp(0, tz="UTC")).dt.total_seconds().to_numpy()[codes]
     kind = "a date" if order == OPEN else f"a date with its {order.replace('_', ' ')}"
     remedy = "Write it like 2024-01-31 or 2024-01-31 14:30, or add it to --missing_values"
-    table.flag(name, np.isnan(seconds) & ~missing, f"is not {kind}", remedy)
+    table.flag(name, np.isnan(seconds) & ~missing & ~refused[codes], f"is not {kind}", remedy)
     return seconds, order
 
 
@@ -64,21 +99,21 @@ def write_year_first(table: Table, name: str, usual: str | None) -> None:
 def _year_first(
     table: Table, name: str, codes: np.ndarray, texts: pd.Series, order: str, usual: str | None
 ) -> tuple[pd.Series, str]:
-    """A column's different `texts` with 31/01/24 as 2024-01-31, and the order that was taken."""
+    """A column's different `texts` with 31/01/2024 as 2024-01-31, and the order that was taken."""
     first, second, year = (part for _, part in texts.str.extract(_YEAR_LAST).astype(float).items())
+    first, second = first.where(year > 99), second.where(year > 99)
     if order == OPEN and (first > 12).any() | (second > 12).any():
         order = "day_first" if (first > 12).sum() >= (second > 12).sum() else "month_first"
     if (order := (usual or OPEN) if order == OPEN else order) == OPEN:
         table.flag(
             name,
-            (first.notna() & (first != second)).to_numpy()[codes],
+            ((year > 99) & (first != second)).to_numpy()[codes],
             "could have its day or its month first",
             "Give --date_order=day_first or --date_order=month_first, or write the year first",
         )
     day, month = (first, second) if order == "day_first" else (second, first)
-    year += np.select([year < 69, year < 100], [2000, 1900])
     written = [
-        text if np.isnan(y) else re.sub(_YEAR_LAST, f"{y:.0f}-{m:02.0f}-{d:02.0f}", text)
+        text if not y > 99 else re.sub(_YEAR_LAST, f"{y:.0f}-{m:02.0f}-{d:02.0f}", text)
         for text, y, m, d in zip(texts, year, month, day, strict=True)
     ]
     return pd.Series(written, dtype=object).mask(month > 12, ""), order

@@ -12,6 +12,7 @@ import pandas as pd
 import tqdm
 
 from tasks import forms
+from tasks.checks import repeats
 from tasks.forms import Form
 from tasks.read import (
     arrays,
@@ -44,6 +45,12 @@ _FILE_READERS = {
 
 def read_source(settings: ReadSettings) -> Source:
     """Returns the examples that `settings.dataset` and `settings.test_dataset` stand for."""
+    source = _read(settings)
+    is_public = forms.form_of(settings.dataset) in forms.PUBLIC_SETS
+    return source if is_public or settings.rows_are_separate else repeats.held_together(source)
+
+
+def _read(settings: ReadSettings) -> Source:
     reading, test = Reading(settings), None
     train = given = read_part(settings.dataset, reading)
     if isinstance(given, Pair) and settings.test_dataset:
@@ -55,7 +62,7 @@ def read_source(settings: ReadSettings) -> Source:
     if isinstance(train, Source) and test is None:
         return train
     if isinstance(train, Examples) and (test is None or isinstance(test, Examples)):
-        idle = [name for name in forms.TABLE_FLAGS if name not in (*train.uses, "group_column")]
+        idle = [name for name in forms.TABLE_FLAGS if name not in (*train.uses, *forms.ARRAY_FLAGS)]
         _warn_of_idle(settings, idle if train.decoded else [*idle, "image_size"], train.where)
         return arrays.to_source(train, test, settings)
     if isinstance(train, Table) and (test is None or isinstance(test, Table)):
@@ -67,7 +74,7 @@ def read_source(settings: ReadSettings) -> Source:
                 "The two DataFrames were taken as the training set and the test set. If they are "
                 "two clients, give a dict of them by name."
             )
-            return dataclasses.replace(source, notes=(note,))
+            return dataclasses.replace(source, notes=(*source.notes, note))
         return source
     kinds = {Table: "a table", Examples: "arrays", Source: "a public set", Pair: "a pair"}
     raise UserError(
@@ -119,10 +126,13 @@ def _read_files(files: Files, reading: Reading) -> Table | Examples:
     if files.kind != "tables":
         return (images.read if files.kind == "images" else arrays.read_leaf)(files, reading)
     require_room(files.where, sum(path.stat().st_size for path in files.names))
+    of_a_site = dataclasses.replace(reading, in_folder=True)
     paths = tqdm.tqdm(files.names, "Reading", unit="file", delay=2, leave=False, disable=None)
-    tables: list[Any] = [_read_named(str(path), reading) for path in paths]
+    tables: list[Any] = [_read_named(str(path), of_a_site) for path in paths]
+    for site, names in zip(tables, files.names.values(), strict=True):
+        sites.add_partition(site, names[:-1])
     table = sites.join(files.where, tables, sites.clients_of(files), reading)
-    table.warnings += files.warnings
+    table.notes += files.notes
     return table
 
 

@@ -16,7 +16,6 @@ from tasks.read.reading import Files, Pair, Reading
 from tasks.source import natural
 from tasks.wording import counted, listed
 from tff_wide.errors import UserError
-from tff_wide.notices import Notice
 
 KINDS: dict[Form | None, str] = {Form.IMAGE: "images", Form.LEAF: "LEAF"}
 KINDS |= dict.fromkeys(forms.TABLES, "tables")
@@ -27,6 +26,10 @@ _CLUTTER = re.compile(
     r"readme|license|_SUCCESS|.*(thumbnail.*|\.thumb)\.(png|jpe?g)",
     re.IGNORECASE,
 )
+_UNREAD = {
+    "tables": r"\.(xlsb?|ods|numbers|sav|dta|sas7bdat|rds|rdata|feather|arff|dat|jsonl)",
+    "images": r"\.(hei[cf]|avif|jp2|jxl|jfif|dcm|nii)",
+}
 _PART = r"(train|test|val)(?:ing|id|idation)?"
 _PART_IN_STEM = re.compile(rf"^{_PART}(?:[ ._-]+|$)|[ ._-]+{_PART}$", re.IGNORECASE)
 
@@ -42,7 +45,11 @@ def list_files(where: str, reading: Reading) -> Files | Pair:
         raise UserError(f"{reading.named(where)} is a pattern that matches no file.")
     clutter: list[Path] = []
     by_kind = collections.defaultdict(list)
+    given_test = reading.flag == "dataset" and reading.settings.test_dataset
+    tested = Path(forms.place(given_test)) if given_test else None
     for path in dict.fromkeys(_walk(entries, clutter)):
+        if tested and tested in (real := path.resolve(), *real.parents):
+            continue
         by_kind[KINDS.get(forms.by_ending(path.name))].append(path)
     kind = max(("tables", "images", "LEAF"), key=lambda known: len(by_kind[known]))
     if not (paths := by_kind.pop(kind)):
@@ -61,9 +68,26 @@ def list_files(where: str, reading: Reading) -> Files | Pair:
     used = {*train.names, *(test.names if test else ())}
     others = [*(path for rest in by_kind.values() for path in rest), *set(paths) - used]
     if skipped := sorted(str(path.relative_to(root)) for path in others):
-        warning = f"{where}: skipped {counted(len(skipped), 'file')}: {listed(skipped)}."
-        train = dataclasses.replace(train, warnings=(Notice("skipped_files", warning),))
+        may_be_data = [str(path) for path in others if _may_be_data(path, kind, files)]
+        if may_be_data and not (reading.predicting or reading.settings.keeps("*")):
+            raise UserError(
+                f"{reading.named(where)} has {listed(sorted(may_be_data))}, which may be data and "
+                "would not be read. Save each like the others, or move it; or give a pattern of "
+                f"the files to read, such as --{reading.flag}='{root}/**/*{paths[0].suffix}'.",
+                "skipped_files",
+            )
+        train = dataclasses.replace(train, notes=(f"Skipped: {listed(skipped)}.",))
+    if test:
+        note = f"The test set is {listed(sorted({path.name for path in test.names}))}."
+        train = dataclasses.replace(train, notes=(*train.notes, *[note] * (kind == "tables")))
     return Pair(train, test) if test else train
+
+
+def _may_be_data(path: Path, kind: str, files: Files) -> bool:
+    """Whether a skipped file is in a format of that kind, and is no validation set."""
+    if path in files.names:
+        return _part_of(files.names[path], kind)[0] != "val"
+    return bool(re.fullmatch(_UNREAD.get(kind, ""), path.suffix.lower()) and path.suffix)
 
 
 def _walk(entries: list[Path], clutter: list[Path], above: tuple[Path, ...] = ()) -> Iterator[Path]:
@@ -90,23 +114,41 @@ def _names(path: Path, root: Path) -> tuple[str, ...]:
 
 
 def _parts(files: Files) -> tuple[Files, Files | None]:
-    """The files under train/ and under test/ or val/, if there are both; or else all of them."""
+    """The training files and those of test or val, if there are both; or else all of them."""
     parts: dict[str | None, dict[Path, tuple[str, ...]]] = collections.defaultdict(dict)
-    for path, (*folders, stem) in files.names.items():
-        part = None
-        if files.kind != "images" and (match := _PART_IN_STEM.search(stem)):
-            part, stem = match[1] or match[2], _PART_IN_STEM.sub("", stem, count=1)
-        # An image's own folder is its class, which may well be trains.
-        for position, folder in enumerate(folders[: -1 if files.kind == "images" else None]):
-            if match := re.fullmatch(rf"{_PART}(?:[ _-]?(?:set|data))?", folder, re.IGNORECASE):
-                part = match[1]
-                del folders[position]
-                break
-        parts[part and part.lower()][path] = (*folders, stem)
-    test = parts["test"] or parts["val"]
-    if not (parts["train"] and test):
+    for path, names in files.names.items():
+        part, names = _part_of(names, files.kind)
+        parts[part][path] = names
+    train, test = parts["train"], parts["test"] or parts["val"]
+    if test and not train and (train := parts[None]):  # as sites' files, and test.csv beside them
+        sites = {"", "set", "data", *(names[-1].lower() for names in train.values())}
+        by_stem = (path for path in test if test[path][-1] != files.names[path][-1])
+        if unclear := [path for path in by_stem if test[path][-1].lower() not in sites]:
+            if not parts["test"]:  # such as val_d_oise.csv
+                return files, None
+            raise UserError(
+                f"{unclear[0]} may be a client or the test set. If it is the test set, give "
+                f"--test_dataset={unclear[0]}; if not, name it without the word test.",
+                "test_or_client",
+            )
+    if not (train and test):
         return files, None
     return (
-        Files(f"{files.where} (training set)", files.kind, parts["train"]),
+        Files(f"{files.where} (training set)", files.kind, train),
         Files(f"{files.where} (test set)", files.kind, test, is_test=True),
     )
+
+
+def _part_of(names: tuple[str, ...], kind: str) -> tuple[str | None, tuple[str, ...]]:
+    """Which of train, test and val a file's folders or stem say, and its names without that."""
+    *folders, stem = names
+    part = None
+    if kind != "images" and (match := _PART_IN_STEM.search(stem)):
+        part, stem = match[1] or match[2], _PART_IN_STEM.sub("", stem, count=1)
+    # An image's own folder is its class, which may well be trains.
+    for position, folder in enumerate(folders[: -1 if kind == "images" else None]):
+        if match := re.fullmatch(rf"{_PART}(?:[ _-]?(?:set|data))?", folder, re.IGNORECASE):
+            part = match[1]
+            del folders[position]
+            break
+    return part and part.lower(), (*folders, stem)

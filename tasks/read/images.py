@@ -16,6 +16,7 @@ from tff_wide.errors import UserError
 
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _LUMINANCE = np.array([0.299, 0.587, 0.114], np.float32)
+_PHOTOMETRIC, _BANDS, _EXTRA_BANDS = 262, 277, 338  # tags of a TIFF
 _T = TypeVar("_T")
 
 
@@ -24,7 +25,7 @@ def read(files: Files, reading: Reading) -> Examples:
     arrays = {} if reading.predicting else _labels_and_clients(files, reading)
     named = [(str(path), path) for path in files.names]
     arrays["x_train"] = decode(named, files.where, reading.settings.image_size)
-    return Examples(files.where, arrays, decoded=True, warnings=files.warnings)
+    return Examples(files.where, arrays, decoded=True, notes=files.notes)
 
 
 def _labels_and_clients(files: Files, reading: Reading) -> dict[str, np.ndarray]:
@@ -109,8 +110,10 @@ def _each(
     progress = tqdm.tqdm(files, "Reading", unit="image", delay=2, leave=False, disable=None)
     for name, file in progress:
         try:
-            content = io.BytesIO(file) if isinstance(file, bytes) else file
-            with Image.open(content, formats=_FORMATS) as image:
+            # Given a path, Pillow maps a plain TIFF into memory, and then turns it wrongly.
+            content = io.BytesIO(file) if isinstance(file, bytes) else file.open("rb")
+            with content, Image.open(content, formats=_FORMATS) as image:
+                _require_plain(image)
                 taken = take(image)
         except Image.UnidentifiedImageError:
             damaged.append(f"{name} (no known format)")
@@ -120,16 +123,31 @@ def _each(
             yield name, taken
     if damaged:
         raise UserError(
-            f"{where} has {counted(len(damaged), 'damaged image')}: {listed(damaged)}. Replace or "
-            "remove each."
+            f"{where} has {counted(len(damaged), 'image')} that cannot be read: {listed(damaged)}. "
+            "Replace or remove each, or load them in a function and give --dataset=module:function."
         )
+
+
+def _require_plain(image: Image.Image) -> None:
+    """Refuses what is not one picture with pixels from black to white."""
+    tags = getattr(image, "tag_v2", {})  # a TIFF's
+    faults = {
+        "several pages or frames": image.format != "MPO" and getattr(image, "n_frames", 1) > 1,
+        "pixels of no known range": image.mode == "F" or (image.mode == "I" and bool(tags)),
+        "white as 0 at 16 bits": _is_deep(image.mode) and tags.get(_PHOTOMETRIC) == 0,
+        "a band that is not opacity": tags.get(_PHOTOMETRIC) in (1, 2)
+        and tags.get(_BANDS) in (2, 4)
+        and tags.get(_EXTRA_BANDS) not in ((1,), (2,)),
+    }
+    for fault in (fault for fault, applies in faults.items() if applies):
+        raise ValueError(fault)
 
 
 def _pixels(image: Image.Image, size: int | None) -> np.ndarray:
     mode = "L" if _is_grey(image.mode) else "RGB"
     ImageOps.exif_transpose(image, in_place=True)
     if _is_deep(image.mode):  # Pillow would cut 16 bits off at 255
-        image = Image.fromarray(np.asarray(image, np.float32) / (1 if image.mode == "F" else 257))
+        image = Image.fromarray(np.asarray(image, np.float32) / 257)
     elif image.has_transparency_data:  # a drawing may be black on nothing
         paper = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(paper, image.convert("RGBA")).convert(mode)

@@ -9,9 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from tasks.settings import ReadSettings
-from tasks.source import LABEL_NAMES
+from tasks.source import LABEL_NAMES, MOST_CELLS
 from tff_wide import machine
-from tff_wide.notices import Notice
+from tff_wide.errors import UserError
+
+MOST_TEXT = 4 * 10**9  # bytes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +23,7 @@ class Reading:
     settings: ReadSettings
     flag: str = "dataset"  # that gave the data, for messages
     predicting: bool = False  # then labels are not needed, and every row counts
+    in_folder: bool = False  # then the file is a client, and its sheets are not
     inputs: tuple[str, ...] = ()  # the columns of the model that predicts
 
     def named(self, name: object) -> str:
@@ -33,9 +36,14 @@ class Reading:
         if self.predicting:
             return [*self.inputs, *(name.rpartition("[")[0] for name in self.inputs if "[" in name)]
         given = self.settings
-        label = [given.label_column] if given.label_column else LABEL_NAMES
         others = (given.client_column, given.group_column, given.time_column, *given.date_columns)
-        return [*label, *filter(None, others)]
+        return [*self.labels, *filter(None, others)]
+
+    @property
+    def labels(self) -> list[str]:
+        """The names that the label's column may have."""
+        given = self.settings.label_column
+        return [given, *given.split(",")] if given else list(LABEL_NAMES)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +54,7 @@ class Examples:
     arrays: Mapping[str, np.ndarray | None]
     decoded: bool = False  # from image files, whose folders are classes
     uses: tuple[str, ...] = ()  # those of a table's flags that were read
-    warnings: tuple[Notice, ...] = ()
+    notes: tuple[str, ...] = ()
 
 
 class Pair(NamedTuple):
@@ -63,7 +71,7 @@ class Files:
     where: str
     kind: str  # tables, images or LEAF
     names: Mapping[Path, tuple[str, ...]]
-    warnings: tuple[Notice, ...] = ()
+    notes: tuple[str, ...] = ()
     is_test: bool = False  # of a folder that has a training set too
 
     @property
@@ -80,4 +88,13 @@ def require_room(
 
     Text takes about 8 times its size on its way to floats, and arrays twice theirs.
     """
+    if size > MOST_TEXT and not arrays:
+        limit = machine.format_bytes(MOST_TEXT)
+        raise UserError(f"{where} unpacks to over {limit}, which is the limit. {remedy}", "limit")
     machine.require_memory((2 if arrays else 8) * size, f"Reading {where}", remedy)
+
+
+def require_few_cells(where: object, cells: int) -> None:
+    if cells > MOST_CELLS:
+        text = f"{where} has {cells:,} cells, and the limit is {MOST_CELLS:,}. Keep fewer."
+        raise UserError(text, "limit")

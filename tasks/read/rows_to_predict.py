@@ -49,8 +49,8 @@ def read_rows(rows: Any, schema: Schema) -> tuple[np.ndarray, Schema]:
     for position, known in schema.levels.items():
         if unseen := read.levels[position][len(known) :]:
             _LOG.warning(
-                "The column %r has %s in %s, which no training row had, so the model takes it as "
-                "none of: %s.",
+                "The column %r has %s in %s, which too few training rows had, so the model "
+                "takes it as none of: %s.",
                 *(names[position], listed(list(map(repr, unseen)))),
                 counted(np.count_nonzero(x[:, position] >= len(known)), "row"),
                 listed(list(map(repr, known))),
@@ -103,9 +103,8 @@ def _read(rows: Any, reading: Reading) -> tuple[Any, bool]:
     part = read_part(rows, reading)
     if not isinstance(part, Table | Examples):
         raise UserError("The rows are a training and a test set. Give one of them.")
-    for warning in part.warnings:
-        if warning.code != "clients_in_index":
-            _LOG.warning("%s", warning.text)
+    for note in part.notes:
+        _LOG.info("%s", note)
     if isinstance(part, Table):
         return part, False
     inputs = [x for x in map(part.arrays.get, ("x_train", "x_test")) if x is not None]

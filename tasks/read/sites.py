@@ -2,19 +2,21 @@
 
 import collections
 import re
-from collections.abc import Mapping
+import urllib.parse
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pandas as pd
 
 from tasks.read import columns, dataframes, dates, numerals, roles
 from tasks.read.reading import Files, Reading
-from tasks.read.table import TEXT, Table, as_text, key, require_sound
+from tasks.read.table import TEXT, Table, as_text, require_sound
 from tasks.source import CLIENT_NAMES
-from tasks.wording import listed
+from tasks.wording import key, listed
 from tff_wide.errors import UserError
 
 _SHARD = r"(.*-)?\d+-of-\d+.*|part-\d+.*"  # of one table, as Hugging Face and Spark save it
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 def read_frames(frames: Mapping[object, pd.DataFrame], reading: Reading) -> Table:
@@ -47,6 +49,13 @@ def clients_of(files: Files) -> list[str] | None:
     return names if all(names) else None
 
 
+def add_partition(site: Table, folders: Sequence[str]) -> None:
+    """Gives a table the columns that its folders hold, as in hospital=north/ of Parquet."""
+    for name, equals, value in (map(urllib.parse.unquote, f.partition("=")) for f in folders):
+        if name and equals and not site.find(name):
+            site.frame[name] = pd.Series(value.removeprefix(_HIVE_NULL), site.frame.index, TEXT)
+
+
 def join(where: str, sites: list[Table], clients: list[str] | None, reading: Reading) -> Table:
     """The sites' rows in one table. Unless it has a column of clients, it gets `clients` as one."""
     settings, sizes = reading.settings, [len(site.rows) for site in sites]
@@ -58,6 +67,7 @@ def join(where: str, sites: list[Table], clients: list[str] | None, reading: Rea
     table.sites = np.repeat(np.array([site.where for site in sites], object), sizes)
     table.declared = list(dict.fromkeys(name for site in sites for name in site.declared))
     table.flaws = {n: f"in {s.where}, {flaw}" for s in sites for n, flaw in s.flaws.items()}
+    table.notes = [note for site in sites for note in site.notes]
     ignored, wanted = table.find(*settings.ignore_columns), table.find(*reading.wanted)
     used = [name for name in (wanted if reading.predicting else names) if name not in ignored]
     for name in used:
@@ -79,6 +89,7 @@ def join(where: str, sites: list[Table], clients: list[str] | None, reading: Rea
     if all(site.given for site in sites):
         table.nested = [name for name in used if any(name in site.nested for site in sites)]
         kept = [name for name in used if name in (*wanted, *table.nested)]
+        kept = [name for name in kept if all(name in site.given for site in sites)]
         table.given = {name: pd.concat([site.given[name] for site in sites]) for name in kept}
     usual = key(settings.client_column or CLIENT_NAMES[0]) == CLIENT_NAMES[0]
     if clients and usual and not table.find(*CLIENT_NAMES):

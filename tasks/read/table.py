@@ -5,8 +5,6 @@ with a type of their own, as a sheet's may, holds them as Python objects.
 """
 
 import dataclasses
-import functools
-import logging
 import re
 import unicodedata
 from collections.abc import Iterable
@@ -17,19 +15,11 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tasks.wording import counted
-from tff_wide.errors import UserError
+from tasks.checks import asking
+from tasks.wording import counted, key
 from tff_wide.notices import Notice
 
 TEXT = pd.ArrowDtype(pa.string())  # a tenth of the memory of Python's strings
-_LOG = logging.getLogger(__name__)
-_MOST_PROBLEMS = 30
-
-
-@functools.lru_cache(maxsize=100_000)
-def key(name: str) -> str:
-    """A column's name without the differences of case, spaces, hyphens and underscores."""
-    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
 
 
 def written(cell: object) -> str:
@@ -84,7 +74,8 @@ class Table:
     declared: list[str] = dataclasses.field(default_factory=list)  # as categories, by flag or dtype
     flaws: dict[str, str] = dataclasses.field(default_factory=dict)  # of a column, if it is used
     problems: list[str] = dataclasses.field(default_factory=list)
-    warnings: list[Notice] = dataclasses.field(default_factory=list)
+    questions: list[Notice] = dataclasses.field(default_factory=list)
+    notes: list[str] = dataclasses.field(default_factory=list)  # for the summary: what was done
 
     def fill(self, columns: Iterable[tuple[Any, pd.Series]]) -> None:
         """Takes all named columns but copies. Of unnamed ones, row names and empty ones may go."""
@@ -96,7 +87,7 @@ class Table:
                 if any(texts) and (kept or not _are_row_names(codes, texts)):
                     self.problems.append(f"column {position + 1} has values but no name")
                 elif any(texts):
-                    _LOG.info("%s: an unnamed column names the rows, and is left out.", self.where)
+                    self.notes.append("An unnamed column names the rows, and is left out.")
             elif (first := spellings.setdefault(key(name), name)) not in kept:
                 kept[name] = cells.array
             elif not cells.array.equals(kept[first]):
@@ -105,6 +96,12 @@ class Table:
                     "--ignore_columns"
                 )
         self.frame = pd.DataFrame(kept, pd.RangeIndex(len(self.rows)), copy=False)
+
+    def drop(self, positions: list[int]) -> None:
+        """Forgets some rows of a table that has just been filled."""
+        kept = np.delete(np.arange(len(self.rows)), positions)
+        self.frame, self.rows = self.frame.iloc[kept].reset_index(drop=True), self.rows[kept]
+        self.given = {name: column.iloc[kept] for name, column in self.given.items()}
 
     def find(self, *names: str | None) -> list[str]:
         """The columns with any of these names, as the table spells them."""
@@ -135,18 +132,13 @@ class Table:
 
 
 def require_sound(*tables: Table) -> None:
-    """Refuses tables in which problems were noted, with all of those problems."""
+    """Refuses tables in which problems or questions were noted, with all of those."""
     lines = [
         f"{table.where}{',' if problem.startswith('row') else ':'} {problem}."
         for table in tables
         for problem in dict.fromkeys(table.problems)
     ]
-    if len(lines) > 1:
-        more = ["..."] if len(lines) > _MOST_PROBLEMS else []
-        shown = [f"The data has {len(lines)} problems:", *lines[:_MOST_PROBLEMS], *more]
-        raise UserError("\n  ".join(shown))
-    if lines:
-        raise UserError(lines[0])
+    asking.refuse(lines, [asked for table in tables for asked in dict.fromkeys(table.questions)])
 
 
 def _are_row_names(codes: np.ndarray, texts: list[str]) -> bool:

@@ -18,10 +18,11 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
 
+from tasks.read import footers
 from tasks.read.numerals import is_missing, is_number
 from tasks.read.reading import Reading, require_room
-from tasks.read.table import TEXT, Table, key, matches, written
-from tasks.wording import counted
+from tasks.read.table import TEXT, Table, matches, written
+from tasks.wording import counted, key
 from tff_wide.errors import UserError
 
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # in order of preference: nearly all bytes are cp1252
@@ -54,7 +55,7 @@ def read_text(path: Path, encoding: str | None) -> str:
     """The text of a file, which may be gzipped, in `encoding` or else in one of the usual three."""
     require_room(path, path.stat().st_size)
     try:
-        raw = b"".join(_unpacked(path)) if path.suffix.lower() == ".gz" else path.read_bytes()
+        raw = _unpacked(path) if path.suffix.lower() == ".gz" else path.read_bytes()
         text = raw.decode(encoding) if encoding else _decoded(raw)
     except (gzip.BadGzipFile, zlib.error, EOFError) as error:
         raise UserError(f"{path} is not a readable gzip file: {error}.") from error
@@ -68,11 +69,12 @@ def read_text(path: Path, encoding: str | None) -> str:
     return text.removeprefix("\ufeff").rstrip("\x1a")
 
 
-def _unpacked(path: Path) -> Iterator[bytes]:
+def _unpacked(path: Path) -> bytes:
     with gzip.open(path) as file:
-        while block := file.read(_BLOCK_BYTES):
+        while file.read(_BLOCK_BYTES):  # it is sized before any of it is kept
             require_room(path, file.tell())
-            yield block
+        file.rewind()
+        return file.read()
 
 
 def _decoded(raw: bytes) -> str | None:
@@ -84,7 +86,7 @@ def _decoded(raw: bytes) -> str | None:
 
 
 def parse(text: str, where: str, reading: Reading, sheet: np.ndarray | None = None) -> Table:
-    """The table in a text, without titles, blank rows and repeats of the header.
+    """The table in a text, without titles, blank rows, repeats of the header, totals and notes.
 
     To predict, a row of empty cells is kept, and only an empty line is not. If the text is a
     `sheet` [lines, columns] written with tabs, the sheet's floats stay floats.
@@ -96,6 +98,9 @@ def parse(text: str, where: str, reading: Reading, sheet: np.ndarray | None = No
     origin = (
         "--column_names" if reading.settings.column_names else f"the header in row {header.line}"
     )
+    notes = 0
+    if not reading.predicting:
+        text, notes = footers.without_notes(text, sample.separator, header.filled)
     try:
         frame, uneven = _body(text, sample.separator, header, max(sample.width, header.filled))
     except (csv.Error, pa.ArrowInvalid) as error:
@@ -123,6 +128,8 @@ def parse(text: str, where: str, reading: Reading, sheet: np.ndarray | None = No
             frame[name] = values
     table = Table(where, frame.index.to_numpy(), separator=sample.separator, problems=problems)
     table.fill(frame.set_axis(names, axis=1, copy=False).items())
+    table.notes += [f"Left out: {counted(notes, 'line')} of notes under the table."] * (notes > 0)
+    footers.drop_totals(table, reading)
     return table
 
 

@@ -11,23 +11,20 @@ import pandas as pd
 
 from tasks.read import arrays, dataframes
 from tasks.read.reading import Examples, Reading, require_room
-from tasks.read.table import Table, key
+from tasks.read.table import Table
 from tasks.source import CLIENT_NAMES, LABEL_NAMES
-from tasks.wording import listed
+from tasks.wording import key, listed
 from tff_wide.errors import UserError
-from tff_wide.notices import Notice
 
 _BATCH = 1024
 _ENDLESS = -1  # tf.data.INFINITE_CARDINALITY
-_SHUFFLED = Notice(
-    "shuffled",
+_SHUFFLED = (
     "The Dataset is shuffled, or otherwise differs each time that it is read. So a run cannot "
-    "resume, and no prediction can be matched to its example.",
+    "resume, and no prediction can be matched to its example."
 )
-_FULL_BATCHES = Notice(
-    "full_batches",
+_FULL_BATCHES = (
     "All parts of the Dataset's elements are equally long, so each element is read as a batch. If "
-    "it is one example, give its --input_shape.",
+    "it is one example, give its --input_shape."
 )
 
 
@@ -35,9 +32,9 @@ def read(data: Any, reading: Reading) -> Table | Examples:
     """A table if each feature is one value, and otherwise arrays."""
     settings = reading.settings
     where = "The ClientData" if hasattr(data, "client_ids") else "The Dataset"
-    warnings: dict[str, Notice] = {}
+    notes: set[str] = set()
     try:
-        features, ids = _gather(data, where, reading, warnings)
+        features, ids = _gather(data, where, reading, notes)
     except UserError:
         raise
     except Exception as error:  # TensorFlow's own, or any from the user's preprocessing
@@ -51,7 +48,7 @@ def read(data: Any, reading: Reading) -> Table | Examples:
         flat = {name: v if v.ndim == 1 else np.zeros(len(v)) for name, v in features.items()}
         flat |= {} if ids is None else {settings.client_column or "client": ids}
         table = dataframes.read_frame(pd.DataFrame(flat), reading, where)
-        table.warnings += warnings.values()
+        table.notes += sorted(notes)
         return table
     labels = named(settings.label_column) if settings.label_column else named(*LABEL_NAMES)
     if len(labels) != 1 and not reading.predicting:
@@ -70,11 +67,11 @@ def read(data: Any, reading: Reading) -> Table | Examples:
     given = {"x_train": features[inputs[0]], "y_train": y, "client_train": ids}
     uses = ("label_column", "ignore_columns", *(["client_column"] if clients else []))
     examples = arrays.read_dict(given, reading, where)
-    return dataclasses.replace(examples, uses=uses, warnings=tuple(warnings.values()))
+    return dataclasses.replace(examples, uses=uses, notes=tuple(sorted(notes)))
 
 
 def _gather(
-    data: Any, where: str, reading: Reading, warnings: dict[str, Notice]
+    data: Any, where: str, reading: Reading, notes: set[str]
 ) -> tuple[dict[str, np.ndarray], np.ndarray | None]:
     """Each feature over all examples, and the client of each example, if there are clients."""
     parts, firsts, size = collections.defaultdict(list), [], 0
@@ -83,7 +80,7 @@ def _gather(
         dataset = data if client is None else data.create_tf_dataset_for_client(client)
         if dataset.cardinality() == _ENDLESS:
             raise UserError("The data repeats for ever. Give it without repeat().")
-        dataset = _in_batches(dataset, reading, warnings)
+        dataset = _in_batches(dataset, reading, notes)
         for number, batch in enumerate(map(_features, dataset.as_numpy_iterator())):
             if not number and len(ids) < _BATCH:
                 firsts.append((batch, dataset))
@@ -98,13 +95,13 @@ def _gather(
         again = _features(next(dataset.as_numpy_iterator(), batch))
         if not all(pd.Series(batch[n].ravel()).equals(pd.Series(again[n].ravel())) for n in batch):
             if reading.predicting:
-                raise UserError(_SHUFFLED.text, _SHUFFLED.code)
-            warnings[_SHUFFLED.code] = _SHUFFLED
+                raise UserError(_SHUFFLED, "shuffled")
+            notes.add(_SHUFFLED)
     features = {name: np.concatenate(values) for name, values in parts.items()}
     return features, None if ids[0] is None else np.array(list(map(str, ids)))
 
 
-def _in_batches(dataset: Any, reading: Reading, warnings: dict[str, Notice]) -> Any:
+def _in_batches(dataset: Any, reading: Reading, notes: set[str]) -> Any:
     shapes = [spec.shape for spec in _features(dataset.element_spec).values()]
     lengths, settings = {shape[0] if shape.rank else 0 for shape in shapes}, reading.settings
     if lengths == {None}:
@@ -114,7 +111,7 @@ def _in_batches(dataset: Any, reading: Reading, warnings: dict[str, Notice]) -> 
     is_example = is_sequence or any(shape.num_elements() == size for shape in shapes)
     if len(shapes) == 1 or len(lengths) > 1 or 0 in lengths or is_example:
         return dataset.batch(_BATCH)
-    warnings[_FULL_BATCHES.code] = _FULL_BATCHES  # as drop_remainder=True makes them
+    notes.add(_FULL_BATCHES)  # as drop_remainder=True makes them
     return dataset
 
 

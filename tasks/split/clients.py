@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from tasks.settings import PARTITIONS, TaskSettings
-from tasks.source import Numbered, Source, number
+from tasks.source import MOST_CLIENTS, Numbered, Source, number
 from tasks.split import held_out, partitions
 from tasks.split.partitions import NO_CLIENT
 from tasks.split.splitters import commonest, renumbered
 from tasks.wording import listed
-from tff_wide import streams, user_code
+from tff_wide import machine, streams, user_code
 from tff_wide.errors import UserError
 
 _LOG = logging.getLogger(__name__)
@@ -53,6 +53,8 @@ def split(
         source: The data, for its ids.
         settings: Those of the split.
     """
+    if (count := settings.clients or source.default_clients) > MOST_CLIENTS:
+        raise UserError(f"There are {count:,} clients, and the limit is {MOST_CLIENTS:,}.", "limit")
     if settings.partition == "natural":
         clients, names = _natural(rows, source, settings)
     elif settings.partition not in PARTITIONS:
@@ -64,6 +66,8 @@ def split(
     train, validation, owners = rows[~held], rows[held], clients[~held]
     if settings.shuffle_clients:
         owners = streams.generator(settings.seed, streams.Stream.SHUFFLE).permutation(owners)
+    what = f"Counting {stratum_count:,} classes at {len(names):,} clients"
+    machine.require_memory(40 * len(names) * stratum_count, what, "Merge some of either.")
     counts = np.zeros((len(names), stratum_count), np.int64)
     np.add.at(counts, (owners, strata[train]), 1)
     mixes = counts.copy()  # as they were before chance took some rows for validation
@@ -179,8 +183,7 @@ def _natural(rows: np.ndarray, source: Source, settings: TaskSettings) -> Number
         raise UserError(
             f"--partition=natural needs client ids, and {settings.dataset} has none. Give a "
             "table and --client_column, a folder with a file for each client, or arrays with "
-            "client_train."
-            + "".join(f" {w.text}" for w in source.warnings if w.code == "clients_in_index")
+            f"client_train. {' '.join(source.notes)}".strip()
         )
     if settings.clients not in (None, source.default_clients):
         raise UserError(
@@ -192,6 +195,7 @@ def _natural(rows: np.ndarray, source: Source, settings: TaskSettings) -> Number
 
 def _by_function(x: np.ndarray, y: np.ndarray, source: Source, settings: TaskSettings) -> Numbered:
     """The clients that the user's own `--partition` gives the training rows."""
+    assert settings.partition
     function = user_code.load_function(settings.partition, "partition")
     clients = settings.clients or source.default_clients
     rng = streams.generator(settings.seed, streams.Stream.SPLIT)
@@ -233,7 +237,7 @@ def _drawn(
         _LOG.info(
             "The split is %s. --partition=natural uses the data's own ids.", settings.partition
         )
-    scheme, rng = settings.partition, streams.generator(settings.seed, streams.Stream.SPLIT)
+    scheme, rng = str(settings.partition), streams.generator(settings.seed, streams.Stream.SPLIT)
     if not settings.protocol:
         numbers = partitions.partition(scheme, labels, clients, settings.alpha, rng, each)
     elif max(numbers := partitions.authors_partition(scheme, labels, clients, settings.alpha)) < 0:

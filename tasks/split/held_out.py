@@ -167,7 +167,7 @@ def meaning(source: Source, settings: TaskSettings) -> str:
         return (
             "Test rows are whole clients that no training row has, so a score is for new clients."
         )
-    if source.groups is not None:
+    if source.group_train is not None:
         return f"Test rows are {groups} that no training row has, so a score is for new ones."
     return "Test rows are drawn at random, so a score is for new rows from the same sources."
 
@@ -197,7 +197,7 @@ def _require(rows: _Rows, needed: int, purpose: str, settings: TaskSettings) -> 
         if rows.groups is not None:
             flag += f", with each group of {_group_name(settings)!r} at its first time,"
     elif rows.groups is not None:
-        flag = f"--group_column={settings.group_column}" if settings.group_column else "group_train"
+        flag = f"--group_column={settings.group_column}" if settings.group_column else "the data"
         values, noun = rows.groups, "group"
     else:
         values, noun, flag = np.arange(len(rows.strata)), "row", settings.dataset

@@ -12,6 +12,7 @@ from tff_wide.storage.config import RunConfig
 from tff_wide.storage.run_folder import RunFolder, State, Status
 
 CLIENTS = ("north", "=<b>south")
+DEFAULTS = {"partition": "iid", "loss": "cross_entropy"}
 SPLIT = {"partition": "dirichlet"}
 
 
@@ -45,9 +46,9 @@ def write_run(
     config |= {"class_names": ["a", "b"], "client_names": CLIENTS, "default_clients": 10}
     config |= {} if finite else {"limit_kernel": "an estimate from width factor 8"}
     config |= {"test_hash": "0", "constant_scores": {"accuracy": 0.5}} if outputs else {}
-    decided = settings.replace(
+    config |= {"defaults": DEFAULTS}
+    decided = settings.with_defaults(DEFAULTS).replace(
         task=settings.task.replace("auto", "classification"),
-        loss=settings.loss or "cross_entropy",
         clients=settings.clients or 10,
     )
     folder.write_config(RunConfig(settings=decided.resolved(), **config | facts))

@@ -50,7 +50,7 @@ def test_every_number_is_checked_and_the_message_names_its_flag(name):
         {"server_momentum": 0.5, "algorithm": "scaffold"},
         {"clients_per_round": 2, "algorithm": "centralized"},
         {"clients_per_round": 5, "clients": 4},
-        {"probe_client": 4, "clients": 4},
+        {"probe_client": 4, "clients": 4, "partition": "iid"},
         {"loss": "cross_entropy", "task": "regression"},
         {"label_column": "y"},
         {"classes": "1"},

@@ -137,7 +137,7 @@ def test_a_data_function_may_import_and_use_tensorflow(tmp_path):
         "import tensorflow as tf\n"
         "def rows():\n"
         "    x = tf.random.stateless_normal((40, 2), (0, 0))\n"
-        "    return tf.data.Dataset.from_tensor_slices((x, x[:, 0]))\n"
+        "    return tf.data.Dataset.from_tensor_slices((x, x[:, 0] + x[:, 1]))\n"
     )
     fresh = {name: value for name, value in os.environ.items() if not name.startswith("TF")}
     flags = "--dataset=loader:rows", "--rounds=1", "--threads=1", "--clients=3"

@@ -42,7 +42,7 @@ def test_epochs_and_steps_are_refused_together_even_at_the_default(steps):
 def test_an_idle_flag_is_named_even_at_its_default(caplog):
     cli.run_settings(parsed("--alpha=0.1", "--rounds=100"))
     assert [message.partition(",")[0] for message in caplog.messages] == [
-        "--alpha has no effect on --partition=iid"
+        "--alpha has no effect without a Dirichlet --partition."
     ]
 
 
@@ -51,11 +51,12 @@ def test_plus_joins_the_items_of_any_list_in_a_grid():
     assert axes == {"categorical_columns": ["a,b", "c"], "eta0": ["1e+3"]}
 
 
-def test_a_repeated_flag_for_data_or_a_list_is_warned_of(caplog):
-    cli.given_settings(parsed("--dataset=a.csv", "--dataset=b.csv", "--classes=1", "--classes=2,3"))
-    data, classes = caplog.messages
-    assert "only the last is read: b.csv" in data and "folder" in data
-    assert "Join the items with commas" in classes
+def test_a_repeated_flag_adds_columns_and_never_drops_a_value():
+    given = cli.given_settings(parsed("--ignore_columns=a,b", "--ignore_columns=c"))
+    assert given == {"ignore_columns": "a,b,c"}
+    for flag, remedy in (("--dataset=a.csv", "folder"), ("--classes=1,2", "commas")):
+        with pytest.raises(UserError, match=f"several times.*{remedy}"):
+            cli.given_settings(parsed(flag, flag))
 
 
 def test_a_models_list_arguments_go_through_a_suggested_command():

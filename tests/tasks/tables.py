@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 
+from tasks.checks.asking import Unanswered
 from tasks.settings import ReadSettings, TaskSettings
 from tasks.task import load_task, read_source
 
@@ -46,11 +47,16 @@ def names_of(source):
     return [column.name for column in source.schema.columns]
 
 
-def codes_of(data):
-    return [warning.code for warning in data.warnings]
-
-
 def assert_same_run(first, second):
     assert (first.data_hash, first.test_hash) == (second.data_hash, second.test_hash)
     for name in ("x_train", "y_train", "x_test", "y_test", "client_train", "client_test"):
         np.testing.assert_array_equal(getattr(first.data, name), getattr(second.data, name))
+
+
+def questions_of(dataset, **settings):
+    """The code and the first answer of each question that the data raises."""
+    try:
+        task_of(dataset, **settings)
+    except Unanswered as error:
+        return [(question.code, question.fix) for question in error.questions]
+    return []

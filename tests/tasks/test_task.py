@@ -55,9 +55,10 @@ def test_width_keeps_the_split_and_the_seed_changes_it(blobs):
     assert not np.array_equal(split(), split(seed=1))
 
 
-def test_empty_clients_are_reported(blobs, caplog):
+def test_empty_clients_are_reported(blobs):
     task = load_task(TaskSettings(dataset=blobs, partition="dirichlet", alpha=1e-6))
-    assert f"{(task.data.sizes == 0).sum()} of 4 clients are empty" in caplog.text
+    empty = ", ".join(map(str, np.flatnonzero(task.data.sizes == 0)))
+    assert empty and f"no training row, and so weight 0: {empty}." in task.summary
 
 
 @pytest.mark.parametrize(("shape", "axes"), [((4,), 0), ((3, 5, 2), (0, 1, 2))])

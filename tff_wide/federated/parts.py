@@ -121,6 +121,19 @@ def mixes_examples(loss: ExampleLoss, targets: np.ndarray, client: Client) -> bo
     return not np.allclose(slopes(rows), slopes(rows + [0] * 5), rtol=1e-4, atol=1e-6)
 
 
+def require_free_of_origin(loss: ExampleLoss, targets: np.ndarray, client: Client) -> None:
+    """Refuses for standardized targets a loss that reads more than the error, as a ratio does."""
+    outputs = np.random.default_rng(0).normal(size=targets.shape).astype(targets.dtype)
+    here, there = (loss(tf.constant(targets + c), tf.constant(outputs + c), client) for c in (0, 3))
+    if not np.allclose(here, there, rtol=1e-3, atol=1e-4):
+        raise UserError(
+            "The loss depends on the targets' size and not on the errors alone, and standardized "
+            "targets have another. Give --standardize_targets=false, or another --loss.",
+            "raw_targets",
+            "--standardize_targets=false",
+        )
+
+
 def _loss_function(loss: Any, reference: str, criterion: Loss) -> Callable[..., tf.Tensor]:
     """The function itself or, of a Keras loss, the one that it has not yet averaged."""
     if not callable(loss):

@@ -10,15 +10,14 @@ import numpy as np
 from tff_wide import backend, user_code
 from tff_wide.data import FederatedData
 from tff_wide.errors import DamagedError, UserError
-from tff_wide.models import checks, convolutions, keras_models, model_warnings, stored_layers
+from tff_wide.models import checks, convolutions, keras_models, stored_layers
 from tff_wide.models.adapters import Model
 from tff_wide.models.fingerprint import agree, fingerprint
 from tff_wide.models.keras_models import Shape
-from tff_wide.models.layer_kinds import all_layers
+from tff_wide.models.layer_kinds import all_layers, unknown_matrices
 from tff_wide.models.network import Network
 from tff_wide.models.output_head import Head
 from tff_wide.models.size_counts import count_parameters
-from tff_wide.notices import Notice
 from tff_wide.settings import FAMILIES, ModelSettings, TrainingSettings
 from tff_wide.storage.config import RunConfig
 from tff_wide.storage.files import Json
@@ -28,15 +27,11 @@ Arrays = Sequence[np.ndarray]
 
 
 class Assembled(NamedTuple):
-    """A network at θ⁰. The model's facts are those of `RunConfig`, and None for a built-in one.
-
-    `warnings` are what a reader of the results must know about the model. They have been logged.
-    """
+    """A network at θ⁰. The model's facts are those of `RunConfig`, and None for a built-in one."""
 
     network: Network
     model_hash: str | None = None
     family_hash: str | None = None
-    warnings: tuple[Notice, ...] = ()
     fingerprint: list[float] | None = None
     keras_model: Json | None = None
 
@@ -72,7 +67,11 @@ def assemble(
 
     logits = settings.criterion.logits
     scaling = getattr(settings, "input_scaling", "none")
-    checks.check_network(Network(model, shape), data, scaling, logits)
+    checks.check_network(as_written := Network(model, shape), data, scaling, logits)
+    if not stored and not vars(settings).get("input_shape"):
+        checks.refuse_steps_as_images(as_written)
+    if getattr(settings, "standardize_targets", False) and not stored:
+        checks.refuse_bounded_outputs(as_written)
     numbers = _fingerprint(settings, model, shape)
     model_hash: str | None = _sha256(family_hash, settings.width_factor, shape, data.outputs)
     if stored:
@@ -84,11 +83,10 @@ def assemble(
             "The run was trained on the outputs of the model's last activation. It goes on with "
             "the logits before it, so its losses from here on are not comparable with the earlier."
         )
-    warnings = tuple(model_warnings.about(settings, model, shape, data.outputs))
-    for warning in warnings:
-        _LOG.warning(warning.text)
-    layers = stored_layers.describe(model)
-    return Assembled(network, model_hash, family_hash, warnings, numbers, layers)
+    custom = sorted({type(layer).__name__ for layer in network.layers if unknown_matrices(layer)})
+    if settings.init and custom:
+        _LOG.info("--init leaves the weights of %s as the model drew them.", ", ".join(custom))
+    return Assembled(network, model_hash, family_hash, numbers, stored_layers.describe(model))
 
 
 def family_hash_of(settings: ModelSettings) -> str:

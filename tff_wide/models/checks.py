@@ -8,6 +8,7 @@ import numpy as np
 from tff_wide.backend import tf
 from tff_wide.data import FederatedData
 from tff_wide.errors import UserError
+from tff_wide.models import output_head
 from tff_wide.models.adapters import Layer
 from tff_wide.models.layer_hooks import observed, trace
 from tff_wide.models.layer_kinds import is_a, kind_of, own_weights
@@ -70,6 +71,31 @@ def check_network(
     for layer in network.layers:  # one at a time, as a later one may depend on a lookup that fails
         if is_a(layer, "Embedding"):
             _require_valid_ids(network, layer, data)
+
+
+def refuse_steps_as_images(network: Network) -> None:
+    """Refuses a Conv1D on arrays [examples, a, b] that were read as grey images."""
+    shape = network.input_shape
+    built = (layer.get_build_config() or {} for layer in network.layers if is_a(layer, "Conv1D"))
+    if shape[2:] == (1,) and shape in [tuple(b.get("input_shape", ()))[1:] for b in built]:
+        raise UserError(
+            "The examples are read as grey images, so the model's Conv1D would run along their "
+            "second axis. If they are steps × features, give --sequences; if that is meant, give "
+            f"--input_shape={','.join(map(str, shape))}.",
+            "read_as_images",
+            "--sequences",
+        )
+
+
+def refuse_bounded_outputs(network: Network) -> None:
+    """Refuses a model that cannot reach standardized targets, as if it ends in a ReLU."""
+    if output_head.is_bounded(*network.probe()):
+        raise UserError(
+            "--model has outputs that are bounded or never negative, and standardized targets are "
+            "neither. Give --standardize_targets=false, or take its last activation out.",
+            "raw_targets",
+            "--standardize_targets=false",
+        )
 
 
 def _trace_both_modes(network: Network) -> Any:

@@ -67,7 +67,7 @@ class Network:
         faster = convolutions.faster(self.layers) if fast_convolutions else {}
         self.fast_convolutions = bool(faster)
         self._stateless = StatelessModel(model, *self.variables, faster)
-        self.head = self._find_head() if logits else None
+        self.head = output_head.find_head(*self.probe()) if logits else None
         if self.head is Head.ACTIVATION:
             _ = self._training_pass  # refuses a layer that acts on the probabilities in training
 
@@ -182,7 +182,8 @@ class Network:
     def _finish(self, outputs: tf.Tensor) -> tf.Tensor:
         return output_head.logits(self.head, outputs) if self.head else outputs
 
-    def _find_head(self) -> Head:
+    def probe(self) -> tuple[Callable[..., tf.Tensor], Tensors, tf.Tensor]:
+        """The model's own outputs, traced as a function of θ and inputs; θ⁰; and a few inputs."""
         weights = self.initial_weights()
 
         def call(theta: Tensors, x: tf.Tensor) -> tf.Tensor:
@@ -191,7 +192,7 @@ class Network:
         function = trace(call, [], self.spec.trainable, self.input_spec).function
         # Zeros and ones suit numbers and token ids alike.
         x = np.random.default_rng(0).integers(2, size=(4, *self.input_shape))
-        return output_head.find_head(function, weights.trainable, tf.constant(x, self.dtype))
+        return function, weights.trainable, tf.constant(x, self.dtype)
 
 
 def _in_graph(function: Callable[..., Any], *arguments: Any) -> Any:

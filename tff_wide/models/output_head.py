@@ -47,6 +47,16 @@ def find_head(function: Callable[..., tf.Tensor], theta: Sequence[tf.Tensor], x:
     return Head.DISTRIBUTION if sums_to_one else Head.PROBABILITIES
 
 
+def is_bounded(
+    function: Callable[..., tf.Tensor], theta: Sequence[tf.Tensor], x: tf.Tensor
+) -> bool:
+    """Whether the outputs stay above −1 at weights far from θ. It takes `find_head`'s arguments."""
+    if _last_operation(function.structured_outputs).type in _UNBOUNDED:  # type: ignore[attr-defined]
+        return False
+    far = (tuple(10 * w for w in moved) for moved in _perturbed(theta))
+    return not any((function(moved, x).numpy() < -1 - 1e-6).any() for moved in far)
+
+
 def logits(head: Head, outputs: tf.Tensor) -> tf.Tensor:
     """[examples, classes]. One unit z gives (0, z), whose softmax is (1 − σ(z), σ(z)).
 

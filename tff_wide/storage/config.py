@@ -37,6 +37,9 @@ class RunConfig:
         family_hash: Of a user's model's code and arguments, so that it is alike for all widths.
         fingerprint: Some outputs of a user's model at fixed weights.
         keras_model: A user's model as data, if it is made of Keras's own plain layers.
+        defaults: What the settings that follow the data and the model are, unless they are given.
+        checked: Whether it began with today's defaults and checks of the data.
+        target_spread: The factor from the stored targets and outputs to the targets' own units.
         held_out: A sentence on what the test rows are, and so on what a score means.
         constant_scores: By metric name, the test score of the best guess that ignores the inputs.
         warnings: What a reader of the results must know about the data.
@@ -63,6 +66,9 @@ class RunConfig:
     class_names: Sequence[str] = ()
     client_names: Sequence[str] = ()
     default_clients: int | None = None
+    defaults: Mapping[str, Stored] = dataclasses.field(default_factory=dict)
+    checked: bool = True
+    target_spread: Sequence[float] | None = None
     empty_clients: int = 0
     data_hash: str
     test_hash: str | None = None

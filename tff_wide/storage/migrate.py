@@ -20,6 +20,9 @@ _OTHER_ROWS = (
     "other rows would be held out now: an earlier version balanced them over client and label at "
     "once, which flatters models that know the client"
 )
+# Those that have changed since. A stored run keeps them, and so do cells that join it.
+_DEFAULTS: Json = {"partition": "iid", "input_scaling": "standardize"}
+_DEFAULTS |= {"standardize_targets": False, "min_category_rows": 1}
 
 Arrays = dict[str, np.ndarray]
 
@@ -27,6 +30,9 @@ Arrays = dict[str, np.ndarray]
 def config(old: Json, folder: Path) -> Json:
     """The content of a folder's config.json."""
     old = old | {"warnings": list(map(notice, old.get("warnings", ())))}
+    if "defaults" not in old:
+        loss = "mse" if old.get("task") == "regression" else "cross_entropy"
+        old = _DEFAULTS | old | {"defaults": _DEFAULTS | {"loss": loss}, "checked": False}
     if old["format_version"] >= 4:
         return old
     if old["format_version"] == 1 and old.get("task") == "regression":

@@ -47,7 +47,7 @@ def train_in_folder(
     def record() -> None:
         row, clients = meter.rows()
         if not all(math.isfinite(row[name] or 0) for name in _MUST_BE_FINITE):
-            _diverge(trainer, folder, client_names)
+            _diverge(trainer, folder, _not_finite(trainer, client_names))
         folder.append(run_folder.CLIENT_METRICS, clients)
         folder.append(run_folder.METRICS, [row])
         events.add(row)
@@ -68,7 +68,7 @@ def train_in_folder(
         while trainer.round < settings.rounds:
             before = trainer.round
             if not advance(_next_stop(settings, before) - before):
-                _diverge(trainer, folder, client_names)
+                _diverge(trainer, folder, _not_finite(trainer, client_names))
             bar.update(trainer.round - before)
             if settings.evaluates(trainer.round):
                 record()
@@ -81,6 +81,10 @@ def train_in_folder(
                 saved = time.monotonic()
             if late:
                 return False
+    holders = meter.in_groups(np.flatnonzero(trainer.data.sizes))
+    alone = ((clients, trainer.alone(clients)) for clients in holders)
+    if meter.has_collapsed(alone if settings.method.isolates else None):
+        _diverge(trainer, folder, "the outputs have collapsed to a constant.")
     _write_final_weights(trainer, folder)
     return True
 
@@ -114,13 +118,18 @@ def _write_final_weights(trainer: Trainer, folder: RunFolder) -> None:
     files.write_arrays(folder.path / run_folder.FINAL_WEIGHTS, *arrays)
 
 
-def _diverge(trainer: Trainer, folder: RunFolder, client_names: Sequence[str]) -> NoReturn:
-    settings, client = trainer.settings, trainer.wildest_client()
+def _not_finite(trainer: Trainer, client_names: Sequence[str]) -> str:
+    client = trainer.wildest_client()
+    origin = "" if client is None else f" It began at client {client_names[client]!r}."
+    return f"a loss or a weight is not finite.{origin}"
+
+
+def _diverge(trainer: Trainer, folder: RunFolder, cause: str) -> NoReturn:
+    settings = trainer.settings
     remedy = "lower --eta0" if settings.eta0 else "lower --learning_rate"
     remedy += "" if settings.infinite else ", set --clip_norm"
-    origin = "" if client is None else f" It began at client {client_names[client]!r}."
     message = (
-        f"Training diverged at round {trainer.round}: a loss or a weight is not finite.{origin} "
+        f"Training diverged at round {trainer.round}: {cause} "
         f"In a new --output_dir, {remedy}, or scale the inputs and targets."
     )
     if parts := [f"--{flag}={name}" for flag, name in set(trainer.problem.parts.sources.values())]:

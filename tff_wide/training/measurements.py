@@ -17,6 +17,8 @@ from tff_wide.training.evaluation import Evaluator
 from tff_wide.training.trainer import Stacked, Trainer
 
 _NUMBERS_PER_CALL = 2**22  # in the models that are scored together, and in their outputs
+_ROWS_FOR_COLLAPSE = 2000
+_COLLAPSED, _NOT_CONSTANT = 0.98, 0.8  # shares of the rows that get the same outputs
 
 # (round, the aggregate, each of the round's clients just before aggregation) → columns
 Probe = Callable[[int, Weights, dict[int, Weights]], Row]
@@ -24,7 +26,10 @@ Columns = dict[str, np.ndarray]  # a score for each of several models
 
 
 def metrics_of(data: FederatedData) -> list[metrics.Metric]:
-    return metrics.for_task("classification" if data.classification else "regression")
+    if data.classification:
+        return metrics.for_task("classification")
+    spread = np.ones(1) if data.target_spread is None else data.target_spread
+    return [*metrics.for_task("regression"), metrics.rmse(spread)]
 
 
 def constant_scores(data: FederatedData, loss: Loss) -> dict[str, float]:
@@ -121,6 +126,36 @@ class Meter:
             held = _joined(self._held_out_scores(models, part, self.metrics) for models in groups)
             scores |= {name: np.average(column, weights=weights) for name, column in held.items()}
         return {name: float(score) for name, score in scores.items()}
+
+    def has_collapsed(self, groups: Iterable[tuple[np.ndarray, Stacked]] | None = None) -> bool:
+        """Whether training has left the aggregate, or some clients' models, deaf to the inputs.
+
+        It is if nearly all training rows get their model's usual outputs, where a model near θ⁰
+        tells them apart.
+        """
+        data, initial = self._data, as_stack(self._trainer.initial)
+        sample = np.arange(0, len(data.y_train), len(data.y_train) // _ROWS_FOR_COLLAPSE + 1)
+        parts = [(as_stack(self._trainer.state.weights), [sample])]
+        if groups is not None:
+            parts = [(models, [data.members[c] for c in clients]) for clients, models in groups]
+        moved = any(_distances(models, self._initial).any() for models, _ in parts)
+        if not (moved and self._constant_share(parts) >= _COLLAPSED):
+            return False
+        rng = np.random.default_rng(0)
+        near = [(w + 0.1 * rng.normal(size=w.shape)).astype(w.dtype) for w in self._initial]
+        near += initial[len(near) :]
+        fresh = [([np.repeat(w, len(rows), 0) for w in near], rows) for _, rows in parts]
+        return self._constant_share(fresh) < _NOT_CONSTANT
+
+    def _constant_share(self, parts: Sequence[tuple[Stacked, Sequence[np.ndarray]]]) -> float:
+        """The share of some models' rows whose outputs are that model's median ones."""
+        spread, constant = self._data.y_train.std(axis=0).max(), []
+        for models, rows in parts:
+            outputs = self._evaluate(models, self._trainer.resident[0], rows)
+            for own in np.split(outputs, np.cumsum(list(map(len, rows)))[:-1]):
+                tolerance = 1e-4 * min(spread, np.abs(own).max())
+                constant.append(np.abs(own - np.median(own, axis=0)).max(axis=1) <= tolerance)
+        return float(np.concatenate(constant).mean())
 
     def _local_columns(self) -> Columns:
         """For each client of the last round: its distance from the aggregate, and its scores."""

@@ -15,8 +15,8 @@ from tff_wide.training.personal import PersonalModels
 from tff_wide.training.trainer import Trainer
 
 _DIVERGED = (
-    "The personal models diverged: a weight or an output is not finite. The shared model is kept. "
-    "Run the same command with a lower --personalize_rate, or with --personalize=none."
+    "The personal models diverged: they are not finite, or give a constant. The shared model is "
+    "kept. Run the same command with a lower --personalize_rate, or with --personalize=none."
 )
 
 Arrays = dict[str, np.ndarray]
@@ -47,7 +47,7 @@ def final_results(trainer: Trainer, meter: Meter, client_names: Sequence[str]) -
         outputs = {"outputs": meter.outputs(trainer.state.weights)}
     if trainer.settings.personalizes:
         personal, weights = _personal(trainer, meter, groups)
-        if all(np.isfinite(array).all() for array in (*personal.values(), *weights.values())):
+        if weights:
             archives[run_folder.PERSONAL_WEIGHTS] = weights
         else:
             personal = {part: np.full_like(array, math.nan) for part, array in personal.items()}
@@ -61,19 +61,27 @@ def final_results(trainer: Trainer, meter: Meter, client_names: Sequence[str]) -
 
 
 def _personal(trainer: Trainer, meter: Meter, groups: list[np.ndarray]) -> tuple[Arrays, Arrays]:
-    """Returns the personal models' outputs, and the content of personal_weights.npz."""
+    """Returns the personal models' outputs, and the content of personal_weights.npz.
+
+    That is empty if they diverged.
+    """
     personal, shared = PersonalModels(trainer), as_stack(trainer.state.weights)
     tables = {i: np.repeat(shared[i], trainer.data.clients, 0) for i in personal.trained}
 
-    def models_of(clients: np.ndarray) -> list[np.ndarray]:
+    for clients in groups:
         for i, stacked in zip(tables, personal.train(clients), strict=True):
             tables[i][clients] = stacked
+
+    def models_of(clients: np.ndarray) -> list[np.ndarray]:
         return [
             tables[i][clients] if i in tables else np.repeat(array, len(clients), 0)
             for i, array in enumerate(shared)
         ]
 
     outputs = meter.outputs(trainer.state.weights, ((some, models_of(some)) for some in groups))
+    finite = all(np.isfinite(array).all() for array in (*outputs.values(), *tables.values()))
+    if not finite or meter.has_collapsed((some, models_of(some)) for some in groups):
+        return outputs, {}
     order = [id(variable) for variable in trainer.network.model.weights]
     places = [order.index(id(variable)) for variable in tf.nest.flatten(trainer.network.variables)]
     return outputs, {f"arr_{places[i]}": table for i, table in tables.items()}

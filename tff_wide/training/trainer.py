@@ -12,7 +12,7 @@ import numpy as np
 
 from tff_wide.backend import tf
 from tff_wide.data import FederatedData, round_examples
-from tff_wide.federated.parts import mixes_examples
+from tff_wide.federated.parts import mixes_examples, require_free_of_origin
 from tff_wide.federated.values import ServerState, norm, size_in_bytes
 from tff_wide.models.network import Network, Tensors, Weights
 from tff_wide.plans import Planner
@@ -102,8 +102,8 @@ class Trainer:
 
     def _try_own_parts(self) -> None:
         """Refuses a faulty part before anything is written, and leaves XLA if a part needs to."""
-        if "loss" in self.problem.parts.sources and self._loss_mixes_examples():
-            self._leave_xla("Your loss looks across its batch, which XLA would fill up")
+        if "loss" in self.problem.parts.sources:
+            self._try_loss()
         if self.settings.runtime == "native":
             return
         runtime = self._lowered
@@ -113,7 +113,7 @@ class Trainer:
             except tf.errors.OpError:
                 self._leave_xla("XLA cannot compile your parts")
 
-    def _loss_mixes_examples(self) -> bool:
+    def _try_loss(self) -> None:
         data, (round_, state, memory) = self.problem.data, self._start
         arrays = client_arrays(data, self._plan(range(1, 2)).first())[0]
         first = tf.nest.map_structure(tf.constant, arrays)
@@ -122,7 +122,10 @@ class Trainer:
         kept, heard = round_.side.state.nested(memory.transform), round_.side.received
         client = first.view(sent, tf.ones_like(first.share), kept, heard.nested(sent.received))
         some = data.y_train[:: max(len(data.y_train) // 16, 1)]
-        return mixes_examples(self.problem.parts.loss, some, client)
+        if mixes_examples(self.problem.parts.loss, some, client):
+            self._leave_xla("Your loss looks across its batch, which XLA would fill up")
+        if getattr(self.settings, "standardize_targets", False):
+            require_free_of_origin(self.problem.parts.loss, some, client)
 
     def _leave_xla(self, reason: str) -> None:
         if self.compiled:

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
 
 from analysis.inference import sweep_frames
 from analysis.inference.conclusions import Conclusions
@@ -23,6 +24,7 @@ from analysis.results.group import Section, grouped
 from analysis.results.load import Run
 from analysis.results.question import MEASURES
 from analysis.ways import Method
+from tasks.settings import FEWEST_ROWS
 from tff_wide.metrics import Metric, own_columns
 
 _FEW_MAPS, _MOST_MAPS = 4, 24
@@ -66,15 +68,22 @@ def draw(section: Section, tables: Mapping[str, pd.DataFrame]) -> Iterator[tuple
         yield "probes", _by_round(section, probed, log=False)
         yield "probes_by_width", _probes_by_width(section, list(probed))
     if "traffic" in tables:
-        yield "traffic", _traffic(section, tables["traffic"])
+        yield "traffic", _in_its_form(_traffic(section, tables["traffic"]), metric)
     if section.has(metric.column()):
         whose = "aggregate", "last_client" if "authors" in tables else "local"
         names = {metric.column(MEASURES[m]): f"test {metric.title}, {_MODELS[m]}" for m in whose}
-        yield "curves", _by_round(section, names, log)
+        yield "curves", _in_its_form(_by_round(section, names, log), metric)
     if "costs" in tables:
-        yield "costs", _by_cost(section)
+        yield "costs", _in_its_form(_by_cost(section), metric)
     if runs := [run for run in section.started if run.class_counts is not None]:
         yield "splits", _splits(section, runs)
+
+
+def _in_its_form(figure: Figure, metric: Metric) -> Figure:
+    """With the scores on its axes as the text beside it writes them."""
+    for panel in figure.axes if metric.unit == "%" else ():
+        panel.yaxis.set_major_formatter(PercentFormatter(1))
+    return figure
 
 
 def _with_lines(table: pd.DataFrame, x: str = "width_factor") -> pd.DataFrame:
@@ -239,7 +248,9 @@ def _splits(section: Section, runs: list[Run]) -> Figure:
     shown = sorted(list(maps.items())[:room], key=lambda item: item[0][0])
     figure, axes = panels(len(shown), 4)
     for panel, ((split, _), run) in zip(axes, shown, strict=True):
-        image = panel.imshow(run.class_counts, "Greys", vmin=0, aspect="auto", interpolation="none")
+        counts = np.asarray(run.class_counts)
+        counts = counts * (counts.sum(axis=1, keepdims=True) >= FEWEST_ROWS)  # not one person's
+        image = panel.imshow(counts, "Greys", vmin=0, aspect="auto", interpolation="none")
         figure.colorbar(image, ax=panel, label="examples")
         for axis, key in ((panel.xaxis, "class_names"), (panel.yaxis, "client_names")):
             names = [style.drawable(name, i) for i, name in enumerate(getattr(run.config, key))]
@@ -266,8 +277,8 @@ def _reach(gains: Sequence[Interval]) -> tuple[float, float]:
     """Limits in points that show every value. A very long interval runs off the edge."""
     value, low, high = np.array([(0, 0, 0), *(g for g in gains if math.isfinite(g.value))]).T
     usual = 2 * np.median((high - value)[high > value]) if (high > value).any() else 0
-    bottom = np.fmin(value, np.fmax(low, value - usual)).min()
-    top = np.fmax(value, np.fmin(high, value + usual)).max()
+    bottom = np.fmin(value, np.maximum(low, value - usual)).min()
+    top = np.fmax(value, np.minimum(high, value + usual)).max()
     margin = max(0.06 * (top - bottom), 1e-4)
     return 100 * (bottom - margin), 100 * (top + margin)
 
@@ -275,6 +286,7 @@ def _reach(gains: Sequence[Interval]) -> tuple[float, float]:
 def _options(answer: Conclusions) -> Figure:
     options, metric = answer.options, answer.question.metric
     figure, (panel,) = panels(1)
+    gains = [phrases.Units(metric).gain(option.gain) for option in options]
     figure.set_size_inches(7.2, 0.9 + 0.36 * len(options))
     names = [phrases.name(o.arm) + " (one seed)" * (o.seeds == 1) for o in options]
     panel.set_yticks(
@@ -284,34 +296,35 @@ def _options(answer: Conclusions) -> Figure:
         colour = GREY if option.arm.way.method is Method.POOLED else BLUE
         if option is answer.recommended:
             panel.get_yticklabels()[row].set(color=(colour := GREEN), fontweight="bold")
-        value, low, high = 100 * np.array(option.gain)
+        value, low, high = 100 * np.array(gains[row])
         panel.hlines(row, low, high, colour)
         panel.plot(value, row, "o", color=colour)
     right = panel.secondary_yaxis("right")
     right.set_ticks(range(len(options)), list(map(traffic, options)), fontsize=9)
     right.set_ylabel("traffic of a run")
     panel.axvline(0, color="black", linewidth=0.6)
-    panel.set(xlim=_reach([option.gain for option in options]), ylim=(len(options) - 0.5, -0.5))
+    panel.set(xlim=_reach(gains), ylim=(len(options) - 0.5, -0.5))
     label(panel, f"gain in test {metric.title}, {metric.gap_unit}", "")
     return figure
 
 
 def _clients(answer: Conclusions) -> Figure:
     metric, series = answer.question.metric, list(answer.clients.items())
+    gain = phrases.Units(metric).gain
     order = sorted(series[0][1], key=lambda client: np.nan_to_num(client.gain.value))
     places, few = {client.number: i for i, client in enumerate(order)}, len(order) <= _MOST_NAMED
     figure, (panel,) = panels(1)
     figure.set_figwidth(7.2)
     for i, ((arm, clients), colour) in enumerate(zip(series, (BLUE, GREEN), strict=False)):
         x = [places.get(c.number, math.nan) + 0.3 * (i - (len(series) - 1) / 2) for c in clients]
-        value, low, high = 100 * np.array([client.gain for client in clients]).T
+        value, low, high = 100 * np.array([gain(client.gain) for client in clients]).T
         panel.vlines(x, low, high, colour, linewidth=1.5 if few else 0.8, alpha=1 if few else 0.45)
         panel.plot(x, value, "o", color=colour, markersize=6 if few else 3, label=phrases.name(arm))
     panel.axhline(0, color="black", linewidth=0.6)
     names = [style.drawable(client.name, client.number) for client in order] if few else []
     turned = {"rotation": 40, "ha": "right"} if sum(map(len, names)) > 60 else {}
     panel.set_xticks(range(len(names)), names, **turned)
-    panel.set_ylim(_reach([client.gain for _, clients in series for client in clients]))
+    panel.set_ylim(_reach([gain(client.gain) for _, clients in series for client in clients]))
     label(
         panel, "clients, in the order of their gains", f"gain in {metric.title}, {metric.gap_unit}"
     )

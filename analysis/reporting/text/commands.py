@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from analysis import ways
-from analysis.inference import intervals, test_noise
+from analysis.inference import test_noise
 from analysis.inference.conclusions import Caution, Conclusions
 from analysis.inference.verdict import Reason
 from analysis.reporting.text.sentences import BETTER_METRICS
@@ -19,7 +19,7 @@ from analysis.results.load import Run, hashable
 from analysis.results.question import AGGREGATE
 from analysis.results.variants import KERNEL, RATES, SPACINGS
 from analysis.settings import Settings
-from tff_wide import fields, losses, metrics
+from tff_wide import fields, metrics
 from tff_wide.settings import EffortSettings
 
 _DEFAULTS = {name: hashable(value) for name, value in Settings().resolved().items()}
@@ -94,7 +94,7 @@ def _after_a_sweep(answer: Conclusions) -> list[Step]:
             Step(text if command else f"{text}, as with --grid=partition=iid,dirichlet", command)
         ]
     if verdict.reason is Reason.TOO_NOISY:
-        if not _needs_rows(answer):
+        if not answer.needs_rows:
             return [Step("Add seeds", _sweep(answer, 2 * seeds))]
         return [Step(text, study(answer, flag) if flag else None)]
     if verdict.reason in (Reason.DIVERGED, Reason.GAP_GROWS, Reason.GAP_REMAINS):
@@ -116,7 +116,7 @@ def _remedy(answer: Conclusions) -> tuple[str, str]:
         return "Check the label, the inputs and the model, and any rate or rounds you gave", ""
     if verdict.reason is Reason.DIVERGED:
         return "Lower the rate, set --clip_norm, or scale the inputs and targets", ""
-    if _needs_rows(answer):
+    if answer.needs_rows:
         return _more_rows(answer)
     seeds = max(2 * gap.seeds, _FEWEST_SEEDS)
     if verdict.first_look:  # each of --seeds is on all the folds
@@ -137,18 +137,6 @@ def _remedy(answer: Conclusions) -> tuple[str, str]:
     if any(option.arm.way in ways.REMEDIES for option in answer.options):
         return "Width does not close this gap, so choose among the options", ""
     return "Try fewer local steps or another algorithm, with --local_steps or --algorithm", ""
-
-
-def _needs_rows(answer: Conclusions) -> bool:
-    """Whether the test rows leave the verdict open, and not the seeds."""
-    verdict, gap, bound = answer.verdict, answer.verdict.subject, answer.question.max_gap
-    if verdict.reason is not Reason.TOO_NOISY or gap is None:
-        return False
-    of_rows = verdict.resolution(gap)
-    of_seeds = intervals.mean_interval(gap.values, tail=verdict.tail(gap.seeds)).high - gap.mean
-    # A study stops adding seeds where the rows would leave the verdict open anyway.
-    slack = 3 if verdict.first_look and answer.problem.complete else 1
-    return of_rows >= min(bound, abs(bound - gap.mean)) and of_seeds <= slack * of_rows
 
 
 def _more_rows(answer: Conclusions) -> tuple[str, str]:
@@ -188,7 +176,11 @@ def study(answer: Conclusions, *changes: str, elsewhere: bool = False) -> str | 
         flags = [*stored.flags, *stored.grid]
         folder = stored.output_dir.rstrip("/") + "_2" * elsewhere
     else:
-        flags = _flags(answer.problem.runs[0], {*_OF_A_CELL, *RATES, "rounds", *SPACINGS})
+        run = answer.problem.runs[0]
+        unasked = {
+            name for name, value in run.config.defaults.items() if run.settings[name] == value
+        }
+        flags = _flags(run, {*_OF_A_CELL, *RATES, "rounds", *SPACINGS, *unasked})
         folder = f"{answer.section.path.resolve()}_study"
     return _line("study", *flags, *_asked(answer), *changes, f"--output_dir={folder}")
 
@@ -246,9 +238,7 @@ def _folder(answer: Conclusions) -> str | Path:
 def _asked(answer: Conclusions) -> list[str]:
     question, study = answer.question, answer.section.study
     flags = [f"--max_gap={question.max_gap:g}"]
-    usual = metrics.choose(None, study.task if study else answer.problem.runs[0].settings["task"])
-    is_rare = study and Caution.RARE_LABEL in answer.cautions  # a new study would choose another
-    if is_rare or question.metric is not usual:
+    if question.metric is not metrics.ACCURACY or Caution.RARE_LABEL in answer.cautions:
         flags.append(f"--metric={question.metric.name}")
     if question.gap_of != AGGREGATE or (study and study.gap_of != AGGREGATE):
         flags.append(f"--gap_of={question.gap_of}")
@@ -257,8 +247,9 @@ def _asked(answer: Conclusions) -> list[str]:
 
 def _flags(run: Run, without: Collection[str]) -> list[str]:
     """A run's settings, but for those that it would have unasked."""
-    loss = losses.default_for(run.settings["task"]).name
-    implied = _DEFAULTS | {"loss": loss, "clients": run.config.default_clients}
+    implied = _DEFAULTS | {"clients": run.config.default_clients, **run.config.defaults}
+    if not run.config.checked:  # what its version did unasked must be asked for now
+        implied |= dict.fromkeys(run.config.defaults.keys() - {"loss"})
     changed = {k: v for k, v in run.settings.items() if v not in (implied[k], None)}
     return as_flags({name: value for name, value in changed.items() if name not in without})
 

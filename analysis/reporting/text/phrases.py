@@ -46,8 +46,19 @@ class Units(NamedTuple):
     def amount(self, gap: float) -> str:
         return f"{self.number(gap)} {self.metric.gap_unit}"
 
+    def gain(self, gap: Interval) -> Interval:
+        """A gain as people say it. For a loss, it is the fall from the rival's."""
+        if self.metric.higher_is_better:
+            return gap
+        return Interval(*(1 - 1 / (1 + rise) if rise != -1 else -math.inf for rise in gap))
+
     def interval(self, gap: Interval) -> str:
         return bracketed(gap, self.number, f" {self.metric.gap_unit}")
+
+
+def quantity(value: float) -> str:
+    """A number in the data's own units, to three digits or as a whole number."""
+    return shown(value, ("{:,.0f}" if 100 <= value < 1e12 else "{:.3g}").format)
 
 
 def joined(words: Sequence[str]) -> str:

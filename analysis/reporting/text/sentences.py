@@ -52,6 +52,8 @@ _RULED_OUT = {
     "personalize": "Personal models",
 }
 _OF_WIDTHS = {
+    Caution.DIVERGED: "Training diverged or collapsed for some seeds at {at}, so no verdict "
+    "rests on that gap.",
     Caution.STILL_IMPROVING: "At {at} the score was still improving after {rounds} rounds, so the "
     "gap may only be a delay.",
     Caution.OVERFITTING: "At {at} the test score was better earlier in training, which is a sign "
@@ -111,11 +113,12 @@ def recommendation(answer: Conclusions) -> Iterator[str]:
         return
     yield f"{'Use' if answer.problem.complete else 'So far, use'} {_what(chosen)}."
     yield f"The test {title} is {units.score(chosen.score)}{_gain(chosen, base, units)}."
+    if math.isfinite(chosen.rmse):
+        yield f"Its RMSE is {phrases.quantity(chosen.rmse)}, in the label's own units."
     gain, alone = answer.over_alone, answer.nearest(ways.ALONE)
     if gain and alone and math.isfinite(gain.low):
-        text = (
-            f"Over each client alone ({units.score(alone.score)}) it gains {units.interval(gain)}"
-        )
+        size = units.interval(units.gain(gain))
+        text = f"Over each client alone ({units.score(alone.score)}) it gains {size}"
         yield f"{text}." if gain.low > 0 else f"{text}, so federating is not shown to help."
     why = "it is the shared model with the least traffic that was not clearly worse than the best"
     if chosen.arm.way.method is not ways.Method.FEDERATED:
@@ -143,7 +146,7 @@ def _gain(chosen: Option, base: Option, units: Units) -> str:
     if chosen is base:
         return ""
     other = f"{inside(name(base.arm))} ({units.score(base.score)})"
-    gain = units.interval(chosen.gain)
+    gain = units.interval(units.gain(chosen.gain))
     if chosen.gain.low > 0:
         return f", a gain of {gain} over {other}"
     if chosen.gain.high < 0:
@@ -180,16 +183,20 @@ def client_tallies(answer: Conclusions) -> Iterator[str]:
         better = [c for c in clients if c.gain.low > 0]
         worse = [c for c in clients if c.gain.high < 0]
         every, rest = counted(len(clients), "client"), len(clients) - len(better) - len(worse)
+        small = sum(c.test_rows < options.ROWS_FOR_AN_INTERVAL for c in clients)
+        too_few = f" Of those, {small} {'has' if small == 1 else 'have'} too few test rows." * (
+            small > 0
+        )
         if rest == len(clients):
             yield (
-                f"With {inside(name(arm))}, none of the {every} has enough test rows to say "
-                "whether it does better than alone."
+                f"With {inside(name(arm))}, none of the {every} does clearly better or worse than "
+                f"alone.{too_few}"
             )
         else:
             yield (
                 f"Of {every}, {len(better) or 'none'}{_named(better)} would clearly do better with "
                 f"{inside(name(arm))} than alone, and {len(worse) or 'none'}{_named(worse)} "
-                "clearly worse." + f" For the other {rest}, the test rows cannot tell." * (rest > 0)
+                "clearly worse." + f" For the other {rest} it is open.{too_few}" * (rest > 0)
             )
 
 
@@ -231,6 +238,11 @@ def verdict(answer: Conclusions) -> str:
         return (
             f"{at.capitalize()} is the smallest tried that keeps {goal} with 95% confidence: it is "
             f"{size} over {counted(gap.seeds, 'seed')}."
+        ) + "".join(
+            f" {factors([other.width_factor]).capitalize()} may do too: its gap is "
+            f"{'smaller' if other.mean < gap.mean else 'also under the bound'}, at "
+            f"{units.interval(verdict.interval(other))}, and only its interval is wider."
+            for other in verdict.uncertain_narrower
         )
     if crossing := verdict.crossing:
         farthest = FARTHEST * gap.width_factor
@@ -245,6 +257,11 @@ def verdict(answer: Conclusions) -> str:
     rows, finest = test_noise.count_rows(gap.runs), units.amount(verdict.resolution(gap))
     limit = f", and {counted(rows, 'test row')} resolve no gap finer than about {finest}"
     no_width = f"No width is shown to keep {goal}"
+    rises = [(gaps.rise(other, gap), other) for other in verdict.finite if other.sound]
+    growth = "".join(
+        f", by {units.interval(rise)} from {factors([other.width_factor])}"
+        for rise, other in [pair for pair in rises if pair[0].low > 0][:1]
+    )
     assert verdict.reason
     return {
         Reason.DIVERGED: f"{no_width}: at {at}, training diverged for {gap.diverged} of "
@@ -254,10 +271,10 @@ def verdict(answer: Conclusions) -> str:
         f"({units.score(answer.constant)}).",
         Reason.TOO_FEW_RUNS: f"{no_width} yet: at {at} it is {size} from one seed, which gives no "
         "interval.",
-        Reason.GAP_GROWS: f"{no_width}: it grows with width, to {size} at {at}.",
+        Reason.GAP_GROWS: f"{no_width}: it grows with width{growth}, to {size} at {at}.",
         Reason.GAP_REMAINS: f"No tried width keeps {goal}: at {at}, {size} remain.",
         Reason.TOO_NOISY: f"The data cannot tell whether any width keeps {goal}: at {at} it is "
-        f"{size} over {gap.seeds} seeds{limit if rows else ''}.",
+        f"{size} over {gap.seeds} seeds{limit * answer.needs_rows}.",
     }[verdict.reason]
 
 
@@ -274,6 +291,9 @@ def effect(answer: Conclusions) -> list[str]:
     """What width does to an answer's gap, and why some widths have no interval."""
     kept = [gap for gap in answer.verdict.gaps if gap.sound or math.isinf(gap.width_factor)]
     said = list(_effect(kept, Units.of(answer.question))) if answer.verdict.settled else []
+    whole = [gap for gap in answer.verdict.finite if gap.seeds > 1 and not gap.diverged]
+    if said and (unlearned := [gap.width_factor for gap in whole if not gap.sound]):
+        said.append(f"That leaves out {factors(unlearned)}, where no model clearly beats a guess.")
     if answer.passed_over:
         every = ",".join(str(gap.width_factor) for gap in answer.verdict.gaps)
         said.append(
@@ -295,7 +315,7 @@ def _effect(widths: Sequence[Gap], units: Units) -> Iterator[str]:
         elif fall.low > 0:
             change = f"so width removes {units.interval(fall)}"
         elif fall.high < 0:
-            change = "so width adds to it"
+            change = f"so width adds {units.interval(gaps.rise(narrow, wide))}"
         yield (
             f"From width factor {narrow.width_factor} to {wide.width_factor}, the gap goes from "
             f"{units.number(narrow.mean)} to {units.amount(wide.mean)}, {change}."
@@ -322,7 +342,9 @@ def findings(section: Section, answered: bool) -> Iterator[str]:
         yield SIZE_NOTE
     for key, runs in () if paired else grouped(section.finished, section.key).items():
         about = _about(key.variant, key.split, factors([key.width_factor]))
-        score = units.score(gaps.mean_score(runs, column))
+        alone = [run.outputs() for run in runs if run.algorithm == "local"]
+        own = [held.score(units.metric) for held in alone if held]  # each row by its client's model
+        score = units.score(sum(own) / len(own) if own else gaps.mean_score(runs, column))
         yield f"{about}: The final test {units.metric.title} is {score}."
 
 
@@ -369,12 +391,14 @@ def cautions(answer: Conclusions) -> Iterator[str]:
         if widths := answer.cautions.get(caution):
             yield text.format(
                 at=factors(gap.width_factor for gap in widths),
-                rounds=widths[0].runs[0].config.rounds,
+                rounds=max((run.config.rounds for run in widths[0].runs), default=0),
                 rows=counted(test_noise.count_rows(widths[0].runs), "test row"),
                 finest=units.amount(verdict.resolution(widths[0])),
             )
-    if diverged := [gap.width_factor for gap in verdict.gaps if gap.diverged]:
-        yield f"Training diverged for some seeds at {factors(diverged)}."
+    if lost := [
+        name(o.arm) for o in answer.options if o.arm.diverged and o.arm.way is not ways.OWN
+    ]:
+        yield f"Not eligible, as some seeds diverged or collapsed: {joined(lost)}."
     yield from shortfall(answer.section)
 
 

@@ -5,12 +5,10 @@ import shlex
 import shutil
 
 import numpy as np
-import pandas as pd
 import pytest
 
 import analysis
 from analysis import Settings, UserError
-from tasks.task import load_task
 from tests.analysis.stored import SPLIT, add_run, add_sweep, write_run
 from tff_wide.notices import Notice
 from tff_wide.storage import files, manifest
@@ -248,10 +246,9 @@ def test_a_sweep_with_a_cell_left_is_not_complete(tmp_path):
     assert not advise(tmp_path).complete and "unfinished" in advise(tmp_path).cautions
 
 
-def test_a_command_holds_the_flags_that_the_warnings_advise_and_a_shell_can_read_it(tmp_path):
-    rows = np.arange(100)
-    table = pd.DataFrame({"row no.": rows, "x": np.sin(rows), "y": np.cos(rows) + 1e9})
-    warnings = list(load_task(Settings(dataset=table, label_column="y")).warnings)
+def test_a_command_holds_the_flags_that_stored_warnings_advise_and_a_shell_can_read_it(tmp_path):
+    fixes = "--ignore_columns=row no.", "--standardize_targets"
+    warnings = [Notice("earlier_version", f"Give {fix}.", fix) for fix in fixes]
     values = {"dataset": "my $data.csv", "ignore_columns": "it's"}
     add_sweep(tmp_path, {1: 0.05, 4: 0.05}, values=values, warnings=warnings)
     words = shlex.split(advise(tmp_path).text.partition(": tff-wide ")[2])

@@ -94,11 +94,15 @@ def test_a_target_gives_the_first_round_or_says_never(tmp_path, undrawn):
 def test_a_budget_that_pays_for_no_row_leaves_that_cost_empty(tmp_path, undrawn):
     for k in (1, 2):
         for seed in (0, 1):
-            path = add_run(tmp_path, 0.9, {"width_factor": k, "seed": seed, "eval_every": 40})
+            path = add_run(
+                tmp_path, 0.9 + seed / 20, {"width_factor": k, "seed": seed, "eval_every": 40}
+            )
             table = pd.read_csv(path / "metrics.csv")
             table["train_flops"] *= 1 + seed  # as when a seed's split leaves a client empty
             table.to_csv(path / "metrics.csv", index=False)
-    assert "<td>90.00% (90.00% to 90.00%)</td>" in analysis.report(tmp_path).path.read_text("utf-8")
+    assert "<td>92.50% (60.73% to 100.00%)</td>" in analysis.report(tmp_path).path.read_text(
+        "utf-8"
+    )
     assert pd.read_csv(tmp_path / "costs.csv")["equal_compute"].isna().all()
 
 

@@ -14,7 +14,7 @@ from tff_wide.errors import UserError
 def table(tmp_path):
     rng = np.random.default_rng(0)
     rows = pd.DataFrame({"a": rng.normal(size=90), "b": rng.choice(["u", "v"], 90)})
-    rows.assign(y=rows["a"] * 2 + 1).to_csv(tmp_path / "table.csv", index=False)
+    rows.assign(y=rows["a"] * 2 + rng.normal(size=90)).to_csv(tmp_path / "table.csv", index=False)
     rows[["b", "a"]][:20].to_csv(tmp_path / "public.csv", index=False)
     own = {"dataset": tmp_path / "table.csv", "anchors": tmp_path / "public.csv", "clients": 3}
     return analysis.Settings(**own, message="outputs", message_size=8, width_factor=1, rounds=4)

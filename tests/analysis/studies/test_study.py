@@ -212,6 +212,7 @@ def test_a_rare_label_is_judged_by_auc_unless_the_study_began_otherwise(machine,
         {"a": rng.normal(size=200), "label": np.arange(200) % 10 == 0, "client": np.arange(200) % 3}
     )
     machine.pace = 1e6
+    caplog.set_level("INFO", "analysis")
 
     def asked(folder, **options):
         analysis.study(Settings(dataset=table), tmp_path / folder, progress=False, **options)
@@ -275,7 +276,7 @@ def test_each_kind_of_difference_shows_in_its_own_measure(kind):
     table = pd.DataFrame(
         {"a": a, "b": b + 6 * site * (kind == "inputs"), "y": label, "client": site}
     )
-    task = load_task(Settings(dataset=table, partition="natural", validation_fraction=0.2))
+    task = load_task(Settings(dataset=table, keep_columns="a", validation_fraction=0.2))
     found = differences.measure(task)
     clear = {name for name, (split, control) in found.items() if split > control + 0.15}
     assert clear == {"alike": set(), "labels": {"labels", "rule"}}.get(kind, {kind})

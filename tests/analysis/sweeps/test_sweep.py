@@ -57,7 +57,9 @@ def test_only_new_cells_run_however_the_grid_is_written(settings, serial, tmp_pa
     assert snapshot(folder) == before
 
     states = analysis.sweep(
-        settings, folder, grid={"algorithm": ["fedavg"], "width_factor": [1, 3]}
+        settings.replace(partition="iid"),
+        folder,
+        grid={"algorithm": ["fedavg"], "width_factor": [1, 3]},
     )
     assert list(states) == [
         "width_factor=1,partition=iid,seed=0",

@@ -74,12 +74,12 @@ def test_numbers_that_are_categories_match_in_any_type():
     assert stored(task).inputs(rows)[:, 2:].argmax(axis=1).tolist() == [1, 1, 1, 3, 3]
 
 
-@pytest.mark.parametrize("scaling", ["standardize", "unit_interval", "unit_norm", "none"])
+@pytest.mark.parametrize("scaling", ["robust", "standardize", "unit_interval", "unit_norm", "none"])
 @pytest.mark.parametrize("shape", [(), (6,), (5, 5), (3, 5, 5), (5, 5, 3)])
 def test_arrays_are_taken_in_the_users_layout(shape, scaling):
     x, y = np.random.default_rng(0).integers(256, size=(20, *shape)), np.arange(20) % 2
     task = task_of(
-        {"x_train": x, "y_train": y, "x_test": x[:4], "y_test": y[:4]}, input_scaling=scaling
+        {"x_train": x, "y_train": y, "x_test": x[:4] + 1, "y_test": y[:4]}, input_scaling=scaling
     )
     np.testing.assert_array_equal(stored(task).inputs(x), task.data.x_train)
     with pytest.raises(UserError, match=r"not one of shape \(2, 7\)"):
@@ -89,7 +89,7 @@ def test_arrays_are_taken_in_the_users_layout(shape, scaling):
 def test_a_table_of_pixels_predicts_from_rows_or_images():
     images = np.random.default_rng(0).integers(256, size=(20, 4, 4))
     frame = pd.DataFrame(images.reshape(20, -1)).assign(label=np.arange(20) % 2)
-    task = task_of((frame, frame), input_shape="4,4,1")
+    task = task_of((frame, frame), input_shape="4,4,1", group_column="none")
     for rows in (frame, images, images.reshape(20, -1)):
         np.testing.assert_array_equal(stored(task).inputs(rows), task.data.x_train)
 
@@ -118,7 +118,7 @@ def test_labels_follow_the_order_of_classes():
 
 def test_targets_come_back_in_the_users_units():
     frame = noise(label=np.linspace(1e4, 2e4, 100))
-    task = task_of((frame, frame), standardize_targets=True, dtype="float64")
+    task = task_of((frame, frame), group_column="none", dtype="float64")
     assert task.data.y_train.std() == pytest.approx(1)
     np.testing.assert_allclose(stored(task).targets(task.data.y_train), frame.label, rtol=1e-14)
 
@@ -134,7 +134,8 @@ def test_the_summary_counts_what_was_read(task):
         "80 rows (60 training, 20 test). 8 inputs from 3 columns of numbers and 1 of categories, "
         f"one-hot encoded (ward). {both.dose.isna().sum()} missing numbers filled with the "
         f"column's median. {both.ward.isna().sum()} missing cells of categories kept as a level. "
-        "2 classes: ill (51%), well (49%). The rarest, ill, has 10 test rows. 3 clients."
+        "2 classes: ill (51%), well (49%). The rarest, ill, has 10 test rows. "
+        "3 clients: New York, Oslo, Zürich."
     )
 
 
@@ -149,5 +150,5 @@ def test_a_row_of_empty_cells_gets_a_result(tmp_path, columns, empty):
 
 
 def test_unseen_categories_are_warned_of(task, caplog):
-    stored(task).inputs(TEST.assign(ward=["Day"] * 3 + ["day"] * 17))
-    assert "'ward' has 'Day' in 3 rows" in caplog.text
+    stored(task).inputs(TEST.assign(ward=["night"] * 3 + ["Day"] * 17))
+    assert "'ward' has 'night' in 3 rows" in caplog.text

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.tasks.tables import codes_of, names_of, noise, source_of, task_of
+from tests.tasks.tables import names_of, noise, source_of, task_of
 from tff_wide.errors import UserError
 
 
@@ -63,9 +63,8 @@ def test_lists_of_numbers_are_inputs(tmp_path):
             from_parquet(tmp_path, {"v": cells})
 
 
-def test_an_index_level_that_looks_like_the_clients_is_named():
+def test_an_index_level_holds_the_clients_if_it_is_named_so():
     joined = pd.concat({"north": noise(), "south": noise(50)}, names=["client", "row"])
-    assert codes_of(source_of(joined)) == ["clients_in_index"]
-    with pytest.raises(UserError, match="--client_column=client"):
-        task_of(joined, partition="natural")
-    assert source_of(joined, client_column="client").warnings == ()
+    assert task_of(joined).client_names == ("north", "south")
+    with pytest.raises(UserError, match="--client_column=site"):
+        task_of(joined.rename_axis(["site", "row"]), partition="natural")

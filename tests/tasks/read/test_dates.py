@@ -18,10 +18,10 @@ DAYS = TIMES.dt.normalize()
         (TIMES, "%Y-%m-%dT%H:%M:%SZ"),
         (TIMES, "%Y-%m-%d %H:%M:%S.0000000"),
         (TIMES, "%d.%m.%Y %H:%M"),
-        (TIMES, "%m/%d/%y %I:%M %p"),
+        (TIMES, "%m/%d/%Y %I:%M %p"),
         (TIMES, "%a, %d %b %Y %H:%M:%S +0000"),
         (DAYS, "%d/%m/%Y"),
-        (DAYS, "%d-%b-%y"),
+        (DAYS, "%d-%b-%Y"),
         (DAYS, "%B %d, %Y"),
         (DAYS, "%Y/%m/%d"),
         (DAYS, "%Y%m%d"),
@@ -54,7 +54,7 @@ def test_what_is_no_date_like_the_others_is_refused(cell):
 
 @pytest.mark.parametrize("times", [TIMES, DAYS.dt.strftime("%d.%m.%Y"), TIMES.dt.date])
 def test_a_column_of_dates_is_called_that(times):
-    with pytest.raises(UserError, match=r"'t' holds dates.*--date_columns.*--time_column"):
+    with pytest.raises(UserError, match=r"(?s)'t' holds dates.*--time_column=t.*--date_columns=t"):
         source_of(noise(t=times))
 
 

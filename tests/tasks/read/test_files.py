@@ -66,7 +66,7 @@ def test_forms_of_an_npz_give_the_same_data(tmp_path, changes):
         ({"x_train": np.where(np.arange(30)[:, None, None] == 7, np.nan, X)}, "x_train, row 7"),
         ({"y_train": np.array(list(Y), object)}, "y_train holds pickled"),
         ({"y_train": np.eye(3)[Y] * (np.arange(30) != 4)[:, None]}, "row 4, is not one-hot"),
-        ({"y_train": np.arange(30)}, "--task=classification or --task=regression"),
+        ({"y_train": np.arange(30)}, "(?s)--task=regression.*--task=classification"),
         ({"y_train": np.array([f"${i}.50" for i in range(30)])}, "30 different texts"),
         ({"y_train": np.zeros(30)}, "only the class '0'"),
         ({"x_test": X[:, :2], "y_test": Y}, "in x_test"),
@@ -109,7 +109,8 @@ def test_regression_and_the_held_out_fifth(tmp_path, caplog):
         tmp_path, {"partition": "dirichlet", "dtype": "float64"}, y_train=np.arange(30) + 0.5
     )
     assert (task.settings.task, task.settings.loss) == ("regression", "mse")
-    assert sorted([*task.data.y_train[:, 0], *task.data.y_test[:, 0]]) == list(np.arange(30) + 0.5)
+    targets = task.encoding.targets(np.vstack([task.data.y_train, task.data.y_test]))
+    np.testing.assert_allclose(np.sort(targets), np.arange(30) + 0.5, atol=1e-13)
     assert "Chose --task=regression" in caplog.text
     assert "held out 6 of its 30" in caplog.text
 
@@ -147,7 +148,6 @@ def test_forms_of_a_csv_give_the_same_data(tmp_path, content):
         (CSV + "1,tall,1,1\n", "row 32, column 'b'.*--ignore_columns"),
         (CSV + "1,1,1,\n", "row 32, column 'label'"),
         (CSV + "1,1,1,x\n", "row 32, column 'label': 'x' is text among numbers"),
-        (CSV + "1,1,Oslo,1\n1,1,oslo,1\n", "row 33, column 'client'.*letter case"),
         (CSV + "1,1,1\n", "row 32 has 3 values"),
         (CSV + "1,1,1,1,1\n", "row 32 has 5 values"),
         (CSV.replace("label", "outcome"), "give --label_column"),
@@ -158,7 +158,7 @@ def test_forms_of_a_csv_give_the_same_data(tmp_path, content):
         (CSV + '1,1,"north,1\n1,1,1,1\n', "row 32 has a quote"),
         ("", "holds no table"),
     ],
-    ids=range(15),
+    ids=range(14),
 )
 def test_a_bad_csv_is_refused(tmp_path, content, message):
     with pytest.raises(UserError, match=message):

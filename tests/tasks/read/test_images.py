@@ -87,7 +87,7 @@ def test_mixed_sizes_need_an_image_size(tmp_path):
 
 def test_a_damaged_image_is_named_and_too_many_are_not_decoded(tmp_path, monkeypatch):
     written(saved(tmp_path) / "c2/bus", encoded(X[0])[:60], "cut.png")
-    with pytest.raises(UserError, match=r"1 damaged image: \S*cut\.png"):
+    with pytest.raises(UserError, match=r"1 image that cannot be read: \S*cut\.png"):
         source_of(tmp_path)
     monkeypatch.setattr(machine, "memory_limit", lambda: 10_000)
     with pytest.raises(UserError, match=r"Reading the 25 images .*--image_size"):
@@ -117,9 +117,9 @@ def test_parquet_may_hold_images(tmp_path, wrap):
     frame.to_parquet(path := tmp_path / "d.parquet")
     with pytest.raises(UserError, match=r"'image' holds images.*--ignore_columns=batch"):
         source_of(path)
-    task = task_of(path, ignore_columns="batch", test_dataset=frame[:3])
+    task = task_of(path, ignore_columns="batch", test_dataset=frame[:3], group_column="none")
     tested = {"x_test": X[:3], "y_test": Y[:3].astype("U3"), "client_test": ["c2"] * 3}
-    assert_same_run(task, task_of(ARRAYS | tested))
+    assert_same_run(task, task_of(ARRAYS | tested, group_column="none"))
     np.testing.assert_array_equal(stored(task).inputs(path), task.data.x_train)
     with pytest.raises(UserError, match="only one of the training and the test set has images"):
         source_of(path, ignore_columns="batch", test_dataset=frame.assign(image=1))

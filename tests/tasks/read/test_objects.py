@@ -9,7 +9,6 @@ from tasks.settings import TaskSettings
 from tasks.task import load_task
 from tests.tasks.tables import (
     assert_same_run,
-    codes_of,
     names_of,
     noise,
     patients,
@@ -132,7 +131,7 @@ def test_a_source_survives_pickling_with_what_it_has_cached():
     task = load_task(settings, source)
     again = load_task(settings, pickle.loads(pickle.dumps(source)))
     assert_same_run(task, again)
-    assert again.warnings == task.warnings != ()
+    assert again.summary == task.summary and "120 rows repeat others" in task.summary
 
 
 def full_batches(dataset):
@@ -145,11 +144,11 @@ def test_full_batches_are_batches(y):
     assert source_of(Clients((X[:, 0], y), full_batches)).digest() == source_of(arrays).digest()
 
 
-def test_elements_that_may_be_batches_are_warned_of():
-    assert codes_of(source_of(Clients((X, X[:, 0])))) == ["full_batches"]
+def test_elements_that_may_be_batches_are_said_to_be_taken_so():
+    assert "read as a batch" in source_of(Clients((X, X[:, 0]))).notes[0]
     shaped = source_of(Clients((X, X[:, 0])), input_shape="4,4")
-    assert (shaped.y_train.shape, shaped.warnings) == ((30, 4), ())
-    assert not source_of(Clients((X, X[:, 0])), sequences=True).warnings
+    assert (shaped.y_train.shape, shaped.notes) == ((30, 4), ())
+    assert not source_of(Clients((X, X[:, 0])), sequences=True).notes
 
 
 def test_pairs_and_datasets_are_read_and_predicted_from():
@@ -158,7 +157,7 @@ def test_pairs_and_datasets_are_read_and_predicted_from():
     for form in ((X[:10], Y[:10]), dataset, dataset.batch(4)):
         assert source_of(form).digest() == task.data_hash
         np.testing.assert_array_equal(task.encoding.inputs(form), task.encoding.inputs(X[:10]))
-    assert codes_of(source_of(dataset.shuffle(10))) == ["shuffled"]
+    assert "is shuffled" in source_of(dataset.shuffle(10)).notes[0]
     with pytest.raises(UserError, match="shuffled"):
         task.encoding.inputs(dataset.shuffle(10))
 

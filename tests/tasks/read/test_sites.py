@@ -57,13 +57,13 @@ def test_a_client_column_comes_before_the_files_names(tmp_path):
 def test_what_is_skipped_is_counted_or_named(tmp_path, caplog):
     caplog.set_level(logging.INFO)
     saved(tmp_path, {f"{name}.csv": frame for name, frame in SITES.items()})
-    for name in ("README.txt", ".DS_Store", "._site2.csv", "~$site2.xlsx", "site4.xls"):
+    for name in ("README.txt", ".DS_Store", "._site2.csv", "~$site2.xlsx", "plan.docx"):
         written(tmp_path, b"\0\1", name)
     (tmp_path / "loop").symlink_to(tmp_path / "loop")
     source = source_of(tmp_path)
     assert source.digest() == source_of(CLEAN).digest()
     assert "READMEs and thumbnails: 4." in caplog.text
-    assert [w.text for w in source.warnings] == [f"{tmp_path}: skipped 2 files: loop, site4.xls."]
+    assert source.notes == ("Skipped: loop, plan.docx.",)
 
 
 @pytest.mark.parametrize("name", ["{1}/{0}.csv", "{0}/{1}.csv", "{0}_{1}.csv", "all/{1}/{0}.csv"])

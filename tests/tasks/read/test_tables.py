@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from tasks.read import columns, text_files
 from tests.tasks.tables import (
     assert_same_run,
-    codes_of,
     names_of,
     noise,
     patients,
@@ -106,7 +105,7 @@ def test_a_table_with_no_header_keeps_every_row(tmp_path, rows):
     for label in (None, "2"):
         with pytest.raises(UserError, match=r"no header: row 1 .* 3 columns with --column_names"):
             source_of(path, label_column=label)
-    assert len(source_of(path, column_names="label,a,b").x_train) == 30
+    assert len(source_of(path, column_names="label,a,b", keep_columns="*").x_train) == 30
     with pytest.raises(UserError, match=r"--column_names has 2 names, but .* 3 columns"):
         source_of(path, column_names="label,a")
 
@@ -186,7 +185,7 @@ def test_one_odd_cell_decides_no_decimal_mark(tmp_path):
     with pytest.raises(UserError, match=r"row 2, column 'a': '1\.720' could be .*--decimal"):
         source_of(written(tmp_path, lines("a;b;label", [*rows, "1.720;2,5;0"])))
     german = lines("a;b;label", [row.replace(";4;", ";2,5;") for row in rows])
-    assert list(source_of(written(tmp_path, german)).x_train[0]) == [1720, 2.5]
+    assert list(source_of(written(tmp_path, german), keep_columns="a").x_train[0]) == [1720, 2.5]
 
 
 @pytest.mark.parametrize(
@@ -208,19 +207,19 @@ def test_numbers_never_become_categories_unasked(cells):
 
 
 def test_one_message_lists_every_problem(tmp_path):
-    frame = noise(30, name=[f"person {i}" for i in range(30)]).astype(str)
+    frame = noise(30, name=[f"person {i % 22}" for i in range(30)]).astype(str)
     frame.loc[3, "a"], frame.loc[[5, 6], "b"], frame.loc[7, "label"] = "tall", "inf", ""
     with pytest.raises(UserError) as refusal:
         source_of(written(tmp_path, frame.to_csv(index=False) + "1,2\n"), ignore_columns="nme")
-    found = str(refusal.value).splitlines()
+    found = [line for line in str(refusal.value).splitlines() if not line.startswith("    --")]
     expected = [
-        "6 problems",
+        "5 problems and 1 question",
         "row 32 has 2 values",
         "--ignore_columns=nme",
         "row 5, column 'a': 'tall'",
         "row 7, column 'b': 'inf' is not a finite number with a decimal point (and 1 more cell)",
-        "column 'name' has 30 different values",
         "row 9, column 'label'",
+        "column 'name' has 22 values in 30 cells",
     ]
     assert [part in line for part, line in zip(expected, found, strict=True)] == [True] * 7
 
@@ -238,7 +237,7 @@ def test_an_open_quote_in_the_last_column_swallows_no_rows(tmp_path):
 
 def test_missing_values_go_to_every_column_or_to_one():
     frame = pd.DataFrame({"a": [-9.0, 0, 1], "b": ["-9", "0", "."], "label": [0, 1, 0]})
-    x = source_of(frame, missing_values="-9,.,b:0").x_train
+    x = source_of(frame, missing_values="-9,.,b:0", keep_columns="b").x_train
     np.testing.assert_array_equal(x, [[np.nan, np.nan], [0, np.nan], [1, np.nan]])
     with pytest.raises(UserError, match=r"column 'label'.*--missing_values=COLUMN:VALUE"):
         source_of(frame, missing_values="0,.")
@@ -246,16 +245,15 @@ def test_missing_values_go_to_every_column_or_to_one():
         source_of(frame, missing_values="c:0,.")
 
 
-def test_na_is_a_clients_name(tmp_path):
+def test_na_is_a_clients_name_or_a_missing_one_as_the_user_says(tmp_path):
     path = written(tmp_path, noise(client=["NA", "EU"] * 50).to_csv(index=False))
-    task = task_of(path, partition="natural")
-    assert task.client_names == ("EU", "NA")
-    assert codes_of(task) == ["missing_client"]
+    assert task_of(path, keep_columns="client").client_names == ("EU", "NA")
+    assert task_of(path, missing_values="client:NA", drop_unlabelled=True).client_names == ("EU",)
 
 
 def test_the_limits_on_categories(monkeypatch):
     many = [f"c{i % 1001}" for i in range(3003)]
-    with pytest.raises(UserError, match=r"1,001 different .* limit is 1,000 .*--ignore_columns"):
+    with pytest.raises(UserError, match=r"(?s)1,001 values.* limit is 1,000 .*--ignore_columns"):
         source_of(noise(3003, c=many))
     monkeypatch.setattr(columns, "MOST_ONE_HOT_COLUMNS", 7)
     with pytest.raises(UserError, match="would make 8 columns, and the limit is 7"):
@@ -315,14 +313,14 @@ def test_a_path_may_begin_at_home(tmp_path, monkeypatch):
     for variable in ("HOME", "USERPROFILE"):
         monkeypatch.setenv(variable, str(tmp_path))
     noise().to_csv(tmp_path / "d.csv", index=False)
-    assert len(source_of("~/d.csv", test_dataset="~/d.csv").x_test) == 100
+    assert len(source_of("~/d.csv", test_dataset="~/d.csv", group_column="none").x_test) == 100
 
 
 def test_what_follows_each_number_is_dropped_or_named(tmp_path):
     log = noise()[["label", "a", "b"]].to_csv(index=False, header=False, lineterminator=";\r\n")
     source = source_of(written(tmp_path, log), column_names="label,a,b")
     assert source.digest() == source_of(noise()).digest()
-    with pytest.raises(UserError, match=r"column 'c' .* '0\.5 kg'.* with no unit"):
+    with pytest.raises(UserError, match=r"column 'c' .* '0\.5 kg'.* as plain numbers"):
         source_of(noise(c=[f"{i}.5 kg" for i in range(100)]))
 
 

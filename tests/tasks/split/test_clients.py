@@ -75,7 +75,7 @@ def test_validation_leaves_each_client_a_row_and_is_never_empty():
 
 
 def test_the_test_seed_alone_chooses_the_test_rows():
-    fixed = [split(seed=seed, test_seed=7, test_per_class=5) for seed in (0, 1)]
+    fixed = [split(seed=seed, test_seed=7, test_per_class=5, partition="iid") for seed in (0, 1)]
     assert fixed[0].test_hash == fixed[1].test_hash == split(seed=7, test_per_class=5).test_hash
     assert (fixed[0].data.client_train != fixed[1].data.client_train).any()
     assert split(seed=0).test_hash != split(seed=1).test_hash

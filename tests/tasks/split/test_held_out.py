@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,6 +10,7 @@ from tasks.encode.encoding import Encoding
 from tasks.settings import PARTITIONS
 from tasks.split import splitters
 from tasks.split.clients import NO_CLIENT
+from tests.tasks import tables
 from tests.tasks.tables import noise, source_of, task_of
 from tff_wide.errors import UserError
 
@@ -121,6 +124,7 @@ def test_a_seed_holds_out_the_same_rows_on_every_stack(flags, first_rows):
 
 def test_a_fold_that_lacks_a_level_or_a_missing_cell_has_a_blank_input_for_it():
     frame = noise(60).assign(kind=["a", "b"] * 29 + ["a", "rare"], dose=[np.nan, *range(59)])
+    task_of = functools.partial(tables.task_of, min_category_rows=1)
     whole = task_of(frame, folds=3).data.input_shape
     blanks = []
     for fold in range(3):
@@ -134,13 +138,11 @@ def test_a_fold_that_lacks_a_level_or_a_missing_cell_has_a_blank_input_for_it():
     assert sum(blanks) == 2
 
 
-def test_all_folds_give_the_same_warnings():
+def test_all_folds_say_the_same_of_a_lone_class():
     frame = pd.concat([noise(60)] * 2 + [noise(1, label=7)])
-    tasks = [task_of(frame, folds=3, fold=fold) for fold in range(3)]
-    ((repeats, unseen),) = {task.warnings for task in tasks}
-    assert "of the 121 test rows repeat" in repeats.text
-    assert "class '7' are held out together" in unseen.text
-    assert all("has 1 test row over all folds" in task.summary for task in tasks)
+    for fold in range(3):
+        summary = task_of(frame, folds=3, fold=fold, keep_columns="label").summary
+        assert "has 1 test row over all folds. All rows of 7 are held out together" in summary
 
 
 @pytest.mark.parametrize("partition", PARTITIONS)
@@ -193,9 +195,11 @@ def test_arrays_have_groups_and_a_given_test_set_is_checked():
     arrays = {"x_train": rows / 3, "y_train": rows % 2, "group_train": rows // 4}
     assert len(set(task_of(arrays, clients=2).data.rows_test // 4)) == 2
     arrays |= {"x_test": rows[:4] / 7, "y_test": rows[:4] % 2}
-    assert task_of(arrays).warnings[0].code == "test_set_without_groups"
-    task = task_of(arrays | {"group_test": [9, 9, 10, 10]})
-    assert "2 of the 4 test rows are of groups" in task.warnings[0].text
+    with pytest.raises(UserError, match="names no groups"):
+        task_of(arrays)
+    with pytest.raises(UserError, match="2 of the 4 test rows are of groups"):
+        task_of(arrays := arrays | {"group_test": [9, 9, 10, 10]})
+    task = task_of(arrays, keep_columns="group")
     assert (list(task.data.rows_test), list(task.data.blocks_test)) == (
         [0, 1, 2, 3],
         [9, 9, 10, 10],
@@ -218,8 +222,8 @@ def test_arrays_have_groups_and_a_given_test_set_is_checked():
         ({"folds": 2, "fold": 2}, "--fold=2 needs --folds=3"),
         ({"group_column": "label"}, "--group_column both name"),
         ({"group_column": "client", "partition": "iid"}, "--partition=natural"),
-        ({"group_column": "gaps"}, "Each row needs a group"),
-        ({"time_column": "gaps"}, "Each row needs a time"),
+        ({"group_column": "gaps"}, "Give each row a group"),
+        ({"time_column": "gaps"}, "Give each row a time"),
         ({"class_weight": "9:2"}, "--class_weight names '9'"),
         ({"class_weight": "1:0"}, "--class_weight must be"),
         ({"class_weight": "balanced", "task": "regression"}, "--class_weight needs classes"),

@@ -38,7 +38,8 @@ def test_the_function_gets_raw_training_rows_and_cannot_change_them():
         return large
 
     arrays = ARRAYS | {"y_train": ROWS + 0.5}
-    data = task_of(arrays, partition=by_size, clients=2, input_scaling="none").data
+    raw = {"input_scaling": "none", "standardize_targets": False}
+    data = task_of(arrays, partition=by_size, clients=2, **raw).data
     np.testing.assert_array_equal(data.client_train, data.x_train[:, 0] >= 200)
     np.testing.assert_array_equal(data.y_train, data.x_train + 0.5)
 

@@ -8,7 +8,7 @@ from tests import user_models
 from tests.helpers import flat, random_data, results_of
 from tests.tff_wide.models.common import before_head, layers, settings_for, stack
 from tff_wide.errors import DamagedError, UserError
-from tff_wide.models import keras_models
+from tff_wide.models import growth, keras_models
 from tff_wide.models.assembly import assemble, restore, stored_model
 from tff_wide.storage.config import RunConfig
 
@@ -39,7 +39,6 @@ def test_the_family_hash_holds_across_widths_and_seeds():
     other = assemble(settings_for(user_models.plain), DATA)
     assert runs[0].family_hash == runs[1].family_hash != other.family_hash
     assert runs[1].model_hash != runs[0].model_hash
-    assert not runs[1].warnings
     halved = before_head(lambda k: [layers.Dense(8 // (k - 1))])
     assert assemble(settings_for(halved, width_factor=2), DATA).family_hash
 
@@ -52,23 +51,24 @@ def test_models_that_differ_only_in_their_initializer_are_two_families():
     assert len({assemble(settings_for(model), DATA).family_hash for model in models}) == 2
 
 
-@pytest.mark.parametrize(
-    ("make", "changes", "code", "sentence"),
-    [
-        (
-            lambda k: [layers.Dense(4)],
-            {},
-            "fixed_size",
-            "does not grow with --width_factor: it has 39 parameters",
-        ),
-        (lambda k: [layers.Dense(8 * k), layers.Dense(4)], {}, "fixed_width", "n stays 4"),
-        (lambda k: [user_models.Gate(4 * k)], {"init": "fan_in"}, "not_redrawn", "weights of Gate"),
-    ],
-)
-def test_warnings(make, changes, code, sentence, caplog):
-    (warning,) = assemble(settings_for(before_head(make), width_factor=2, **changes), DATA).warnings
-    assert warning.code == code and sentence in warning.text
-    assert caplog.messages == [warning.text]
+def test_widths_are_compared_only_where_the_model_grows():
+    def refusal(make, **changes):
+        try:
+            growth.require_growth(settings_for(before_head(make), **changes), 4, (5,), 3)
+        except UserError as error:
+            return error.notice.code
+
+    def with_a_neck(k):
+        return [layers.Dense(8 * k), layers.Dense(4)]
+
+    assert refusal(lambda k: [layers.Dense(4)]) == "fixed_size"
+    assert (refusal(with_a_neck), refusal(with_a_neck, eta0=1)) == (None, "fixed_width")
+
+
+def test_init_says_which_layers_it_leaves(caplog):
+    caplog.set_level("INFO", "tff_wide")
+    assemble(settings_for(before_head(lambda k: [user_models.Gate(4)]), init="fan_in"), DATA)
+    assert caplog.messages == ["--init leaves the weights of Gate as the model drew them."]
 
 
 def test_a_stored_run_goes_on_in_silence_with_a_function_that_is_only_written_otherwise(caplog):

@@ -61,35 +61,14 @@ def test_the_flags_that_give_the_wanted_shape_are_named(keras, shape, kinds, adv
         network_of(model, random_data(shape))
 
 
-def test_a_conv1d_that_runs_along_the_features_is_warned_of():
+def test_a_conv1d_that_runs_along_the_features_is_refused():
     def model(k, shape, outputs):
         layers = tf.keras.layers
         return tf.keras.Sequential([layers.Conv1D(4, 2), layers.Flatten(), layers.Dense(outputs)])
 
-    (warning,) = assemble(settings_for(model), random_data((6, 3, 1))).warnings
-    assert (warning.code, warning.fix) == ("read_as_images", "--sequences")
-    assert not assemble(settings_for(model), random_data((6, 1))).warnings
-
-
-def test_a_models_own_way_to_train_is_warned_of(keras):
-    class Own(keras.Sequential):
-        def train_step(self, data):
-            raise NotImplementedError
-
-    def warnings(kind, compiled):
-        def model(k, shape, outputs):
-            model = kind([keras.layers.Dense(outputs)])
-            if compiled:
-                model.compile("adam", "mse")
-            return model
-
-        return assemble(settings_for(model), random_data()).warnings
-
-    (compiled,), (stepping,) = warnings(keras.Sequential, True), warnings(Own, False)
-    assert all(
-        word in compiled.text for word in ("compile()", "--class_weight", "--client_optimizer")
-    )
-    assert "without train_step" in stepping.text and not warnings(keras.Sequential, False)
+    with pytest.raises(UserError, match=r"grey images.*--sequences.*--input_shape=6,3,1"):
+        assemble(settings_for(model), random_data((6, 3, 1)))
+    assert assemble(settings_for(model), random_data((6, 1))).network.parameters
 
 
 def test_trainable_weights_of_another_precision_are_refused(keras):
@@ -114,8 +93,6 @@ def test_model_args_reach_the_function_and_make_another_family():
     ]
     assert [run.network.parameters for run in runs] == [75, 147, 147]
     assert len({run.family_hash for run in runs}) == 3
-    narrow = settings_for(lambda k, *s, n: deep(1, *s, n), model_args="n:1", width_factor=2)
-    assert [warning.code for warning in assemble(narrow, random_data()).warnings] == ["fixed_size"]
 
 
 @pytest.mark.parametrize(
