@@ -27,7 +27,10 @@ def cases() -> dict[str, list[str]]:
     heart = "--label_column=heart_disease_status --client_column=dataset_location"
     exam = "--label_column=normexam --client_column=school --metric=r2"
     named = {
-        "heart": (_HEART.value, f"{heart} --ignore_columns=id --max_gap=0.025"),
+        "heart": (
+            _HEART.value,
+            f"{heart} --ignore_columns=id --missing_values=cholesterol:0 --max_gap=0.025",
+        ),
         "exam": (_EXAM.value, f"{exam} --ignore_columns=rownames,student"),
         "digits": (_DIGITS.value and "mnist5k", ""),
     }

@@ -120,7 +120,7 @@ def changed(flag: str, folder: RunFolder, config: RunConfig, settings: Settings)
     names = READER_SETTINGS if flag == "dataset" else (flag,)
     spelled = "; ".join(describe(spelled_otherwise(settings, config, names)))
     value = ",".join(
-        settings.own_parts.get(flag) or [getattr(settings, flag) or config.settings[flag]]
+        settings.own_parts.get(flag) or [getattr(settings, flag) or str(config.settings[flag])]
     )
     other_cause = ""
     if flag == "dataset":

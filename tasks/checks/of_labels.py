@@ -74,14 +74,15 @@ def questions(y: np.ndarray, names: list[str], settings: ReadSettings) -> Iterat
     elif classes and y.ndim == 1 and len(y) >= _SMALL_TABLE and not settings.classes:
         values, counts = np.unique(plain, return_counts=True)
         rare = values[counts < FEWEST_ROWS].tolist()
-        if 0 < len(rare) <= MOST_OBVIOUS_CLASSES and not settings.keeps(names[0]):
+        if rare and not settings.keeps(names[0]):
             texts = [value if isinstance(value, str) else f"{value:.15g}" for value in rare]
+            answers = _left_out_or_kept(names[0], texts, "to leave those rows out")
             yield question(
                 "lone_class",
                 f"The label {names[0]!r} is {listed(list(map(repr, texts)))} in under "
                 f"{FEWEST_ROWS} rows{' each' * (len(rare) > 1)}: too few to learn and to test, and "
-                "a report would name them.",
-                _left_out_or_kept(names[0], texts, "to leave those rows out"),
+                "a report would name them. Merge them, or keep others with --classes; or:",
+                dict(list(answers.items())[len(rare) > MOST_OBVIOUS_CLASSES :]),
             )
 
 

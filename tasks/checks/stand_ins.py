@@ -6,7 +6,8 @@ import numpy as np
 
 _CODE = re.compile(r"-?(9+[5-9]?(\.9+|\.25)?|7{2,}|8{2,})|-[1-8]|-200")
 _MOST_CODES = 3  # at one end, as surveys have 97, 98 and 99
-_FAR = 10  # times the range of the other values
+_MOST_SLIPS = 20
+_FAR = 5  # times the range of the other values
 _FINE = 20  # different values, from which a column is a measurement
 
 
@@ -20,7 +21,8 @@ def among(values: np.ndarray, fewest: int) -> list[float]:
     found: list[float] = []
     for end in (slice(None), slice(None, None, -1)):
         ordered, cells = levels[end], counts[end]
-        for size in range(min(_MOST_CODES, len(levels) - 2), 0, -1):
+        most = int(np.clip(len(values) // 100, _MOST_CODES, _MOST_SLIPS))
+        for size in range(min(most, len(levels) - 2), 0, -1):
             if cells[:size].sum() >= fewest and _lie_apart(ordered, cells, size):
                 found += ordered[:size].tolist()
                 break
@@ -30,10 +32,10 @@ def among(values: np.ndarray, fewest: int) -> list[float]:
 def _lie_apart(levels: np.ndarray, counts: np.ndarray, size: int) -> bool:
     """Whether the first `size` of the levels, which run from one end to the other, do."""
     outer, rest, cells = levels[:size], levels[size:], counts[:size].sum()
-    gap, span, is_fine = abs(rest[0] - outer[-1]), np.ptp(rest), len(rest) > _FINE
+    gap, span, is_fine = abs(rest[0] - outer[-1]), abs(rest[-1] - rest[0]), len(rest) > _FINE
     if gap > _FAR * span and len(rest) > 2 * size and cells < counts[size:].sum():
         return True
-    if all(_CODE.fullmatch(f"{level:.10g}") for level in outer):
+    if size <= _MOST_CODES and all(_CODE.fullmatch(f"{level:.10g}") for level in outer):
         if outer.max() < 0 <= rest.min():  # a scale may begin at −1, and a measurement dip under 0
             is_heaped = is_fine and counts[:size].min() > 3 * counts[size]
             return bool(gap > 2 * np.median(np.abs(np.diff(rest))) or is_heaped)

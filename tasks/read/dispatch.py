@@ -63,6 +63,7 @@ def _read(settings: ReadSettings) -> Source:
         return train
     if isinstance(train, Examples) and (test is None or isinstance(test, Examples)):
         idle = [name for name in forms.TABLE_FLAGS if name not in (*train.uses, *forms.ARRAY_FLAGS)]
+        _refuse_lacking_roles(settings, idle, train)
         _warn_of_idle(settings, idle if train.decoded else [*idle, "image_size"], train.where)
         return arrays.to_source(train, test, settings)
     if isinstance(train, Table) and (test is None or isinstance(test, Table)):
@@ -174,6 +175,17 @@ def _is_array(given: object) -> bool:
 
 def _are_frames(items: Any) -> bool:
     return len(items) > 0 and all(isinstance(item, pd.DataFrame) for item in items)
+
+
+def _refuse_lacking_roles(settings: ReadSettings, idle: list[str], train: Examples) -> None:
+    """Without the time or the clients that were asked for, rows would be dealt at random."""
+    has_clients = train.arrays.get("client_train") is not None
+    for name in ("time_column", *(() if has_clients else ("client_column",))):
+        if name in idle and getattr(settings, name):
+            raise UserError(
+                f"--{name} needs a table, and {train.where} has no columns. Give clients as "
+                "client_train, and the latest rows as the test set."
+            )
 
 
 def _warn_of_idle(settings: ReadSettings, names: list[str], where: str) -> None:

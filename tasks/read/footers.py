@@ -13,7 +13,7 @@ from tasks.wording import counted
 _TAIL = 20_000  # characters
 _LOOKED_AT = 10  # columns
 _SUMMARY = r"(?i)total|\bsum|\bmean\b|average|gesamt"
-_ROUNDING = 0.005
+_ROUNDING, _FEWEST_SUMMED = 0.005, 3
 
 
 def without_notes(text: str, separator: str, columns: int) -> tuple[str, int]:
@@ -28,7 +28,8 @@ def without_notes(text: str, separator: str, columns: int) -> tuple[str, int]:
     for count, line in enumerate(reversed(lines), 1):
         cells = [cell.strip() for cell in next(csv.reader([line], delimiter=separator), [])]
         filled = list(filter(None, cells))
-        if len(filled) > columns / 2 or any(map(numerals.is_number, filled[:1] + filled[2:])):
+        has_numbers = any(map(numerals.is_number, filled[:1] + filled[2:]))
+        if len(filled) > columns / 2 or has_numbers or line.count('"') % 2:  # it ends a long cell
             return text[: len(text) - sum(map(len, lines[len(lines) - end :]))], notes
         is_phrases &= not filled or bool(re.search(r"[\s:*]", cells[0]) and not any(cells[2:]))
         seen += bool(filled)
@@ -40,19 +41,20 @@ def without_notes(text: str, separator: str, columns: int) -> tuple[str, int]:
 def drop_totals(table: Table, reading: Reading) -> None:
     """Leaves out the rows whose numbers are the sums or the means of other rows'."""
     frame = table.frame
-    if reading.predicting or len(frame) < 4:
+    if reading.predicting or len(frame) <= _FEWEST_SUMMED or frame.empty:
         return
     texts = [frame[name] for name in frame.columns[:_LOOKED_AT] if frame[name].dtype == TEXT]
     texts += [as_text(frame[name]) for name in frame.columns[:1] if frame[name].dtype == object]
     named = np.any([np.zeros(len(frame), bool), *(matches(t, _SUMMARY) for t in texts)], axis=0)
-    named &= named.mean() < 0.5
     values = np.column_stack([_numbers(table, name) for name in frame.columns[-_LOOKED_AT:]])
-    plain, start, totals = values[~named], 0, []
-    for row in sorted({*np.flatnonzero(named)[:1000].tolist(), len(frame) - 1}):
-        whole = plain if named[row] else plain[:-1]
-        if any(_sums_up(values[row], rows, named[row]) for rows in (values[start:row], whole)):
-            totals.append(row)
-        start = row + 1
+    totals, plain = np.flatnonzero(named).tolist(), values[~named]
+    starts = [0, *(row + 1 for row in totals)]
+    # If some row that is so named sums nothing up, the word is a category, as "average" may be.
+    if not totals or not all(
+        _sums_up(values[row], values[start:row], True) or _sums_up(values[row], plain, True)
+        for start, row in zip(starts, totals, strict=False)
+    ):
+        totals = [len(frame) - 1] if _sums_up(values[-1], values[:-1], False) else []
     if totals:
         table.drop(totals)
         table.notes.append(f"Left out: {counted(len(totals), 'row')} of totals.")
@@ -68,13 +70,11 @@ def _numbers(table: Table, name: str) -> np.ndarray:
 
 def _sums_up(row: np.ndarray, rows: np.ndarray, is_named: bool) -> bool:
     """Whether a row has the sums of some rows in half of its columns; or, if named, the means."""
-    known = np.isfinite(rows)
-    counts, sums = known.sum(axis=0), np.where(known, rows, 0).sum(axis=0)
-    largest = np.where(known, np.abs(rows), 0).max(axis=0, initial=0)
-    telling = np.isfinite(row) & (counts > 1) & (largest > 0)
-    is_sum = np.isclose(row, sums, rtol=_ROUNDING, atol=0) & (
-        is_named | (np.abs(row) > 2 * largest)
-    )
-    is_mean = np.isclose(row, sums / np.maximum(counts, 1), rtol=_ROUNDING, atol=0.005) & is_named
-    agreeing = np.count_nonzero(telling & (is_sum | is_mean))
-    return agreeing > 0 and 2 * agreeing >= np.count_nonzero(telling)
+    columns = ((cell, cells[np.isfinite(cells)]) for cell, cells in zip(row, rows.T, strict=True))
+    agree = []
+    for cell, cells in columns:
+        if np.isfinite(cell) and len(cells) >= _FEWEST_SUMMED and np.ptp(cells):
+            stands_out = abs(cell) > np.abs(cells).max() or (is_named and cells.min() < 0)
+            is_sum = stands_out and np.isclose(cell, cells.sum(), rtol=_ROUNDING, atol=0)
+            agree.append(is_sum or (is_named and abs(cell - cells.mean()) < cells.std() / 20))
+    return bool(agree) and 2 * sum(agree) >= len(agree)

@@ -21,9 +21,13 @@ def respell(table: Table, name: str, known: Sequence[str] = (), most: float = np
 
     A column of more than `most` different texts is left as it is.
     """
-    if table.frame[name].dtype.kind in "iuf" or table.frame[name].nunique() > most:
+    cells = table.frame[name]
+    are_numbers = cells.dtype.kind in "iuf" or (
+        cells.dtype == TEXT and numerals.plain(cells) is not None
+    )
+    if are_numbers or cells.nunique() > most:
         return
-    codes, texts = distinct(table.frame[name])
+    codes, texts = distinct(cells)
     counts = pd.Series(np.bincount(codes), texts).add(pd.Series(np.inf, known), fill_value=0)
     usual, unclear = spelling.merged(list(counts.index), counts.to_numpy())
     renamed = dict(zip(counts.index, usual, strict=True))

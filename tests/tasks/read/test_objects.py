@@ -151,6 +151,12 @@ def test_elements_that_may_be_batches_are_said_to_be_taken_so():
     assert not source_of(Clients((X, X[:, 0])), sequences=True).notes
 
 
+def test_arrays_refuse_the_clients_or_the_time_that_they_lack():
+    for flag in ("client_column", "time_column"):
+        with pytest.raises(UserError, match=f"--{flag} needs a table"):
+            source_of((X, Y), **{flag: "site"})
+
+
 def test_pairs_and_datasets_are_read_and_predicted_from():
     dataset = Clients((X, Y)).create_tf_dataset_for_client("a")
     task = task_of({"x_train": X[:10], "y_train": Y[:10]}, clients=2, folds=2)

@@ -65,8 +65,13 @@ def test_totals_and_notes_are_no_examples(case, tmp_path):
         assert "Left out" in task.summary
 
 
-def test_a_client_called_total_and_a_last_row_that_was_cut_are_not_dropped(tmp_path):
+def test_what_only_looks_like_a_total_or_a_note_is_not_dropped(tmp_path):
     assert len(source_of(CLEAN.replace("west", "Total Oil")[:25]).x_train) == 25
+    rng = np.random.default_rng(0)
+    coarse = noise(2000, a=rng.integers(2, size=2000), b=rng.choice(["poor", "average"], 2000))
+    assert len(source_of(coarse).x_train) == 2000
+    long_cell = CLEAN.assign(c=["x", "two\nlines of text"] * 20).to_csv(index=False)
+    assert len(source_of(written(tmp_path, long_cell)).x_train) == 40
     with pytest.raises(UserError, match="row 42 has 2 values"):
         source_of(written(tmp_path, CLEAN.to_csv(index=False) + "west,5.1"))
 
