@@ -69,9 +69,9 @@ class Settings(TaskSettings):
         """
         theirs = _DEFAULTS | dict(config.settings)
         task = theirs["task"] if self.task == "auto" else self.task
-        ours = self.resolved() | {"task": task}
+        ours = self.at_the_rate_of(config).resolved() | {"task": task}
         usual = {"clients": config.default_clients or DEFAULT_CLIENTS, **config.defaults}
-        ours |= {name: value for name, value in usual.items() if ours[name] is None}
+        ours |= {k: v for k, v in usual.items() if ours[k] is None and k != "learning_rate"}
         skipped = {*_FREE_ON_RESUME, *READER_SETTINGS, *self.ignored()}
         if self.model not in FAMILIES and theirs["model"] not in FAMILIES:
             skipped.add("model")
@@ -95,6 +95,11 @@ class Settings(TaskSettings):
         if self.personalize or not (config and config.settings.get("personalize")):
             return self
         return self.replace(**{name: config.settings[name] for name in PERSONAL})
+
+    def at_the_rate_of(self, config: RunConfig | None) -> "Settings":
+        """With the rate to which a run lowered the default, unless these have their own."""
+        lowered = config and not self.eta0 and config.defaults.get("learning_rate")
+        return self.with_defaults({"learning_rate": lowered}) if lowered else self
 
     def beside(self, configs: Iterable[RunConfig | None]) -> "Settings":
         """With the defaults of an earlier version, if one of these runs began with those."""

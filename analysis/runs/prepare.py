@@ -117,8 +117,8 @@ def prepare(
             backend.stack.require_tff("--runtime=native")
         task = dataclasses.replace(task, settings=task.settings.replace(runtime="graph"))
     config = _config(task := with_compiled_loss(task), per_operation)
-    if stored and not stored.checked:
-        config = dataclasses.replace(config, defaults=stored.defaults, checked=False)
+    if stored:
+        config = dataclasses.replace(config, defaults=stored.defaults, checked=stored.checked)
     return (_infinite if task.settings.infinite else _finite)(task, config, folder, stored)
 
 

@@ -1,10 +1,12 @@
 """One run, from settings to a finished run folder."""
 
+import contextlib
 import dataclasses
 import logging
 import math
 import time
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from analysis.runs import identity
 from analysis.settings import Settings
@@ -16,7 +18,12 @@ from tff_wide.storage import files
 from tff_wide.storage.config import RunConfig
 from tff_wide.storage.run_folder import RunFolder, State
 
+if TYPE_CHECKING:
+    from analysis.runs.prepare import PreparedRun
+
 _LOG = logging.getLogger(__name__)
+_MOST_LOWERINGS = 2
+_BLOWN_UP = 3  # times the first loss, in a run that ended before it overflowed
 
 
 def train(settings: Settings, output_dir: str | Path, *, progress: bool = False) -> None:
@@ -33,7 +40,7 @@ def train(settings: Settings, output_dir: str | Path, *, progress: bool = False)
         DivergedError: If a loss or a weight stops being finite. If only a personal model's does,
             the run is finished all the same.
     """
-    train_from(None, settings, output_dir, progress=progress)
+    train_from(None, settings, output_dir, progress=progress, may_lower_rate=True)
 
 
 def train_from(
@@ -43,10 +50,12 @@ def train_from(
     *,
     progress: bool = False,
     until: float | None = None,
+    may_lower_rate: bool = False,
 ) -> None:
     """`train`, on data that may have been read already.
 
     At the `time.time()` of `until` it saves a checkpoint and returns, with the run unfinished.
+    Cells of a sweep are compared at one rate, so only a single run `may_lower_rate`.
     """
     until = math.inf if until is None else until
     if time.time() >= until:
@@ -55,7 +64,9 @@ def train_from(
     stored = identity.check_resumable(settings, folder)
     for sentence in settings.idle_flags():
         _LOG.warning(sentence)
-    settings = settings.keeping_personal(stored).beside([stored])
+    may_lower_rate &= not (settings.learning_rate or settings.eta0 or settings.own_parts)
+    may_lower_rate &= not stored or stored.checked
+    settings = settings.keeping_personal(stored).beside([stored]).at_the_rate_of(stored)
     if settings.own_parts or (source is None and settings.may_start_tensorflow):
         from tff_wide import backend
 
@@ -79,7 +90,8 @@ def train_from(
             identity.require_same_rows(folder.path, stored, task.test_hash)
             _warn_if_digits_differ(stored, run.config)
         if not folder.is_whole():
-            run.train_into(folder, progress, until)
+            lowerings = _MOST_LOWERINGS * (may_lower_rate and not task.data.classification)
+            _train_or_lower(run, folder, progress, until, lowerings)
         elif folder.status().round != settings.rounds:
             if not run.train_into(folder.begin_extension(settings.rounds), progress, until):
                 return
@@ -88,6 +100,29 @@ def train_from(
             run.personalize(folder, progress)
         if message := folder.status().message:
             raise DivergedError(message)
+
+
+def _train_or_lower(
+    run: "PreparedRun", folder: RunFolder, progress: bool, until: float, lowerings: int
+) -> None:
+    """Starts again at a lower rate if the run diverges: a client's few outliers can do that."""
+    from analysis.runs.prepare import prepare
+
+    for _ in range(lowerings):
+        with contextlib.suppress(DivergedError):
+            run.train_into(folder, progress, until)
+            first, *_, last = (row["train_loss"] or 0 for row in folder.rows())
+            if last <= _BLOWN_UP * first:
+                return
+        # By a wide step, as a rate that only just holds still kills most units.
+        rate = float(f"{run.task.settings.rate(width=1) / 10:.1g}")
+        _LOG.info("That diverged, so it starts again with --learning_rate=%g.", rate)
+        folder.clear()
+        settings = run.task.settings.replace(learning_rate=rate)
+        defaults = run.task.defaults | {"learning_rate": rate}
+        task = dataclasses.replace(run.task, settings=settings, defaults=defaults)
+        run = prepare(task, folder, None, run.config.threads_per_operation)
+    run.train_into(folder, progress, until)
 
 
 def _require_trainable(folder: RunFolder, settings: Settings, config: RunConfig) -> None:

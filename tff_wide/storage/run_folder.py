@@ -244,6 +244,12 @@ class RunFolder:
             path.replace(self.path / path.name)
         self.extension.path.rmdir()
 
+    def clear(self) -> None:
+        """Removes a run that has no result, so that another can begin."""
+        events = (path.name for path in self.path.glob(EVENTS))
+        for name in (*events, *_OWN, INITIAL_WEIGHTS, CONFIG):
+            (self.path / name).unlink(missing_ok=True)
+
     def set_aside(self) -> Path:
         """Moves a run whose settings are lost into a folder inside this one, and returns that."""
         kept = Path(tempfile.mkdtemp(prefix=f"{_SET_ASIDE}-", dir=self.path))

@@ -62,6 +62,19 @@ def test_a_rare_label_leads_with_auc_in_a_run_and_in_its_report(tmp_path, undraw
     assert "AUC" in analysis.report(tmp_path).findings[0]
 
 
+def test_a_regression_that_diverges_at_the_default_rate_finds_a_lower_one(tmp_path):
+    far = np.arange(400) < 12  # one client, far from the others in every column
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({f"x{i}": rng.normal(size=400) + 12 * far for i in range(8)})
+    table = table.assign(label=table.sum(axis=1) + rng.normal(size=400), client=far)
+    settings = AGES.replace(dataset=table)
+    with pytest.raises(DivergedError):
+        analysis.train(settings.replace(learning_rate=0.1), tmp_path / "given")
+    assert scores_of(settings, tmp_path / "open")["test_r2"] > 0.4
+    analysis.train(settings.replace(rounds=21), tmp_path / "open")
+    assert set(analysis.load_sweep(tmp_path / "open")["learning_rate"]) == {0.01}
+
+
 def dying(k, shape, outputs):
     """Its hidden unit is alive at first, and a step of weight decay 2/η turns it off for all."""
     layers, constant = tf.keras.layers, tf.keras.initializers.Constant
