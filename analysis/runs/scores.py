@@ -18,7 +18,7 @@ def final_scores(path: Path) -> dict[str, float]:
     task, scores = str(config.settings["task"]), {}
     first = metrics.leading(task, files.read_arrays(path / PARTITION)["class_counts"].sum(axis=0))
     in_units = [metrics.rmse(config.target_spread)] if config.target_spread else []
-    wanted = [first, *in_units, *reversed(metrics.for_task(task))]
+    wanted = [first, *in_units, *metrics.for_task(task)[1:], metrics.LOSS]
     for part in (part for part in OUTPUTS if (path / OUTPUTS[part]).exists()):
         held = files.read_arrays(path / OUTPUTS[part])
         kinds = {"personal": "personal_outputs"} if part == "test" else {}

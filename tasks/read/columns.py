@@ -288,11 +288,16 @@ def absent_ids(table: Table, column: Column, role: str) -> np.ndarray:
     )[codes]
 
 
-def require_few_clients(table: Table, name: str) -> None:
-    if (count := table.frame[name].nunique()) > MOST_CLIENTS:
+def require_few(table: Table, name: str, what: str) -> None:
+    """Refuses at once a column with more `clients` or `classes` than the limit."""
+    limit, remedy = {
+        "clients": (MOST_CLIENTS, "Keep fewer, or name a coarser --client_column"),
+        "classes": (MOST_CLASSES, "Merge some, or write quantities as plain numbers"),
+    }[what]
+    if (count := table.frame[name].nunique()) > limit:
         raise UserError(
-            f"{table.where} has {count:,} clients in the column {name!r}, and the limit is "
-            f"{MOST_CLIENTS:,}. Keep fewer, or name a coarser --client_column.",
+            f"{table.where} has {count:,} {what} in the column {name!r}, and the limit is "
+            f"{limit:,}. {remedy}.",
             "limit",
         )
 

@@ -28,7 +28,11 @@ def to_source(table: Table, test: Table | None, settings: ReadSettings) -> Sourc
     roles = _roles(table, settings)
     taken, labels = {column.name for column in roles.values()}, _labels(roles)
     if client := roles.get("client"):
-        columns.require_few_clients(table, client.name)
+        columns.require_few(table, client.name, "clients")
+    for label in labels[:1]:
+        kind = columns.kind_of(table.frame[label.name].iloc[:1000], label.markers)
+        if settings.task == "classification" or kind == "text":
+            columns.require_few(table, label.name, "classes")
     parts: dict[str, Any] = {"labelled_train": _drop_unlabelled(table, roles, settings)}
     nested.spread_lists(table, set(table.nested) - {*ignored, *taken})
     schema = _schema(table, roles, ignored, settings)

@@ -121,5 +121,7 @@ def test_too_many_clients_or_classes_are_refused():
     with pytest.raises(UserError, match=f"{MOST_CLIENTS + 1:,} clients.*limit is {MOST_CLIENTS:,}"):
         task_of(pd.DataFrame({"a": ids % 7, "client": ids, "label": ids % 2}))
     for task in ("auto", "classification"):
-        with pytest.raises(UserError, match=f"limit is {MOST_CLASSES:,}"):
-            task_of((ids % 7, ids // 5), task=task)
+        texts = pd.DataFrame({"a": ids % 7, "label": [f"c{i // 5}" for i in ids]})
+        for data in ((ids % 7, ids // 5), texts, texts.assign(label=ids // 5)):
+            with pytest.raises(UserError, match=f"limit is {MOST_CLASSES:,}"):
+                task_of(data, task=task)
