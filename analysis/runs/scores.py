@@ -26,6 +26,7 @@ def final_scores(path: Path) -> dict[str, float]:
             for metric in wanted if outputs in held else ():
                 score = metric.score(held[outputs], held["targets"], config.criterion)
                 scores[metric.column(name)] = score
+    scores[first.column("constant_guess")] = config.constant_scores.get(first.name, math.nan)
     shown = ("train_loss",) if config.settings["algorithm"] == "local" else _OF_THE_LAST_ROUND
     for name, value in last.items():
         if value is not None and (name.startswith(shown) or metrics.own_columns([name])):

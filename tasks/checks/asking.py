@@ -34,7 +34,8 @@ def refuse(problems: Sequence[str], questions: Sequence[Notice] = ()) -> None:
     """Raises one error with all the problems and questions, if there is any."""
     if not (problems or questions):
         return
-    lines = [*problems[:_MOST_SHOWN], *["..."] * (len(problems) > _MOST_SHOWN)]
+    half = _MOST_SHOWN // 2  # the label's and the clients' come last
+    lines = [*problems[:half], "...", *problems[-half:]] if problems[_MOST_SHOWN:] else [*problems]
     lines += [asked.text for asked in questions]
     if questions or len(problems) > 1:
         counts = (("problem", len(problems)), ("question", len(questions)))

@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 
-from tasks.checks import likeness, numbering, repeats, stand_ins
+from tasks.checks import formulas, numbering, repeats, stand_ins
 from tasks.checks.asking import question
-from tasks.checks.likeness import Likeness, neighbours
+from tasks.checks.sample import COARSE, FIXED, SHARED, Sample
 from tasks.settings import FEWEST_ROWS, ReadSettings
 from tasks.source import Column
 from tasks.wording import listed
@@ -17,10 +17,6 @@ from tff_wide.notices import Notice
 NUMBERS_ROWS = "it numbers the rows"
 _SAMPLE_CELLS, _SAMPLE_ROWS = 2_000_000, (2000, 20_000)
 _FEW_CELLS = 10  # a column with fewer, in ten times as many rows, has almost no values
-_COARSE = 20  # different values
-# Likenesses, from 0 for any two rows to 1 for equal ones.
-_GIVES_CLASS, _GIVES_NUMBER = 0.95, 0.995
-_SHARED, _FIXED = 0.3, 0.8
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -59,25 +55,29 @@ class Inputs:
 
     def questions(self, ignored: Mapping[str, np.ndarray]) -> Iterator[Notice]:
         """`ignored` has the columns of `--ignore_columns`, with a number for each cell."""
-        asked = set()
-        for column, values in self._open():
-            if len(self.columns) > 1 and self._sample.gives_away(column, values[self._rows]):
-                asked.add(column.name)
-                yield _about_giveaway(column.name)
-            elif column.is_numeric and self._may_be_time(values):
-                asked.add(column.name)
-                yield _about_time(column.name, values)
-            elif column.is_numeric:
-                fewest = max(FEWEST_ROWS, len(self._rows) // 100)
-                if codes := stand_ins.among(values[self._rows], fewest):
-                    yield _about_stand_ins(column.name, codes, values)
-        if self._is_split_at_random:
-            yield from self._sample.about_ids({k: v[self._rows] for k, v in ignored.items()}, asked)
+        sample, rows = self._sample, self._rows
+        columns = {column.name: (column, values) for column, values in self._open()}
+        telling = [
+            name for name, (c, values) in columns.items() if sample.gives_away(c, values[rows])
+        ]
+        telling = telling if len(self.columns) > 1 else []
+        yield from (_about_giveaway([name]) for name in telling)
+        numbers = {n: v for n, (c, v) in columns.items() if c.is_numeric and n not in telling}
+        if parts := self._parts_of_the_label(numbers):
+            yield _about_giveaway(parts)
+        id_ = self._is_split_at_random and sample.likeliest_id(ignored, telling)
+        if id_ and (id_ in columns or id_ in ignored):
+            yield _about_id(id_, id_ in ignored, id_ in numbers)
+        for name, values in numbers.items():
+            if name != id_ and self._may_be_time(values):
+                yield _about_time(name, values)
+            elif codes := stand_ins.among(values[rows], max(FEWEST_ROWS, len(rows) // 100)):
+                yield _about_stand_ins(name, codes, values)
 
     def about_series(self, counters: Collection[str]) -> Iterator[Notice]:
         """Asks if a column that numbers the rows is the time, where each row is like the next."""
         for column, values in self._open() if self._is_split_at_random else ():
-            if column.name in counters and min(self._sample.drift(column)) > _FIXED:
+            if column.name in counters and min(self._sample.drift(column)) > FIXED:
                 yield _about_time(column.name, values)
                 return
 
@@ -101,20 +101,27 @@ class Inputs:
         return np.sort(np.random.default_rng(0).permutation(rows)[:most])
 
     @functools.cached_property
-    def _sample(self) -> "_Sample":
-        return _Sample(self, self._rows)
+    def _sample(self) -> Sample:
+        return Sample(self.x, self.columns, self.y, self.classes, self.clients, self._rows)
+
+    def _parts_of_the_label(self, numbers: Mapping[str, np.ndarray]) -> list[str]:
+        if self.y.ndim > 1 or len(numbers) < 2:
+            return []
+        x = np.column_stack([values[self._rows] for values in numbers.values()])
+        parts = formulas.parts_of(self.y[self._rows].astype(float), x)
+        return [list(numbers)[i] for i in parts] if len(parts) < len(self.columns) else []
 
     def _numbers_rows(self, column: Column, values: np.ndarray) -> bool:
-        """Whether it counts all rows, or each client's from the start with nothing drifting."""
+        """Whether it counts all rows, or each client's from the start and is no time and no id."""
         values, clients = values[: _SAMPLE_ROWS[1]], self.clients[: _SAMPLE_ROWS[1]]
         if numbering.is_calendar(values) or numbering.spells_dates(values):
             return False
         if numbering.counts_rows(values, np.zeros_like(clients)):
             return True
-        starts_anew = values.min() in (0, 1) and values.max() > _COARSE
+        starts_anew = values.min() in (0, 1) and values.max() > COARSE
         if not (starts_anew and numbering.counts_rows(values, clients)):
             return False
-        return self._sample.drift(column)[0] < _SHARED
+        return self._sample.drift(column)[0] < SHARED and not self._sample.as_id(column)
 
     def _may_be_time(self, values: np.ndarray) -> bool:
         if self.settings.time_column:
@@ -128,91 +135,17 @@ class Inputs:
         return is_index and len(self.columns) > 1
 
 
-class _Sample:
-    """How alike some rows of a table are in their labels and their inputs."""
-
-    def __init__(self, table: Inputs, rows: np.ndarray) -> None:
-        self._table, self._x, self._clients = table, table.x[rows], table.clients[rows]
-        self._y, self._everyone = table.y[rows].reshape(len(rows), -1), np.zeros(len(rows))
-        unordered = np.array([column.levels is not None for column in table.columns])
-        self._inputs = Likeness(self._x, unordered, self._clients)
-        self._labels = Likeness(self._y, np.array(table.classes), self._clients)
-        self._all_labels = Likeness(self._y, np.array(table.classes), self._everyone)
-
-    def gives_away(self, column: Column, values: np.ndarray) -> bool:
-        """Whether the label follows from a column, or the column from the size of the label."""
-        pairs, tie = neighbours(places := likeness.ranks(values), self._everyone)
-        is_coarse = np.count_nonzero(~tie) < _COARSE
-        if column.levels is not None and not is_coarse:
-            return False  # so many categories with a label each are ids
-        pairs = pairs.where(tie) if is_coarse else pairs
-        least = _GIVES_CLASS if self._table.classes else _GIVES_NUMBER
-        if (self._all_labels.of(pairs) > np.maximum(least, self._all_labels.chance(pairs))).any():
-            return True
-        if self._table.classes or not is_coarse:
-            return False
-        cuts = Likeness(places[:, np.newaxis], np.array(True), self._everyone)
-        pairs = neighbours(self._y[:, 0], self._everyone)[0]
-        return bool(cuts.of(pairs)[0] > max(_GIVES_CLASS, cuts.chance(pairs)[0]))
-
-    def drift(self, column: Column) -> tuple[float, float]:
-        """How alike rows that follow each other in a column are, in the inputs and the label."""
-        position = self._table.columns.index(column)
-        pairs = neighbours(self._x[:, position], self._clients)[0]
-        others = np.delete(self._inputs.of(pairs), position)
-        return likeness.mean(others), likeness.mean(self._labels.of(pairs))
-
-    def about_ids(self, ignored: Mapping[str, np.ndarray], asked: set[str]) -> Iterator[Notice]:
-        """Asks about the column that is most like an id of whom the rows are from, if any is."""
-        columns = self._table.columns
-        scores = {c.name: self._as_id(self._x[:, i], i) for i, c in enumerate(columns)}
-        scores = {n: s for n, s in scores.items() if n not in asked}
-        scores |= {name: self._as_id(values, None) for name, values in ignored.items()}
-        name = max(scores, key=scores.__getitem__, default="")
-        is_answered = any(c.date_order and c.name == name for c in columns)
-        if scores.get(name) and not (is_answered or self._table.settings.keeps(name)):
-            yield _about_id(name, name in ignored)
-
-    def _as_id(self, values: np.ndarray, position: int | None) -> float:
-        """How much more alike rows with one value are than a quantity or a category explains.
-
-        A patient's rows are alike in the label and in the other inputs, and unlike those of the
-        next number. Rows of one age are as alike as those of the next age, and rows of one product
-        only in the label. It is 0 for a column that is no id.
-        """
-        _, codes, counts = np.unique(values, return_inverse=True, return_counts=True)
-        if np.count_nonzero(counts > 1) < _COARSE / 2:
-            return 0
-        pairs, tie = neighbours(values, self._clients)
-        is_small = counts[codes[pairs.first]] <= len(values) / _FEW_CELLS  # as a heap at 0 is not
-        same, next_ = pairs.where(tie & is_small), pairs.where(~tie)
-        label = likeness.mean(self._labels.of(same))
-        is_clear = label > max(_SHARED, likeness.mean(self._labels.chance(same)))
-        least_share = (
-            1 / 3 if (values[np.isfinite(values)] % 1).any() else 1 / 10
-        )  # fractions tie by rounding too
-        if not (is_clear and len(same.first) > least_share * len(values) and len(next_.first)):
-            return 0
-        is_ordered = position is None or self._table.columns[position].levels is None
-
-        def beyond_order(of: Likeness) -> np.ndarray:
-            return of.of(same) - is_ordered * np.maximum(of.of(next_), 0)
-
-        others = np.delete(beyond_order(self._inputs), [] if position is None else position)
-        inputs = likeness.mean(others)
-        fixes_label = position is not None and likeness.mean(beyond_order(self._labels)) > _FIXED
-        return (
-            label + likeness.mean(self._inputs.of(same)) if inputs > _SHARED or fixes_label else 0
-        )
-
-
-def _about_giveaway(name: str) -> Notice:
+def _about_giveaway(names: list[str]) -> Notice:
+    columns, quoted = ",".join(names), listed(list(map(repr, names)))
+    subject = (
+        f"columns {quoted} add or multiply up to" if names[1:] else f"column {quoted} gives away"
+    )
     return question(
         "giveaway",
-        f"The column {name!r} gives the label away.",
+        f"The {subject} the label.",
         {
-            f"--ignore_columns={name}": "if it comes from the label, or is known only later",
-            f"--keep_columns={name}": "if it is known whenever the model is used",
+            f"--ignore_columns={columns}": "if that is how the label came about, or is known later",
+            f"--keep_columns={columns}": "if that is known whenever the model is used",
         },
     )
 
@@ -224,6 +157,7 @@ def _about_time(name: str, values: np.ndarray) -> Notice:
         "may be the time. Test rows drawn at random would then flatter a forecast.",
         {
             f"--time_column={name}": "to test on the latest rows",
+            f"--group_column={name}": "if it names whom the rows are from",
             f"--ignore_columns={name}": "if it only numbers the rows",
             f"--keep_columns={name}": "if it is an input like any other",
         },
@@ -243,7 +177,7 @@ def _about_stand_ins(name: str, codes: list[float], values: np.ndarray) -> Notic
     )
 
 
-def _about_id(name: str, is_ignored: bool) -> Notice:
+def _about_id(name: str, is_ignored: bool, is_numeric: bool) -> Notice:
     other = "--group_column=none" if is_ignored else f"--keep_columns={name}"
     return question(
         "repeating_id",
@@ -251,6 +185,7 @@ def _about_id(name: str, is_ignored: bool) -> Notice:
         "could score on test rows by recognizing them.",
         {
             f"--group_column={name}": "if the model is for new ones; each is then held out whole",
+            **({f"--time_column={name}": "if it is the time"} if is_numeric else {}),
             other: "if the model is only for more rows of the same ones",
         },
     )

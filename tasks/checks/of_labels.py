@@ -29,7 +29,7 @@ def are_classes(y: np.ndarray) -> bool | None:
         return None if has_a_tail and len(y) >= _SMALL_TABLE else True
     could_be_codes = float(values[-1]) - float(values[0]) < 1.1 * len(values)
     too_fine = len(values) > _MANY_VALUES or np.median(counts) < _FEW_ROWS
-    return False if too_fine and not could_be_codes else None
+    return False if values[1] < -1 or (too_fine and not could_be_codes) else None
 
 
 def wants_classes(y: np.ndarray, settings: ReadSettings) -> bool | None:

@@ -36,10 +36,13 @@ def _lie_apart(levels: np.ndarray, counts: np.ndarray, size: int) -> bool:
     if gap > _FAR * span and len(rest) > 2 * size and cells < counts[size:].sum():
         return True
     if size <= _MOST_CODES and all(_CODE.fullmatch(f"{level:.10g}") for level in outer):
+        step = np.median(np.abs(np.diff(rest)))
         if outer.max() < 0 <= rest.min():  # a scale may begin at −1, and a measurement dip under 0
             is_heaped = is_fine and counts[:size].min() > 3 * counts[size]
-            return bool(gap > 2 * np.median(np.abs(np.diff(rest))) or is_heaped)
-        return bool(gap > (span / 2 if np.abs(outer).min() > 10 else max(span - 1, 3)))
+            return bool(gap > 2 * step or is_heaped)
+        return bool(
+            gap > 2 * step and gap > (span / 2 if np.abs(outer).min() > 10 else max(span - 1, 3))
+        )
     if outer.tolist() != [0] or not is_fine or rest.min() < 0 or cells > counts[size:].sum():
         return False
     low, high = np.quantile(np.repeat(rest, counts[size:]), [0.25, 0.75])

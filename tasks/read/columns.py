@@ -19,7 +19,7 @@ from tff_wide.errors import UserError
 MOST_CATEGORIES = 1000
 MOST_ONE_HOT_COLUMNS = 10_000
 _FEW_CATEGORIES, _FEW_NAMES = 20, 7
-_QUANTITY = r"[<>~≤≥]?=?\s*[-+]?\d[\d.,:]*\s*(\D{0,12}|(-|–|to)\s*\d[\d.,]*\D{0,12})"
+_QUANTITY = r"[<>~≤≥]?=?\s*[-+]?\d[\d.,:]*\s*\D{0,12}"
 _BOOLEANS = {"true": 1.0, "false": 0.0}
 # As the ends and the bands of a scale are written: 3+, <1, 2-4, 5 or more.
 _BAND = re.compile(

@@ -69,12 +69,16 @@ def _numbers(table: Table, name: str) -> np.ndarray:
 
 
 def _sums_up(row: np.ndarray, rows: np.ndarray, is_named: bool) -> bool:
-    """Whether a row has the sums of some rows in half of its columns; or, if named, the means."""
+    """Whether a row has the sums of some rows in half of its columns, or their means.
+
+    With no name that says so, it must have the means in all.
+    """
     columns = ((cell, cells[np.isfinite(cells)]) for cell, cells in zip(row, rows.T, strict=True))
-    agree = []
+    sums, means = [], []
     for cell, cells in columns:
         if np.isfinite(cell) and len(cells) >= _FEWEST_SUMMED and np.ptp(cells):
             stands_out = abs(cell) > np.abs(cells).max() or (is_named and cells.min() < 0)
-            is_sum = stands_out and np.isclose(cell, cells.sum(), rtol=_ROUNDING, atol=0)
-            agree.append(is_sum or (is_named and abs(cell - cells.mean()) < cells.std() / 20))
-    return bool(agree) and 2 * sum(agree) >= len(agree)
+            sums.append(stands_out and np.isclose(cell, cells.sum(), rtol=_ROUNDING, atol=0))
+            means.append(abs(cell - cells.mean()) < cells.std() / (20 if is_named else 50))
+    agreeing = sum(np.logical_or(sums, means)) if is_named else sum(sums)
+    return 2 * agreeing >= len(sums) > 0 or (len(means) >= _FEWEST_SUMMED and all(means))

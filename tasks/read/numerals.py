@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from tasks.read.table import TEXT, Table, as_text, distinct, in_arrow, matches, written
 
 _MARKS = {"point": ".", "comma": ","}
-_MISSING = frozenset(("", "na", "n/a", "#n/a", "nan", "null", "?"))
+_MISSING = frozenset(("", "na", "n/a", "#n/a", "nan", "null", "?", "."))
 _GROUPERS = " '\u2019"
 _VOTERS = 10_000  # of a column's cells with a point or a comma
 _RARE = 20  # cells that are outnumbered by this factor in their columns are odd

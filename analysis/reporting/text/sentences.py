@@ -182,12 +182,13 @@ def client_tallies(answer: Conclusions) -> Iterator[str]:
     for arm, clients in answer.clients.items():
         better = [c for c in clients if c.gain.low > 0]
         worse = [c for c in clients if c.gain.high < 0]
-        every, rest = counted(len(clients), "client"), len(clients) - len(better) - len(worse)
-        small = sum(c.test_rows < options.ROWS_FOR_AN_INTERVAL for c in clients)
+        everyone = len(arm.runs[0].config.client_names)
+        every, rest = counted(everyone, "client"), everyone - len(better) - len(worse)
+        small = everyone - sum(c.test_rows >= options.ROWS_FOR_AN_INTERVAL for c in clients)
         too_few = f" Of those, {small} {'has' if small == 1 else 'have'} too few test rows." * (
             small > 0
         )
-        if rest == len(clients):
+        if rest == everyone:
             yield (
                 f"With {inside(name(arm))}, none of the {every} does clearly better or worse than "
                 f"alone.{too_few}"

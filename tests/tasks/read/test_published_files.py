@@ -44,6 +44,7 @@ EXTRAS = {
     "a total in another word": [*ROWS, total("Yhteensä", ROWS)],
     "a total with no word": [*ROWS, total("", ROWS)],
     "a mean": [*ROWS, total("Average", ROWS, np.mean)],
+    "a mean in other words": [*ROWS, total("All sites", ROWS, np.mean)],
     "subtotals": [
         *ROWS[:20],
         total("east total", ROWS[:20]),

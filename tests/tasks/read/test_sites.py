@@ -112,7 +112,8 @@ def test_a_site_that_does_not_fit_is_named_with_its_column(tmp_path, other, mess
 
 def test_a_site_may_lack_an_ignored_column_or_every_cell_of_one(tmp_path):
     saved(tmp_path, {"u.csv": noise(c="x", note=1), "v.csv": noise(c=None)})
-    assert np.isnan(source_of(tmp_path, ignore_columns="note").x_train[:, 2]).sum() == 100
+    source = source_of(tmp_path, ignore_columns="note", group_column="none")
+    assert np.isnan(source.x_train[:, 2]).sum() == 100
 
 
 def test_a_folder_that_fits_no_form_is_described(tmp_path):
