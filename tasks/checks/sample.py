@@ -12,6 +12,7 @@ COARSE = 20  # different values
 # Likenesses, from 0 for any two rows to 1 for equal ones.
 SHARED, FIXED = 0.3, 0.8
 _GIVES_CLASS, _GIVES_NUMBER = 0.95, 0.995
+_ALL_BUT_EQUAL = 0.99
 _FEWEST_IDS = 10
 
 
@@ -108,7 +109,8 @@ class Sample:
         if near_label > SHARED and tie.mean() < 0.5:  # a measurement, of which some rows tie
             return 0
         own, own_label = others - max(near, 0), label - max(near_label, 0)
-        of_the_rest = own_label > SHARED * (1 - max(near_label, 0)) and near_label < FIXED
-        is_id = others > SHARED and (own > SHARED or of_the_rest)
+        # Ids may be in the order of a place, so that neighbours are alike; but they fix the inputs.
+        fixes_inputs = others > _ALL_BUT_EQUAL and own_label > SHARED / 2
+        is_id = fixes_inputs or (others > SHARED and max(own, own_label) > SHARED)
         # The label is fixed by an input alone; an ignored column does no such harm.
         return label + others if is_id or (itself and own_label > FIXED) else 0

@@ -138,7 +138,8 @@ class Meter:
         parts = [(as_stack(self._trainer.state.weights), [sample])]
         if groups is not None:
             parts = [(models, [data.members[c] for c in clients]) for clients, models in groups]
-        moved = any(_distances(models, self._initial).any() for models, _ in parts)
+        pairs = (pair for models, _ in parts for pair in zip(models, self._initial, strict=False))
+        moved = any((now != then).any() for now, then in pairs)
         if not (moved and self._constant_share(parts) >= _COLLAPSED):
             return False
         rng = np.random.default_rng(0)
