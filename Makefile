@@ -6,13 +6,16 @@ BIN := $(ENV)/bin
 NUMERICAL := tests/tff_wide tests/test_extending.py tests/analysis/theory tests/analysis/runs/test_infinite_width.py \
   tests/analysis/runs/test_load_model.py tests/tasks tests/release/test_format_1.py tests/test_stacks.py
 
-.PHONY: demo test test-portable test-wheel check setup benchmark lock
+.PHONY: demo test test-slow test-portable test-wheel check setup benchmark lock
 
 demo: setup
 	$(BIN)/tff-wide demo --minutes=10
 
 test: setup
-	$(BIN)/pytest -n 2 --dist=worksteal
+	$(BIN)/pytest -n 2 --dist=worksteal -m "not slow"
+
+test-slow: setup
+	$(BIN)/pytest -n 2 -m slow
 
 # The numerical tests on the portable stack, and each stack's run folders on the other.
 test-portable: .venv/installed .venv-portable/installed

@@ -22,6 +22,7 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_collection_finish():
     gc.freeze()  # TensorFlow's objects would slow every collection
+    gc.set_threshold(machine.OBJECTS_PER_COLLECTION)
 
 
 def pytest_runtest_setup(item):

@@ -30,6 +30,7 @@ for line in sys.stdin:
 """
 
 
+@pytest.mark.slow
 def test_twenty_kills_at_random_moments_change_nothing(tmp_path):
     settings = Settings(
         model="cnn",  # on digits, whose flat background makes ties in pooling

@@ -68,6 +68,7 @@ def test_the_second_releases_guide_runs(tmp_path):
     assert "5 points of accuracy" in result.stdout and "['Adelie' 'Adelie'" in result.stdout
 
 
+@pytest.mark.slow
 def test_the_released_guide_runs_with_no_main_guard(tmp_path):
     rng, lines = np.random.default_rng(0), ["age,marker_a,marker_b,hospital,outcome"]
     for i in range(300):

@@ -83,6 +83,7 @@ def test_failed_cells_are_recorded_and_stop_no_other(settings, tmp_path, undrawn
     )
 
 
+@pytest.mark.slow
 def test_ctrl_c_leaves_no_process_and_the_sweep_resumes(settings, serial, tmp_path):
     flags = [
         f"--{name}={value}"
@@ -101,6 +102,7 @@ def test_ctrl_c_leaves_no_process_and_the_sweep_resumes(settings, serial, tmp_pa
     assert all_results(tmp_path) == all_results(serial)
 
 
+@pytest.mark.slow
 def test_a_dask_cluster_gives_the_serial_results_though_a_worker_is_killed(
     settings, serial, tmp_path
 ):

@@ -58,6 +58,7 @@ def said(caplog, text):
     return sum(text in message for message in caplog.messages)
 
 
+@pytest.mark.slow
 def test_a_long_cell_outlasts_a_lost_worker_and_its_own_lock(dask, endless, tmp_path, caplog):
     (servers, threads), long = dask, RunFolder(tmp_path / "long")
     in_memory = {"dataset": dict(np.load(endless.dataset)), "model": lambda *given: plain(*given)}
