@@ -60,6 +60,8 @@ class Experiment:
     """
 
     def __init__(self, settings: Settings, *, memory_budget: int = DEFAULT_BUDGET) -> None:
+        if settings.solves:
+            raise UserError("--solver=newton takes no steps to measure. Give --solver=descent.")
         if settings.infinite:
             raise UserError(
                 "--width_factor=inf has no network to measure. At any finite width, the limit "

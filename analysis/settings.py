@@ -50,7 +50,7 @@ class Settings(TaskSettings):
         """The settings as config.json holds them, with the defaults that depend on others."""
         values = {name: stored(value) for name, value in vars(self).items()}
         values |= self.options | ({"personalize": None} if self.personalize == "none" else {})
-        rate = None if self.eta0 else self.rate(width=1)
+        rate = None if self.eta0 or self.solves else self.rate(width=1)
         return values | {"learning_rate": rate, "init": self.initialization}
 
     def ignored(self) -> set[str]:

@@ -319,6 +319,13 @@ class EffortSettings(Checked):
 
 
 PERSONAL = names(PersonalSettings)
+# Those that would change what is solved for, and those that only say how descent gets there.
+_OF_DESCENT = ("aggregator", "message", "clients_per_round", "clip_norm", "augment", "runtime")
+_OF_STEPS = (
+    *("batch_size", "local_epochs", "client_optimizer", "momentum", "learning_rate_decay"),
+    *names(Schedule),
+    *PERSONAL[1:],
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -333,9 +340,17 @@ class TrainingSettings(
         "network interfaces.",
         choices=("graph", "native"),
     )
+    solver: str = setting(
+        "descent",
+        "newton solves --model=linear or --width_factor=inf from the clients' sums, with no rate.",
+        choices=("descent", "newton"),
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.solves:
+            self._require_solvable()
+            return
         if self.learning_rate is not None and self.eta0 is not None:
             raise UserError("--learning_rate and --eta0 both set the rate. Give one of them.")
         if self.local_epochs and self.local_steps != Schedule.local_steps:
@@ -353,6 +368,27 @@ class TrainingSettings(
             )
         if self.method.pools and self.clients_per_round is not None:
             raise UserError(f"--clients_per_round does not apply to --algorithm={self.algorithm}.")
+
+    def _require_solvable(self) -> None:
+        if not (self.model == "linear" or (self.infinite and self.has_analytic_kernel)):
+            raise UserError(
+                "--solver=newton needs --model=linear, or --width_factor=inf with the built-in "
+                "fnn, Gaussian weights and relu or erf."
+            )
+        flags = {name: getattr(self, name) != getattr(type(self), name) for name in _OF_DESCENT}
+        flags |= {
+            "algorithm": self.algorithm not in ("fedavg", "centralized", "local"),
+            "loss": is_own(self.loss),
+            "init": self.infinite and self.init == "fan_out",
+            "personalize": self.infinite and self.personalize == "head",
+            "probes": bool(vars(self).get("probes")),
+        }
+        if causes := [f"--{name}={getattr(self, name)}" for name in flags if flags[name]]:
+            raise UserError(f"--solver=newton does not go with {' or '.join(causes)}.")
+
+    @property
+    def solves(self) -> bool:
+        return self.solver == "newton"
 
     @property
     def criterion(self) -> Loss:
@@ -417,6 +453,8 @@ class TrainingSettings(
             causes |= dict.fromkeys(PERSONAL, f"under --algorithm={self.algorithm}")
         elif not self.personalizes:
             causes |= dict.fromkeys(PERSONAL[1:], "without --personalize")
+        if self.solves:
+            causes |= dict.fromkeys((*_OF_STEPS, "kernel_rank"), "under --solver=newton")
         if self.infinite:
             vanishing = "at --width_factor=inf, where it vanishes with the rate η₀/n"
             causes |= dict.fromkeys(("weight_decay", "prox_mu"), vanishing)

@@ -178,7 +178,7 @@ def _width(gap: Gap, answer: Conclusions) -> WidthResult:
     score, control, *interval = _or_none(
         gap.score, gap.control_score, *answer.verdict.interval(gap)
     )
-    (mean, low, high), rate = interval, answer.arm_of(gap).rate
+    (mean, low, high), rate = interval, answer.arm_of(gap).rate or None
     kernel = gap.runs[0].config.limit_kernel if gap.runs else None
     return WidthResult(
         gap.width_factor, rate, gap.seeds, score, control, mean, low, high, gap.diverged, kernel
@@ -194,7 +194,7 @@ def _option(option: Option, answer: Conclusions) -> OptionResult:
         phrases.name(arm),
         arm.way.method,
         arm.width_factor if is_run else None,
-        personal_rate or arm.rate,
+        personal_rate or arm.rate or None,
         *(score, gain, low, high, traffic, flops),
         run=run.path.relative_to(answer.section.path).as_posix() if is_run else None,
     )

@@ -91,7 +91,7 @@ def slope_verdict(slope: Interval) -> str:
 
 
 def _rate(arm: Arm) -> str:
-    if arm.rate is None:
+    if not arm.rate:
         return MISSING
     is_scaled = arm.way is not ways.PERSONAL and any(run.settings["eta0"] for run in arm.splits)
     return f"η₀ = {arm.rate:g}" if is_scaled else f"{arm.rate:g}"

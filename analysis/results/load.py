@@ -133,14 +133,18 @@ class Run:
         return self.settings["algorithm"]
 
     @property
+    def solved(self) -> bool:
+        return self.settings["solver"] == "newton"
+
+    @property
     def federates(self) -> bool:
         """Whether several clients train one model. The other runs are baselines."""
         return self.algorithm not in ("centralized", "local")
 
     @property
     def rate(self) -> float:
-        """The value of --eta0 or of --learning_rate, whichever the run has."""
-        return self.settings["eta0"] or self.settings["learning_rate"]
+        """The value of --eta0 or of --learning_rate, whichever the run has. A solved one has 0."""
+        return self.settings["eta0"] or self.settings["learning_rate"] or 0
 
     @property
     def is_control(self) -> bool:

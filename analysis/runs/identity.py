@@ -54,7 +54,8 @@ def check_same_run(settings: Settings, folder: RunFolder) -> RunConfig | None:
             f"{folder.path} holds a run with other settings: {'; '.join(differences)}. "
             "Choose another --output_dir."
         )
-    if settings.rounds < stored.rounds and settings.rounds <= (reached := folder.reached()):
+    is_shorter = settings.rounds < stored.rounds and not settings.solves
+    if is_shorter and settings.rounds <= (reached := folder.reached()):
         raise UserError(
             f"--rounds={settings.rounds}, but {folder.path} has reached round {reached} of "
             f"{stored.rounds}. A run can be extended, not cut back."

@@ -10,7 +10,7 @@ import numpy as np
 
 from analysis.runs import infinite_width, prepare
 from analysis.settings import Settings
-from analysis.theory.limit import Basis, analytic_kernel
+from analysis.theory.limit import Basis, SolverBasis, analytic_kernel
 from tasks.encode.encoding import Encoding
 from tasks.split.clients import number_of
 from tasks.task import Task, load_task, read_source
@@ -141,6 +141,10 @@ def load_model(
     if not settings.infinite:
         return TrainedModel(restore(config, arrays), encoding, config)
     features = files.read_arrays(folder.path / run_folder.FEATURES)
+    if settings.solves:
+        network = limit_model.linear_network(len(arrays[0]), outputs, settings.dtype)
+        network.model.set_weights(arrays)
+        return TrainedModel(network, encoding, config, SolverBasis(settings, features["landmarks"]))
     begun = infinite_width.stand_in_of(config, features)
     kernel = (
         infinite_width.estimated_kernel(restore(*begun)) if begun else analytic_kernel(settings)
@@ -213,6 +217,8 @@ def _final_arrays(
     if (path := folder.path / run_folder.PERSONAL_WEIGHTS).exists():
         personal = {name: stacked[number] for name, stacked in files.read_arrays(path).items()}
         return [personal.get(f"arr_{i}", shared) for i, shared in enumerate(arrays)]
+    if settings.solves:
+        raise UserError(f"{path} is lost. Solve the run again in a new --output_dir.")
     again = task(run_folder.PERSONAL_WEIGHTS)
     if not again.data.sizes[number]:
         return arrays

@@ -183,7 +183,7 @@ def _begin(command: str, settings: Settings, output_dir: str | Path) -> tuple[Ex
         _LOG.warning(sentence)
     folder = RunFolder(fields.folder(output_dir))
     stored = identity.check_same_run(settings, folder)
-    if stored is None or settings.infinite:
+    if stored is None or settings.infinite or settings.solves:
         experiment = Experiment(settings)
     else:
         backend.configure(settings.threads)

@@ -116,7 +116,7 @@ def prepare(
         if not stored:
             backend.stack.require_tff("--runtime=native")
         task = dataclasses.replace(task, settings=task.settings.replace(runtime="graph"))
-    config = _config(task := with_compiled_loss(task), per_operation)
+    config = config_of(task := with_compiled_loss(task), per_operation)
     if stored:
         config = dataclasses.replace(config, defaults=stored.defaults, checked=stored.checked)
     return (_infinite if task.settings.infinite else _finite)(task, config, folder, stored)
@@ -181,7 +181,7 @@ def _arrays_if_whole(path: Path) -> Arrays:
     return {}
 
 
-def _config(task: Task[Settings], per_operation: int) -> RunConfig:
+def config_of(task: Task[Settings], per_operation: int) -> RunConfig:
     """All of the config that does not depend on the model."""
     data = task.data
     return RunConfig(

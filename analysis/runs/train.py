@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from analysis.runs import identity
 from analysis.settings import Settings
 from tasks.source import DEFAULT_CLIENTS, Source
-from tasks.task import load_task, read_source
+from tasks.task import Task, load_task, read_source
 from tff_wide import machine
 from tff_wide.errors import DamagedError, DivergedError
 from tff_wide.storage import files
@@ -80,6 +80,8 @@ def train_from(
 
     threads, per_operation = backend.configure(*thread_plan(settings, stored))
     task = dataclasses.replace(task, settings=task.settings.replace(threads=threads))
+    if settings.solves:
+        return _solve(task, folder, settings, per_operation)
     run = prepare(task, folder, stored, per_operation)
     if time.time() >= until:
         return
@@ -100,6 +102,18 @@ def train_from(
             run.personalize(folder, progress)
         if message := folder.status().message:
             raise DivergedError(message)
+
+
+def _solve(task: Task[Settings], folder: RunFolder, given: Settings, per_operation: int) -> None:
+    """A solved run has no checkpoint: whatever is lacking or newly asked for, it is solved anew."""
+    from analysis.runs import solve
+
+    solve.estimate(task)  # refuses before anything is written
+    with files.exclusive(folder.path):
+        identity.check_resumable(given, folder)
+        _set_aside_if_lost(folder)
+        if not folder.is_done(given):
+            solve.solve_into(task, folder, per_operation)
 
 
 def _train_or_lower(

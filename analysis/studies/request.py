@@ -149,6 +149,8 @@ class Given:
         self.lengths = sorted(self.values.get("rounds", doubled))  # among which it chooses
         # Each of their combinations is a setting, and gets an answer.
         self.others = {k: axes[k] for k in axes if k not in ("width_factor", "seed", *_SEARCHED)}
+        if "newton" in self.values.get("solver", ()):
+            raise UserError("--solver=newton has no gap to study. Give it to train or to sweep.")
         if "fold" in self.fixed:
             raise UserError("A study runs all of its --folds, so it takes no --fold.")
         if max_rounds and "rounds" in self.fixed:

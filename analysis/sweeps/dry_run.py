@@ -68,13 +68,15 @@ def _size(cell: Settings, source: Source, stored: RunConfig | None) -> tuple[int
     """The estimate as far as it can be made, and the first refusal that the run would meet."""
     from analysis import sizing
     from analysis.experiment import with_compiled_loss
-    from analysis.runs import infinite_width, probes
+    from analysis.runs import infinite_width, probes, solve
     from tff_wide.backend import stack
     from tff_wide.models import assembly
 
     parameters, memory, seconds = 0, 0, 0.0
     try:
         task = with_compiled_loss(load_task(cell.beside([stored]), source))
+        if cell.solves:
+            return *solve.estimate(task), ""
         parameters, memory, seconds = sizing.estimate(task)
         memory += (kernels := probes.probe_memory(task))
         sizing.require_run_fits(task)

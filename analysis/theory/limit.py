@@ -16,8 +16,9 @@ from analysis.settings import Settings
 from analysis.theory.analytic import analytic_ntk
 from tff_wide import streams
 from tff_wide.settings import ModelSettings
+from tff_wide.solver.design import LANDMARKS
 
-_NUMBERS_PER_BLOCK = 2**20
+_NUMBERS_PER_BLOCK, _SOLVER_NOISE = 2**20, 1e-8
 
 
 class Kernel(NamedTuple):
@@ -67,6 +68,31 @@ class Basis:
     def features(self, x: np.ndarray) -> np.ndarray:
         """Float64 [examples, landmarks]."""
         return self.from_kernel(self._kernel.between(x, self._landmarks))
+
+
+class SolverBasis(Basis):
+    """The solver's φ: 1, the inputs and, given landmarks, kernel features of about length 1."""
+
+    def __init__(self, settings: ModelSettings, landmarks: np.ndarray | None) -> None:
+        self._length = 0.0
+        if landmarks is not None:
+            kernel = analytic_kernel(settings)
+            gram = kernel.between(landmarks, landmarks)
+            self._length = np.sqrt(gram.diagonal().mean())
+            super().__init__(kernel, landmarks, gram)
+
+    def features(self, x: np.ndarray) -> np.ndarray:
+        of_kernel = [super().features(x) / self._length] if self._length else []
+        return np.hstack([np.ones((len(x), 1)), x.reshape(len(x), -1), *of_kernel])
+
+
+def noise_landmarks(settings: ModelSettings, x: np.ndarray) -> np.ndarray:
+    """Gaussian noise with each input's mean and deviation, so that no landmark is anyone's row."""
+    rows, rng = x.reshape(len(x), -1), streams.generator(0, streams.Stream.LANDMARKS)
+    noise = rng.normal(size=(LANDMARKS, rows.shape[1]))
+    drawn = rows.mean(axis=0, dtype=float) + rows.std(axis=0, dtype=float) * noise
+    gram = analytic_kernel(settings).between(drawn, drawn)
+    return drawn[np.sort(independent_rows(gram, _SOLVER_NOISE))]
 
 
 def analytic_kernel(settings: ModelSettings) -> Kernel:

@@ -28,17 +28,21 @@ class AtClients:
     held: Sequence[tf.Tensor] = dataclasses.field(default=(), compare=False)
 
 
-def lower(computation: tff.Computation, *, clients: int, parallel: int = 1) -> Callable[..., Any]:
+def lower(
+    computation: tff.Computation, *, clients: int, parallel: int = 1, streams: bool = False
+) -> Callable[..., Any]:
     """A function to call inside a `tf.function`, with the computation's arguments in order.
 
     Args:
         computation: Built from broadcast, map, zip, sum, mean and aggregate. A secure sum is a sum.
         clients: How many clients there are.
         parallel: How many may run at once. Sums are in client order, so results do not change.
+        streams: Whether a client's value is worked out where it is read, and never kept. That suits
+            large values which are only summed.
     """
 
     def call(*arguments: Any) -> Any:
-        evaluator = _Evaluator(clients, parallel)
+        evaluator = _Evaluator(clients, parallel, streams)
         function = evaluator.evaluate(computation.to_building_block(), {})
         result = function(arguments[0] if len(arguments) == 1 else arguments)
         return _in_containers(result, computation.type_signature.result)
@@ -124,8 +128,8 @@ class ClientStore:
 
 
 class _Evaluator:
-    def __init__(self, clients: int, parallel: int) -> None:
-        self._clients, self._parallel = clients, parallel
+    def __init__(self, clients: int, parallel: int, streams: bool) -> None:
+        self._clients, self._parallel, self._streams = clients, parallel, streams
         self._totals: dict[AtClients, Any] = {}  # so that the means share their weights' sum
 
     def evaluate(self, node: Any, scope: Mapping[str, Any]) -> Any:
@@ -198,6 +202,8 @@ class _Evaluator:
 
     def _computed(self, value: AtClients, call: Any) -> AtClients:
         """The value, worked out once for each client however often it is read."""
+        if self._streams:
+            return value
         spec = spec_of(call.type_signature.member)
         store = ClientStore.collect(value, spec, self._clients, self._parallel)
         return AtClients(store.__getitem__, store.tensors)

@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from tff_wide.backend import tf
-from tff_wide.data import rows_of
+from tff_wide.data import FederatedData, rows_of
+from tff_wide.losses import Loss
 from tff_wide.storage import csv_files, files, run_folder
 from tff_wide.storage.run_folder import RunFolder
-from tff_wide.training.measurements import Meter, as_stack
+from tff_wide.training.measurements import Meter, as_stack, metrics_of
 from tff_wide.training.personal import PersonalModels
 from tff_wide.training.trainer import Trainer
 
@@ -56,7 +57,8 @@ def final_results(trainer: Trainer, meter: Meter, client_names: Sequence[str]) -
     for part, held in data.held_out.items():
         arrays = {name: by_part[part] for name, by_part in outputs.items()}
         archives[run_folder.OUTPUTS[part]] = arrays | held.stored()
-    scores = _client_scores(trainer, meter, archives[run_folder.TEST_OUTPUTS], client_names)
+    test, loss = archives[run_folder.TEST_OUTPUTS], trainer.settings.criterion
+    scores = client_scores(data, loss, test, client_names)
     return Results(archives, scores, message)
 
 
@@ -87,18 +89,17 @@ def _personal(trainer: Trainer, meter: Meter, groups: list[np.ndarray]) -> tuple
     return outputs, {f"arr_{places[i]}": table for i, table in tables.items()}
 
 
-def _client_scores(
-    trainer: Trainer, meter: Meter, test: Arrays, names: Sequence[str]
+def client_scores(
+    data: FederatedData, loss: Loss, test: Arrays, names: Sequence[str]
 ) -> list[dict[str, object]]:
-    data, loss, table = trainer.data, trainer.settings.criterion, []
-    columns = {"test": test["outputs"]}
-    if trainer.settings.personalizes:
-        columns["personal"] = test["personal_outputs"]
+    """The rows of client_scores.csv, from the content of test_outputs.npz."""
+    kinds, table = {"test": "outputs", "personal": "personal_outputs"}, []
+    columns = {part: test[name] for part, name in kinds.items() if name in test}
     for client, rows in enumerate(rows_of(data.test_owners, data.clients)):
         row = {"client": client, "name": names[client]}
         row |= {"train_examples": data.sizes[client], "test_examples": len(rows)}
         for part, outputs in columns.items():
-            for metric in meter.metrics:
+            for metric in metrics_of(data):
                 score = metric.score(outputs[rows], data.y_test[rows], loss)
                 row[metric.column(part)] = None if math.isnan(score) else score
         table.append(row)

@@ -187,7 +187,8 @@ def study(answer: Conclusions, *changes: str, elsewhere: bool = False) -> str | 
 
 def train(run: Run) -> str | None:
     """Trains a run again, to the same weights."""
-    flags = _flags(run, ("checkpoint_every", "score_local_models", *SPACINGS))
+    idle = ("rounds",) * run.solved
+    flags = _flags(run, ("checkpoint_every", "score_local_models", *SPACINGS, *idle))
     return _line("train", *flags, "--output_dir=runs/recommended")
 
 
@@ -217,8 +218,9 @@ def _sweep(answer: Conclusions, seeds: int, *more_widths: int) -> str | None:
     settings = runs[0].settings
     axes: dict[str, Iterable[object]] = {
         "width_factor": sorted({*(arm.width_factor for arm in arms), *more_widths}),
-        "eta0" if settings["eta0"] else "learning_rate": sorted({run.rate for run in runs}),
     }
+    if rates := sorted({run.rate for run in runs if run.rate}):
+        axes["eta0" if settings["eta0"] else "learning_rate"] = rates
     if all(run.settings["shuffle_clients"] for arm in arms for run in arm.controls):
         axes["shuffle_clients"] = ["false", "true"]
     else:

@@ -324,6 +324,9 @@ def _effect(widths: Sequence[Gap], units: Units) -> Iterator[str]:
     elif finite:
         yield f"At {factors([finite[0].width_factor])} the gap is {units.amount(finite[0].mean)}."
     for gap in (gap for gap in widths if gap.seeds and gap not in finite):
+        if gap.runs[0].solved:
+            yield f"Solved at infinite width, the gap is {units.amount(gap.mean)}."
+            continue
         yield (
             f"At infinite width ({gap.runs[0].config.limit_kernel}) the gap is "
             f"{units.amount(gap.mean)}. That much stays with no width error at all, from local "
@@ -344,6 +347,7 @@ def findings(section: Section, answered: bool) -> Iterator[str]:
     for key, runs in () if paired else grouped(section.finished, section.key).items():
         about = _about(key.variant, key.split, factors([key.width_factor]))
         alone = [run.outputs() for run in runs if run.algorithm == "local"]
+        alone += [run.outputs(personal=True) for run in runs if run.solved]
         own = [held.score(units.metric) for held in alone if held]  # each row by its client's model
         score = units.score(sum(own) / len(own) if own else gaps.mean_score(runs, column))
         yield f"{about}: The final test {units.metric.title} is {score}."
