@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import math
 from collections.abc import Mapping, Sequence
 
 from tff_wide.methods import OPTION_NAMES
@@ -32,6 +33,10 @@ class Way:
     ruled_out_by: tuple[str, ...] = ()  # it is not tried if the user has given one of these flags
     stretches: bool = False  # it takes as many more rounds as it takes fewer local steps
 
+    @property
+    def solves(self) -> bool:
+        return self.changes.get("solver") == "newton"
+
 
 _NO_SERVER = {**dict.fromkeys((*OPTION_NAMES, "clients_per_round")), "aggregator": "mean"}
 
@@ -61,7 +66,7 @@ LINEAR = Way(
 )
 TREES = Way(
     id="boosted_trees",
-    meaning="scikit-learn's gradient-boosted trees, on all clients' data in one place.",
+    meaning="scikit-learn's gradient-boosted trees, on all the data in one place, client and all.",
     title="Pooled boosted trees",
     method=Method.POOLED,
 )
@@ -121,4 +126,48 @@ MESSAGES = (  # for a wide shared model, at the narrowest one's traffic
         ruled_out_by=("message", "aggregator"),
     ),
 )
-WAYS = {way.id: way for way in (OWN, *REMEDIES, *MESSAGES, LINEAR, PERSONAL, ALONE, POOLED, TREES)}
+
+_NEWTON = {**dict.fromkeys(OPTION_NAMES), "algorithm": "fedavg", "solver": "newton", "probes": ()}
+_LINEAR, _KERNEL = {**_NEWTON, **LINEAR.changes}, _NEWTON | {"width_factor": math.inf}
+_OWN_PART = "an intercept and slopes for each client, shrunken towards the shared ones."
+SOLVED = Way(
+    id="solved",
+    meaning="Ridge or logistic regression, solved exactly from the clients' sums.",
+    title="Solved linear model",
+    changes=_LINEAR,
+    ruled_out_by=("solver",),
+)
+SOLVED_PERSONAL = Way(
+    id="solved_personal",
+    meaning=f"A mixed model: the solved linear model with {_OWN_PART}",
+    title="Solved linear model with a part for each client",
+    method=Method.PERSONALIZED,
+    changes=_LINEAR | {"personalize": "all"},
+    ruled_out_by=("solver",),
+)
+SOLVED_ALONE = Way(
+    id="solved_alone",
+    meaning="Each client solves for its own linear model and penalty, and shares nothing.",
+    title="Solved linear model of each client alone",
+    method=Method.ALONE,
+    changes={**_LINEAR, **ALONE.changes},
+    ruled_out_by=("solver",),
+)
+KERNEL = Way(
+    id="kernel",
+    meaning="The solved linear model with the features of an infinitely wide network added.",
+    title="Solved infinite width",
+    changes=_KERNEL,
+    ruled_out_by=("solver",),
+)
+KERNEL_PERSONAL = Way(
+    id="kernel_personal",
+    meaning=f"Solved infinite width with {_OWN_PART}",
+    title="Solved infinite width with a part for each client",
+    method=Method.PERSONALIZED,
+    changes=_KERNEL | {"personalize": "all"},
+    ruled_out_by=("solver",),
+)
+SOLVED_LINEAR, KERNELS = (SOLVED, SOLVED_PERSONAL, SOLVED_ALONE), (KERNEL, KERNEL_PERSONAL)
+_DESCENDING = OWN, *REMEDIES, *MESSAGES, LINEAR, PERSONAL, ALONE
+WAYS = {way.id: way for way in (*_DESCENDING, *SOLVED_LINEAR, *KERNELS, POOLED, TREES)}

@@ -1,28 +1,30 @@
 """Studies of clients that are drawn at random, where no personal model can gain.
 
-The held-out rows, the intervals and the choice are the product's. The shared model is linear, and
-a personal one adds a shrunken intercept, so that hundreds of studies take minutes.
+The held-out rows, the solver, the intervals and the choice are the product's. The runs stay in
+memory, so that hundreds of studies take minutes.
 """
 
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from sklearn import linear_model
 
 from analysis import ways
 from analysis.inference import options
 from analysis.results.arms import Arm
 from analysis.results.load import Outputs, Run
+from analysis.runs import solve
 from analysis.settings import Settings
+from analysis.theory.limit import SolverBasis
 from tasks.source import Source
 from tasks.task import load_task
 from tff_wide.metrics import METRICS
+from tff_wide.solver.design import Design
 from tff_wide.storage.config import RunConfig
 from tff_wide.storage.run_folder import State
 
 _CLIENTS, _FOLDS, _REPLICATES = 100, 5, 10
-_SHRINKAGES = (3, 10, 30, 100)  # in rows
+_SPLIT = Settings(partition="natural", folds=_FOLDS, validation_fraction=0.2)
 
 
 def alike(classes: int, rows: int, seed: int) -> Source:
@@ -36,45 +38,34 @@ def alike(classes: int, rows: int, seed: int) -> Source:
     return Source(x, y, client_train=rng.integers(_CLIENTS, size=len(x)))
 
 
-def fitted(source: Source, seed: int, shrinkage: float) -> Run:
-    """A run as a study has it, with the shared and the personal outputs on its held-out rows."""
-    split = Settings(partition="natural", folds=_FOLDS, validation_fraction=0.2, dtype="float64")
-    task = load_task(split.replace(seed=seed, fold=seed % _FOLDS), source)
-    data, loss = task.data, task.settings.criterion
-    if data.classification:
-        model = linear_model.LogisticRegression().fit(data.x_train, data.y_train.argmax(axis=1))
-        outputs, expected = model.predict_log_proba, model.predict_proba(data.x_train)
-        curvature = (expected * (1 - expected)).mean()
-    else:
-        outputs = linear_model.LinearRegression().fit(data.x_train, data.y_train).predict
-        expected, curvature = outputs(data.x_train), 1
-    intercepts = np.zeros((data.clients, data.outputs))
-    np.add.at(intercepts, data.client_train, data.y_train - expected)
-    intercepts /= curvature * (data.sizes[:, np.newaxis] + shrinkage)  # one step of Newton's
-    sizes = {"train_examples": len(data.x_train), "test_examples": len(data.x_test)}
-    facts: dict = {"width": 1, "parameters": 1, "data_hash": task.data_hash, **sizes}
-    config = RunConfig(settings=task.settings.resolved(), **facts)
+def in_memory(seed: int, rows: int, held: dict[str, Outputs]) -> Run:
+    """A study's run on this many training rows, with these test and validation outputs."""
+    settings = _SPLIT.replace(seed=seed, fold=seed % _FOLDS).resolved()
+    config = RunConfig(settings=settings, width=1, parameters=1, data_hash="", train_examples=rows)
     run = Run("", Path(), State.FINISHED, "", config, pd.DataFrame({"bytes_communicated": [0]}))
-    for part, held in data.held_out.items():
-        key = task.test_hash if part == "test" else seed
-        for personal in (False, True):
-            own = outputs(held.x) + personal * intercepts[held.owners]
-            run.memo[part, personal] = Outputs(own, held.y, held.owners, None, loss, key)
+    run.memo.update({(part, own): held[part] for part in held for own in (False, True)})
     return run
+
+
+def solved(source: Source, seed: int, way: ways.Way) -> Run:
+    task = load_task(_SPLIT.replace(seed=seed, fold=seed % _FOLDS, **way.changes), source)
+    data, settings, held = task.data, task.settings, {}
+    features = SolverBasis(settings, None).features
+    fitted = solve.fit_to(Design.of(settings, data), features(data.x_train), data, settings)
+    for part, rows in data.held_out.items():
+        key = task.test_hash if part == "test" else seed
+        outputs = fitted.outputs(features(rows.x), rows.owners)
+        held[part] = Outputs(outputs, rows.y, rows.owners, None, settings.criterion, key)
+    return in_memory(seed, len(data.x_train), held)
 
 
 def judge(classes: int, rows: int, seed: int) -> list[float]:
     """One study's gain of personal models, whether it is claimed, and whether they are chosen."""
     source, metric = alike(classes, rows, seed), METRICS["accuracy" if classes else "r2"]
-
-    def validation_score(shrinkage: float) -> float:
-        held = fitted(source, 1000, shrinkage).outputs("validation", personal=True)
-        assert held
-        return held.score(metric)
-
-    shrinkage = max(_SHRINKAGES, key=validation_score)
-    runs = [fitted(source, replicate, shrinkage) for replicate in range(_REPLICATES)]
-    shared, personal = Arm(1, None, runs), Arm(1, None, runs, way=ways.PERSONAL)
+    shared, personal = (
+        Arm(1, None, [solved(source, seed, way) for seed in range(_REPLICATES)], way=way)
+        for way in (ways.SOLVED, ways.SOLVED_PERSONAL)
+    )
     gain = options.lead(personal, shared, metric, "test", options.tail_for(1))
     chosen = options.choose(options.deficits([shared, personal], metric))
     return [gain.value, gain.low > 0, chosen is personal]

@@ -1,11 +1,13 @@
 """How often a study's statistics mislead, on subsamples of a table whose other rows give the truth.
 
-The splitters, the intervals and the choice among options are the product's. The model is logistic
-regression under FedAvg in NumPy, so that hundreds of studies take minutes. The label has 2 classes.
+The splitters, the intervals and the choice among options are the product's, and so is the solver.
+Logistic regression under FedAvg in NumPy stands in for the networks, so that hundreds of studies
+take minutes. The label has 2 classes.
 """
 
 import itertools
 import logging
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,17 +15,23 @@ import threadpoolctl
 from absl import flags
 from scipy import special
 
+from analysis import ways
 from analysis.inference import intervals, options, test_noise
 from analysis.inference.gaps import Gap
 from analysis.inference.verdict import Verdict
+from analysis.results.arms import Arm
 from analysis.results.load import Outputs
+from analysis.runs import solve
+from analysis.settings import Settings
 from benchmarks import alike_clients
 from benchmarks.timing import table_row
 from binaries.common import cli
 from tasks.split import splitters
 from tasks.task import load_task, read_source
+from tff_wide.data import FederatedData
 from tff_wide.losses import MSE
 from tff_wide.metrics import METRICS, Metric
+from tff_wide.solver.design import Design
 
 _FOLDS, _LOOKS, _RATES = 5, (5, 10, 20), (1, 0.03, 0.1, 0.3, 3)
 _ROUNDS, _STEPS, _TRUTH_ROWS = 10, 10, 10_000
@@ -85,12 +93,33 @@ class Subsample:
         self.controls, self.splits = weights[: _LOOKS[-1]], weights[_LOOKS[-1] : 2 * _LOOKS[-1]]
         others = weights[2 * _LOOKS[-1] :].reshape(-1, _FOLDS, x.shape[1])
         self.by_rate = [self.splits[:_FOLDS], *others]
+        self._clients = rows.clients
+        self.solved = {w: [self._solve(w, s) for s in splits[:_FOLDS]] for w in ways.SOLVED_LINEAR}
+
+    def _solve(self, way: ways.Way, owners: np.ndarray) -> np.ndarray:
+        """Weights [clients, inputs]. The last input is 1, and a client's part is an intercept."""
+        rows, clients = self._own[owners >= 0], self._clients.max() + 1
+        x, y = np.roll(self._x[rows], 1, axis=1), np.eye(2)[self._y[rows].astype(int)]
+        data = FederatedData(x[:, 1:], y, x[:0], y[:0], owners[owners >= 0], clients, True)
+        settings = Settings(loss="cross_entropy").replace(**way.changes)
+        settings = settings.replace(personalize=settings.personalize and "bias")
+        fitted = solve.fit_to(Design.of(settings, data), x, data, settings)
+        return np.roll(fitted.of_clients() @ [-1, 1], -1, axis=1)
+
+    def arm(self, way: ways.Way, weights: Sequence[np.ndarray]) -> Arm:
+        runs = []
+        for i, own in enumerate(weights):
+            masks = {"test": self.tests[i], "validation": self.validations[i]}
+            held = {part: self.outputs(own, mask, i) for part, mask in masks.items()}
+            runs.append(alike_clients.in_memory(i, round(0.64 * len(self._own)), held))
+        return Arm(1, None, runs, way=way)
 
     def outputs(self, weights: np.ndarray, mask: np.ndarray | None, key: int = 0) -> Outputs:
         """On some of the study's rows or, with no mask, on rows that it has never seen."""
         rows = self._rest if mask is None else self._own[mask]
         blocks = None if self._groups is None or mask is None else self._groups[mask]
-        outputs, targets = special.expit(self._x[rows] @ weights), self._y[rows]
+        weights = weights if weights.ndim == 1 else weights[self._clients[rows]]
+        outputs, targets = special.expit((self._x[rows] * weights).sum(axis=1)), self._y[rows]
         return Outputs(outputs[:, None], targets[:, None], np.zeros(len(rows)), blocks, MSE, key)
 
     def pairs(self, first: np.ndarray, second: np.ndarray) -> list[tuple[Outputs, Outputs]]:
@@ -99,7 +128,7 @@ class Subsample:
             for i, (a, b, test) in enumerate(zip(first, second, self.tests, strict=False))
         ]
 
-    def truth(self, weights: np.ndarray, metric: Metric) -> float:
+    def truth(self, weights: Iterable[np.ndarray], metric: Metric) -> float:
         return float(np.mean([self.outputs(own, None).score(metric) for own in weights]))
 
 
@@ -116,18 +145,15 @@ def judge(study: Subsample, metric: Metric) -> list[float]:
     verdicts = [Verdict([_gap(pairs[:count], metric)], truth, _LOOKS[0]) for count in _LOOKS]
     last = verdicts[-1].interval(verdicts[-1].gaps[0])
 
-    def scores(masks: list[np.ndarray]) -> np.ndarray:
-        held = [zip(weights, masks, strict=False) for weights in study.by_rate]
-        return np.array([[study.outputs(*own).score(metric) for own in rate] for rate in held])
-
-    validation, true = scores(study.validations), [study.truth(w, metric) for w in study.by_rate]
-    luck = np.nanmean(scores(study.tests), axis=1) - true
-    chosen = np.nan_to_num([validation[:, 0], np.nanmean(validation, axis=1)]).argmax(axis=1)
-    tail, claimed = options.tail_for(len(_RATES) - 1), False
-    for weights, score in list(zip(study.by_rate, true, strict=True))[1:]:
-        gain = _gap(study.pairs(weights, study.by_rate[0]), metric)
-        low = intervals.mean_interval(gain.values, tail=tail, shared=gain.noise.margin(tail)).low
-        claimed |= low > score - true[0]
+    rivals = [*((ways.OWN, weights) for weights in study.by_rate), *study.solved.items()]
+    arms = [study.arm(*rival) for rival in rivals]
+    true = [study.truth(weights, metric) for _, weights in rivals]
+    compared = options.compare(arms, arms[0], metric)
+    luck = np.array([option.score for option in compared]) - true
+    first = [options.scores(arm, metric, "validation")[arm.runs[0].replicate] for arm in arms]
+    choice = options.choose(options.deficits(arms, metric)) or arms[0]
+    chosen = [int(np.nan_to_num(first[: len(_RATES)]).argmax()), arms.index(choice)]
+    claimed = any(o.gain.low > score - true[0] for o, score in zip(compared, true, strict=True))
     false = any(verdict.measured for verdict in verdicts)
     return [truth, false, last.low < truth < last.high, claimed, *(luck[chosen] - luck.mean())]
 
@@ -176,7 +202,7 @@ def _of_a_table(values: flags.FlagValues) -> None:
     groups = None if source.groups is None else np.delete(source.groups, data.rows_test)  # type: ignore[arg-type]
     rows = Rows(data.y_train[:, 0].astype(int), data.client_train, groups)
     found = [judge(Subsample(x, rows, values.rows, i), metric) for i in range(values.studies)]
-    table = 100 * np.array(found, float).T
+    table = 100 * np.array([row for row in found if np.isfinite(row).all()], float).T
     table_row(
         "true gap",
         "falsely measured, %",

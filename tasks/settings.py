@@ -17,6 +17,7 @@ from tff_wide.settings import TrainingSettings
 # The built-in splits. Any other value of `--partition` is a user's function.
 PARTITIONS = ("iid", "dirichlet", "dirichlet_per_client", "shards", "class_exclusive", "natural")
 FEWEST_ROWS = 3  # what fewer rows have in common is nearly one person's, and is kept nowhere
+CLIENT_GROUPS = 5  # of --new_clients
 ADDRESS = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:/")  # such as gs://, but not the drive C:/
 
 
@@ -219,6 +220,12 @@ class SplitSettings(fields.Checked):
     )
     shuffle_clients: bool = setting(
         False, "Keeps the split's client sizes and deals the examples at random: its IID control."
+    )
+    new_clients: int | None = setting(
+        None,
+        "Keeps one of five groups of the clients out of training, and tests on their rows.",
+        at_least=0,
+        below=CLIENT_GROUPS,
     )
     clients: int | None = setting(
         None, "Number of clients. Default: as many as the data has ids, or else 10.", at_least=1

@@ -9,13 +9,15 @@ import math
 import numpy as np
 
 from analysis import ways
-from analysis.inference import convergence, options
+from analysis.inference import convergence, new_client, options
+from analysis.inference.clients import ClientGain, client_gains
 from analysis.inference.gaps import Gap
-from analysis.inference.intervals import Interval, mean_interval
-from analysis.inference.options import ClientGain, Option
+from analysis.inference.intervals import TAIL, Interval, mean_interval
+from analysis.inference.options import Option
 from analysis.inference.verdict import Reason, Verdict
 from analysis.results.arms import Arm, Problem, problems_of
 from analysis.results.group import Section
+from analysis.results.load import Run
 from analysis.results.question import AGGREGATE, Question, measures_of
 from tff_wide import metrics
 from tff_wide.errors import UserError
@@ -56,23 +58,42 @@ class Conclusions:
         return next((arm for arm in arms if set(gap.runs) & set(arm.runs)), arms[0])
 
     @property
+    def runs(self) -> list[Run]:
+        """Those that stand for the problem: of the answer's width, or else of a solved model."""
+        if self.verdict.focus and not (self.base and self.base.arm.way.solves):
+            return list(self.verdict.focus.runs)
+        return self.base.arm.runs if self.base else []
+
+    @property
     def constant(self) -> float:
         """The score of a constant guess."""
-        runs = self.verdict.focus.runs if self.verdict.focus else []
-        scores = [convergence.constant_score(run, self.question.metric) for run in runs]
+        scores = [convergence.constant_score(run, self.question.metric) for run in self.runs]
         return float(np.mean(scores)) if scores else math.nan
 
     @functools.cached_property
     def options(self) -> list[Option]:
         arms, focus = options.comparable(self.problem), self.verdict.focus
         at_focus = (arm for arm in arms if focus and arm.width_factor == focus.width_factor)
-        base = next((arm for arm in at_focus if arm.way is ways.OWN), None)
-        return options.compare(arms, base, self.question.metric) if base else []
+        own = [arm for arm in at_focus if arm.way is ways.OWN]
+        solved = [arm for arm in arms if arm.way is ways.SOLVED]
+        bases = own + solved if self.verdict.settled else solved + own
+        return options.compare(arms, bases[0], self.question.metric) if bases else []
 
     @property
     def base(self) -> Option | None:
-        """The user's own training at the answer's width, or else at the widest."""
-        return self.nearest(ways.OWN)
+        """The user's own training at the answer's width, or else at the widest.
+
+        Until that has its rate and its seeds, it is the solved linear model.
+        """
+        own, solved = self.nearest(ways.OWN), self.nearest(ways.SOLVED)
+        return (own or solved) if self.verdict.settled else (solved or own)
+
+    @functools.cached_property
+    def alone(self) -> Option | None:
+        """The better way for clients to train alone, by the validation rows."""
+        rivals = [o for o in map(self.nearest, (ways.SOLVED_ALONE, ways.ALONE)) if o]
+        best = options.best(options.deficits([o.arm for o in rivals], self.question.metric))
+        return next((o for o in rivals if o.arm is best), next(iter(rivals), None))
 
     def nearest(self, way: ways.Way) -> Option | None:
         """A way's option at the width nearest to the answer's."""
@@ -87,25 +108,45 @@ class Conclusions:
 
     @functools.cached_property
     def recommended(self) -> Option | None:
-        compared = self.verdict.settled and len(self.deficits) > 1
+        is_fair = self.verdict.settled or all(arm.way.solves for arm in self.deficits)
+        compared = is_fair and len(self.deficits) > 1
         chosen = options.choose(self.deficits) if compared else None
         return next((option for option in self.options if option.arm is chosen), None)
 
     @functools.cached_property
     def over_alone(self) -> Interval | None:
         """What the recommendation gains over each client alone, on all clients' rows."""
-        chosen, alone = self.recommended, self.nearest(ways.ALONE)
-        if not (chosen and alone) or chosen is alone:
+        chosen, alone = self.recommended, self.alone
+        if not (chosen and alone) or chosen.arm.way.method is ways.Method.ALONE:
             return None
         tail = options.tail_for(len(self.options) - 1)
         return options.lead(chosen.arm, alone.arm, self.question.metric, "test", tail)
 
     @functools.cached_property
+    def cost_of_apart(self) -> Interval | None:
+        """The pooled trees' lead over the recommendation, if they clearly beat every option."""
+        trees, chosen, metric = self.nearest(ways.TREES), self.recommended, self.question.metric
+        if not (trees and chosen):
+            return None
+        tail = options.tail_for(len(self.options) - 1)
+        leads = {
+            arm: options.lead(trees.arm, arm, metric, "test", tail if arm is chosen.arm else TAIL)
+            for arm in self.deficits
+        }
+        return leads[chosen.arm] if all(lead.low > 0 for lead in leads.values()) else None
+
+    @functools.cached_property
+    def new_client(self) -> Interval | None:
+        runs, metric = self.problem.newcomers, self.question.metric
+        return new_client.expected(runs, self.runs[0], metric) if runs and self.runs else None
+
+    @functools.cached_property
     def clients(self) -> dict[Arm, list[ClientGain]]:
         """Each client against training alone: under `base`, and then under the recommendation."""
-        alone, metric = self.nearest(ways.ALONE), self.question.metric
-        arms = {o.arm: None for o in (self.base, self.recommended) if o and o is not alone}
-        gains = {arm: options.client_gains(arm, alone.arm, metric) for arm in arms if alone}
+        alone, metric = self.alone, self.question.metric
+        shown = (o.arm for o in (self.base, self.recommended) if o)
+        arms = {arm: None for arm in shown if arm.way.method is not ways.Method.ALONE}
+        gains = {arm: client_gains(arm, alone.arm, metric) for arm in arms if alone}
         return dict(itertools.takewhile(lambda item: item[1], gains.items()))
 
     @property

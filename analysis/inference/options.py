@@ -1,4 +1,4 @@
-"""Compares the ways of training, overall and for each client, and recommends one.
+"""Compares the ways of training, and recommends one.
 
 Every row is scored by the final model that its client would use. The recommendation rests on
 validation rows alone.
@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from analysis import ways
 from analysis.inference import intervals, test_noise
 from analysis.inference.gaps import gaps_of, mean_cost
 from analysis.inference.intervals import Interval
@@ -18,13 +19,12 @@ from analysis.results import arms
 from analysis.results.arms import Arm, Problem
 from analysis.results.load import Outputs, Replicate, Run
 from analysis.ways import Method
-from tasks.settings import FEWEST_ROWS
 from tff_wide import metrics
-from tff_wide.metrics import METRICS, Metric
+from tff_wide.metrics import Metric
 
 FALSE_GAIN = 0.05  # the chance that any option is wrongly said to gain, which they share
 _CLEARLY_WORSE = 0.05  # the tail beyond which an option is out of the choice
-ROWS_FOR_AN_INTERVAL = 10  # of a client
+NEGLIGIBLE = 0.005  # a lead of half a point is not worth a more complex model
 _LEVEL = Interval(0.0, 0.0, 0.0)  # an arm against itself
 
 Rule = Callable[[dict[Arm, Interval]], Arm | None]  # picks an arm by the `deficits`
@@ -54,18 +54,6 @@ class Option(NamedTuple):
 
     def cost(self, column: str) -> float:
         return mean_cost(self.arm.runs, column)
-
-
-class ClientGain(NamedTuple):
-    """A client's scores on its own test rows, and its gain over training alone."""
-
-    number: int
-    name: str
-    train_rows: int
-    test_rows: int
-    alone: float
-    score: float
-    gain: Interval
 
 
 def outputs_of(arm: Arm, run: Run, part: str = "test") -> Outputs | None:
@@ -108,11 +96,18 @@ def lead(first: Arm, second: Arm, metric: Metric, part: str, tail: float) -> Int
     ahead, behind = np.mean(list(both.values()), axis=0).tolist()
     noise = test_noise.measured(held, metric, folds)
     noise = noise or test_noise.assumed(ahead, behind, rows, metric)
-    gain = _interval(gaps_of(both, metric), tail, noise.margin(tail), by_fold=part == "test")
+    gain = mean_gain(gaps_of(both, metric), tail, noise.margin(tail), by_fold=part == "test")
     return gain.within(metric.gaps)
 
 
-def _interval(
+def is_ahead(first: Arm, second: Arm, metric: Metric) -> bool:
+    """Whether its mean validation score is better by more than a negligible lead."""
+    ours, theirs = scores(first, metric, "validation"), scores(second, metric, "validation")
+    gaps = [metric.gap(ours[key], theirs[key]) for key in sorted(ours.keys() & theirs.keys())]
+    return bool(np.mean(gaps) > NEGLIGIBLE) if gaps else bool(ours)
+
+
+def mean_gain(
     gains: Mapping[Replicate, float], tail: float, margin: float, by_fold: bool = True
 ) -> Interval:
     """The mean of gains on held-out rows whose noise has this margin.
@@ -153,6 +148,14 @@ def compare(rivals: Sequence[Arm], base: Arm, metric: Metric) -> list[Option]:
     return compared
 
 
+def score_interval(option: Option, metric: Metric) -> Interval:
+    """An option's test score, with the noise of its test rows."""
+    runs, personal = option.arm.runs, option.arm.way.method is Method.PERSONALIZED
+    variance = np.mean([test_noise.of_score(run, metric, personal).variance for run in runs])
+    half = intervals.Noise(float(variance) / test_noise.count_folds(runs)).margin()
+    return Interval(option.score, option.score - half, option.score + half).within(metric.scores)
+
+
 def tail_for(comparisons: int) -> float:
     return min(intervals.TAIL, FALSE_GAIN / max(comparisons, 1))
 
@@ -182,72 +185,16 @@ def best(behind: dict[Arm, Interval]) -> Arm | None:
 
 
 def choose(behind: dict[Arm, Interval]) -> Arm | None:
-    """Of the arms that are not clearly worse than the best: one shared model before a model for
-    each client, and then the fewest bytes. At equal bytes, the user's own training comes first."""
+    """The simplest of the arms that are within half a point of the best, or not clearly worse.
 
-    def price(arm: Arm) -> tuple[bool, float]:
-        first = arm.runs[0]  # as a drawn split may leave a client of some seed empty
-        return arm.way.method is not Method.FEDERATED, first.cost("bytes_communicated")
-
-    level = [arm for arm, gap in behind.items() if not gap.low > 0]
-    return min(level, key=price) if level else None
-
-
-def same_clients(runs: Sequence[Run]) -> bool:
-    """Whether a client is the same in all these runs. A drawn split has new ones for each seed."""
-    if all(run.settings["partition"] == "natural" for run in runs):
-        return True
-    return all(np.array_equal(run.class_counts, runs[0].class_counts) for run in runs)  # type: ignore[arg-type]
-
-
-def client_gains(arm: Arm, alone: Arm, metric: Metric) -> list[ClientGain]:
-    """The gain of each client that has test rows. All intervals hold at once, 95 times in 100.
-
-    Where each seed draws new clients, they are the first seed's.
+    One shared model comes before a model for each client, then a solved linear model before any
+    other, and then the fewest bytes. At equal bytes, the user's own training comes first.
     """
-    pairs = paired(arm, alone)
-    pairs = pairs if same_clients([run for run, _ in pairs]) else pairs[:1]
-    held = {
-        run.replicate: (ours, theirs)
-        for run, other in pairs
-        if (ours := outputs_of(arm, run)) and (theirs := other.outputs())
-    }
-    if not held or (counts := pairs[0][0].class_counts) is None:
-        return []
-    names = pairs[0][0].config.client_names
-    owners = np.concatenate(list({k.fold: ours.clients for k, (ours, _) in held.items()}.values()))
-    rows = np.bincount(owners[owners >= 0], minlength=len(names))
-    tail = intervals.TAIL / max(np.count_nonzero(rows >= ROWS_FOR_AN_INTERVAL), 1)
-    metric, gains = _on_one_scale(metric, next(iter(held.values()))[0]), []
-    for client in np.flatnonzero(rows >= FEWEST_ROWS).tolist():  # a score on fewer is one person's
-        held_here = {key: (a.of(client), b.of(client)) for key, (a, b) in held.items()}
-        both = {key: (a.score(metric), b.score(metric)) for key, (a, b) in held_here.items()}
-        both = {key: pair for key, pair in both.items() if math.isfinite(sum(pair))}
-        gaps, margin = gaps_of(both, metric), math.nan
-        if rows[client] >= ROWS_FOR_AN_INTERVAL:
-            scored = (held_here[key] for key in both)
-            tested = [pair for pair in scored if all(test_noise.jackknife(o, metric) for o in pair)]
-            noise = test_noise.measured(tested, metric, len({key.fold for key in both}))
-            margin = noise.margin(tail) if noise else math.nan
-        gain = _interval(gaps, tail, margin)
-        if len(arms.by_seed(gaps)) == 1:  # it then has only the test rows' noise
-            gain = Interval(gain.value, gain.value - margin, gain.value + margin)
-        score, by_itself = np.mean(list(both.values()), axis=0) if both else (math.nan, math.nan)
-        sizes = int(counts[client].sum()), int(rows[client])
-        gains.append(
-            ClientGain(client, names[client], *sizes, by_itself, score, gain.within(metric.gaps))
-        )
-    return gains
 
+    def price(arm: Arm) -> tuple[bool, bool, float]:
+        first = arm.runs[0]  # as a drawn split may leave a client of some seed empty
+        is_shared, is_plain = arm.way.method is Method.FEDERATED, arm.way in ways.SOLVED_LINEAR
+        return not is_shared, not is_plain, first.cost("bytes_communicated")
 
-def _on_one_scale(metric: Metric, whole: Outputs) -> Metric:
-    """R² against the spread of all clients' targets, so that the clients' mean is the whole's."""
-    if metric is not METRICS["r2"]:
-        return metric
-    spread = whole.targets.var(axis=0, dtype=float)
-
-    def explained(outputs: np.ndarray, targets: np.ndarray, loss: object) -> float:
-        errors = np.square(outputs - targets).mean(axis=0)
-        return 1 - (errors[spread > 0] / spread[spread > 0]).mean()
-
-    return dataclasses.replace(metric, compute=explained)
+    level = [arm for arm, gap in behind.items() if not (gap.low > 0 and gap.value > NEGLIGIBLE)]
+    return min(level, key=price) if level else None

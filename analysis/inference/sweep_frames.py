@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from analysis.inference import gaps, intervals, options
+from analysis.inference import gaps, intervals
+from analysis.inference.clients import same_clients
 from analysis.results import arms
 from analysis.results.group import Section, grouped
 from analysis.results.load import Run
@@ -259,7 +260,7 @@ def _client_rows(section: Section) -> Iterator[dict[str, object]]:
     """Each client's final score on its own rows: the mean over seeds, or else the first seed's."""
     columns = ["train_examples", "test_examples", section.metric.column()]
     for key, runs in grouped(section.finished, section.key).items():
-        runs = runs if options.same_clients(runs) else [min(runs, key=lambda run: run.replicate)]
+        runs = runs if same_clients(runs) else [min(runs, key=lambda run: run.replicate)]
         try:
             stored = [pd.read_csv(run.path / CLIENT_SCORES)[columns].astype(float) for run in runs]
         except (OSError, ValueError, KeyError):

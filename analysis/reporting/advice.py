@@ -47,6 +47,8 @@ class OptionResult:
 
     Attributes:
         method: federated, personalized, alone, or pooled for a reference.
+        solver: descent or newton.
+        width_factor: None for the trees, and `math.inf` for the solved limit.
         rate: Its learning rate; for personal models, that of their own steps.
         score: The final test score, with each row by the model that its client would use.
         gain, gain_low, gain_high: Over the user's own training at the answer's width, or else at
@@ -66,6 +68,7 @@ class OptionResult:
     bytes: float | None
     flops: float | None
     run: str | None
+    solver: str | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,6 +80,15 @@ class Recommendation(OptionResult):
 
     text: str
     command: str | None
+
+
+@dataclasses.dataclass(frozen=True)
+class NewClient:
+    """The score to expect for a client that took no part, and the range that holds 95 in 100."""
+
+    score: float
+    low: float
+    high: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,6 +108,7 @@ class Advice:
         metric, rounds, folds: What it rests on.
         options: Each way of training that was tried.
         recommendation: The one to use, or None while none have been compared.
+        new_client: What a study expects for a further client, or None with under 4 clients.
     """
 
     setting: str
@@ -112,11 +125,13 @@ class Advice:
     folds: int = 1
     options: tuple[OptionResult, ...] = ()
     recommendation: Recommendation | None = None
+    new_client: NewClient | None = None
 
     def to_json(self) -> Json:
         content = dataclasses.asdict(self)
-        for width in content["widths"]:
-            width["width_factor"] = stored(width["width_factor"])
+        chosen = [content["recommendation"]] if self.recommendation else []
+        for one in (*content["widths"], *content["options"], *chosen):
+            one["width_factor"] = stored(one["width_factor"])
         return content
 
 
@@ -167,6 +182,7 @@ def advise(answer: Conclusions) -> Advice:
         folds=run.folds if run else study.folds if study else 1,
         options=tuple(_option(option, answer) for option in answer.options),
         recommendation=recommendation,
+        new_client=NewClient(*answer.new_client) if answer.new_client else None,
     )
 
 
@@ -197,4 +213,5 @@ def _option(option: Option, answer: Conclusions) -> OptionResult:
         personal_rate or arm.rate or None,
         *(score, gain, low, high, traffic, flops),
         run=run.path.relative_to(answer.section.path).as_posix() if is_run else None,
+        solver=run.settings["solver"] if is_run else None,
     )

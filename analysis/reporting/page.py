@@ -139,7 +139,7 @@ def _part(
 
     numbers = sweep_frames.tables(section, target)
     contents.update({f"{prefix}{name}.csv": _as_csv(table) for name, table in numbers.items()})
-    drawn = [answer for answer in answers if answer.verdict.focus][:_MOST_DRAWN]
+    drawn = [answer for answer in answers if answer.runs][:_MOST_DRAWN]
     pictures: dict[Conclusions, dict[str, str]] = {answer: {} for answer in answers}
     for i, answer in enumerate(drawn):
         ending = f"_{i + 1}" if i else ""
@@ -168,6 +168,7 @@ def _sentences(part: Part) -> list[str]:
     findings = []
     for answer in part.answers:
         said = [f"Caution: {caution}" for caution in sentences.cautions(answer)]
+        said += [sentences.cost_of_apart(answer), sentences.new_client(answer)]
         said += [sentences.held_out(answer), *sentences.effect(answer)]
         said += [*sentences.client_tallies(answer), *sentences.differences(answer)]
         said += sentences.left_out(answer)

@@ -64,6 +64,7 @@ class Problem:
         widths: The user's own training at each width, narrowest first.
         others: The other ways of training.
         stored: What a study says of it, if it is a study's.
+        newcomers: Runs whose test rows are of clients that took no part.
     """
 
     name: str
@@ -71,6 +72,7 @@ class Problem:
     others: Sequence[Arm] = ()
     stored: StoredProblem | None = None
     complete: bool = True
+    newcomers: Sequence[Run] = ()
 
     @property
     def runs(self) -> list[Run]:
@@ -135,7 +137,9 @@ def of_study(stored: StoredProblem, runs: Mapping[str, Run], name: str) -> Probl
         stored = dataclasses.replace(stored, minutes_left=[])
     arms = [of_stored(arm, runs) for arm in stored.arms]
     widths = sorted((arm for arm in arms if arm.way is ways.OWN), key=lambda arm: arm.width_factor)
-    return Problem(name, widths, [a for a in arms if a not in widths], stored, stored.complete)
+    others = [arm for arm in arms if arm not in widths]
+    newcomers = [runs[cell] for cell in stored.newcomers if cell in runs]
+    return Problem(name, widths, others, stored, stored.complete, newcomers)
 
 
 def of_stored(arm: StoredArm, runs: Mapping[str, Run]) -> Arm:

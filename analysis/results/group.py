@@ -133,6 +133,7 @@ def _study(
 ) -> Section:
     arms = [arm for problem in study.settings for arm in problem.arms]
     way_of = {path / RUNS / cell: arm.way for arm in arms for cell in arm.cells}
+    way_of |= {path / RUNS / cell: "" for problem in study.settings for cell in problem.newcomers}
     widths = [run for run in runs if way_of.get(run.path) == ways.OWN.id]
     beside = [run for run in runs if way_of.get(run.path, ways.OWN.id) != ways.OWN.id]
     references = (cell for arm in arms if arm.way == ways.TREES.id for cell in arm.cells)

@@ -37,6 +37,7 @@ class StoredProblem:
         first_look: The seeds at which gaps were first judged, or 0 if the user fixed the seeds.
         data: What reading the data said of it.
         differences: For labels, inputs and rule, how unlike the clients are, and the control's.
+        newcomers: The runs under `RUNS` that score clients which took no part.
         skipped: By a way's id, the flag that ruled it out.
         no_limit: Why infinite width was left out, if it was.
         failures: By cell, why it crashed twice.
@@ -52,6 +53,7 @@ class StoredProblem:
     differences: dict[str, list[float]] = dataclasses.field(default_factory=dict)
     rounds: int = 0
     arms: list[StoredArm] = dataclasses.field(default_factory=list)
+    newcomers: list[str] = dataclasses.field(default_factory=list)
     skipped: dict[str, str] = dataclasses.field(default_factory=dict)
     no_limit: str = ""
     failures: dict[str, str] = dataclasses.field(default_factory=dict)

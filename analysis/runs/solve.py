@@ -70,7 +70,7 @@ def solve_into(task: Task[Settings], folder: RunFolder, per_operation: int) -> N
     basis = limit.SolverBasis(settings, landmarks)
     phi = {part: basis.features(held.x) for part, held in data.held_out.items()}
     phi["train"] = basis.features(data.x_train)
-    fitted = _fit(design, phi["train"], data, settings)
+    fitted = fit_to(design, phi["train"], data, settings)
     start = Fitted(0 * fitted.shared, 0 * fitted.own, rounds=0, traffic=0, flops=0)
     rows = [_row(task, phi, start, 0), _row(task, phi, fitted, time.perf_counter() - started)]
 
@@ -96,7 +96,8 @@ def solve_into(task: Task[Settings], folder: RunFolder, per_operation: int) -> N
     (folder.path / run_folder.ERROR).unlink(missing_ok=True)
 
 
-def _fit(design: Design, phi: np.ndarray, data: FederatedData, settings: Settings) -> Fitted:
+def fit_to(design: Design, phi: np.ndarray, data: FederatedData, settings: Settings) -> Fitted:
+    """Solves for the training rows, whose features are `phi`."""
     examples, holders = (phi, *data.examples[1:]), np.flatnonzero(data.sizes)
 
     def solve(clients: np.ndarray) -> fit.Solution:

@@ -9,6 +9,7 @@ from analysis import ways
 from analysis.results.load import Run
 from analysis.studies.planned_arm import PlannedArm
 from analysis.studies.request import Request
+from tasks.settings import CLIENT_GROUPS
 
 _GROWTH = 1.5  # of a round's time with the width, as an exponent
 # Until runs have been timed here: a round at width factor 1, a run's set-up, and a new trace.
@@ -25,7 +26,7 @@ class Pace:
     def observe(self, run: Run, seconds: float) -> None:
         """Takes a run's time. `seconds` are those of its whole job, if it ran in this call."""
         curve = run.curve("train_seconds").iloc[1:]  # the first rounds include compiling
-        if len(curve) > 1 and math.isfinite(run.width_factor):
+        if len(curve) > 1 and not run.solved and math.isfinite(run.width_factor):
             per_round = (curve.iloc[-1] - curve.iloc[0]) / (curve.index[-1] - curve.index[0])
             self._per_round.setdefault(run.width_factor, per_round)
             if seconds > (in_rounds := per_round * curve.index[-1]):
@@ -41,7 +42,7 @@ class Pace:
 
     def _training(self, arm: PlannedArm) -> float:
         """Measured, or else scaled from the widest that is. The limit is taken to cost as much."""
-        if arm.way in (ways.PERSONAL, ways.TREES):
+        if arm.way in (ways.PERSONAL, ways.TREES) or arm.way.solves:
             return 0
         widest, seconds = max(self._per_round.items(), default=(1, _ROUND_SECONDS))
         growth = 1 if math.isinf(arm.width_factor) else (arm.width_factor / widest) ** _GROWTH
@@ -69,7 +70,12 @@ def _outline(request: Request, length: int, most: bool) -> Iterator[PlannedArm]:
             count = request.second_look if factor == finite[0] else first * request.names_runs
         yield from [arm] * (_searches(arm, most) + 2 * max(count, 1))
     usual = PlannedArm(request, ways.OWN, finite[-1 if most else 0], length)
-    for way in request.ways.keys() - {ways.OWN, *(() if most and finite[1:] else ways.MESSAGES)}:
+    left_out = {ways.OWN, *(() if most and finite[1:] else ways.MESSAGES)}
+    if not most:
+        left_out |= {*ways.REMEDIES, ways.KERNEL_PERSONAL}
+        left_out |= {ways.PERSONAL} if ways.SOLVED_PERSONAL in request.ways else set()
+    yield from [usual] * CLIENT_GROUPS * most
+    for way in request.ways.keys() - left_out:
         factor = 1 if way is ways.LINEAR else usual.width_factor
         arm = usual.but(way=way, width_factor=factor, base=usual if way is ways.PERSONAL else None)
         yield from [arm] * (_searches(arm, most) + (request.second_look if most else first))
@@ -80,6 +86,6 @@ def _searches(arm: PlannedArm, most: bool) -> int:
     rates = len(arm.given_rates) or (5 if most else 3)
     values = arm.request.values_of(arm.way).items()
     tried = rates + sum((len(v) - 1) * (rates if k == arm.way.own_rates else 1) for k, v in values)
-    if arm.way is ways.TREES or tried == len(arm.request.lengths) == 1:
+    if arm.way is ways.TREES or arm.way.solves or tried == len(arm.request.lengths) == 1:
         return 0
     return tried * (len(arm.search_cells()) if most else 1)

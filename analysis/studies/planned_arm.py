@@ -12,7 +12,10 @@ from analysis.results.study_file import REFERENCES, RUNS, SEARCH, StoredArm
 from analysis.settings import Settings
 from analysis.studies.request import Request
 from analysis.sweeps import grid
+from tasks.split import clients
 
+_COSTLY = 16  # the width factor from which one replicate scores a rate
+_UNNAMED = ("aggregator", "probes")
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
@@ -80,7 +83,7 @@ class PlannedArm:
         """The code of a refusal that only says that this arm does not suit the data or model."""
         if self.way in ways.MESSAGES:
             return "unsuited_message"
-        return "no_limit" if math.isinf(self.width_factor) else None
+        return "no_limit" if math.isinf(self.width_factor) and not self.way.solves else None
 
     @property
     def rounds(self) -> int:
@@ -93,6 +96,7 @@ class PlannedArm:
         """The runs that score its rate. Infinite width shares its first gap's costly features."""
         request, infinite = self.request, math.isinf(self.width_factor)
         replicates = request.replicates(1) if infinite else request.search_replicates
+        replicates = replicates[: 1 if self.width_factor >= _COSTLY else None]
         return [self._cell(SEARCH, replicate) for replicate in replicates]
 
     def cells(self) -> list[Cell]:
@@ -101,6 +105,13 @@ class PlannedArm:
         sides = (False, True) if self.way is ways.OWN else (False,)
         replicates = self.request.replicates(self.count)
         return [self._cell(sweep, replicate, side) for replicate in replicates for side in sides]
+
+    def newcomer_cells(self) -> list[Cell]:
+        """Its first replicate again, without each group of the clients in turn."""
+        data, first = self.request.task.data, Replicate(self.request.settings.seed)
+        tested = clients.groups_of(data.sizes)[data.test_owners[data.test_owners >= 0]]
+        without = (self.but(values=self.values | {"new_clients": g}) for g in {*tested.tolist()})
+        return sorted((arm._cell(RUNS, first) for arm in without), key=lambda cell: cell.name)
 
     def stored(self) -> StoredArm:
         names, base = [cell.name for cell in self.cells()], self.base.way.id if self.base else None
@@ -125,7 +136,7 @@ class PlannedArm:
             origin, named = self.base._cell(sweep, replicate), named | {self.rate_flag: self.rate}
             name = grid.joined(origin.name, grid.name_of({"rounds": rounds} | named))
             return Cell(sweep, name, rounds, self, origin.changes | named, origin)
-        if sweep != REFERENCES:
+        if sweep != REFERENCES and not self.way.solves:
             named |= {"width_factor": self.width_factor, self.rate_flag: self.rate}
             # The runs that choose the length have none in their name, and are extended.
             if sweep == RUNS or "rounds" in request.fixed or self.way is not ways.OWN:
@@ -133,12 +144,14 @@ class PlannedArm:
         named |= {"folds": request.folds, "fold": replicate.fold} if request.folds > 1 else {}
         named |= {"seed": replicate.seed} | ({"shuffle_clients": True} if control else {})
         changes = {"learning_rate": None, "eta0": None, "rounds": rounds, **self._measures(sweep)}
-        name = grid.name_of({k: v for k, v in named.items() if v is not None and k != "aggregator"})
+        name = grid.name_of({k: v for k, v in named.items() if v is not None and k not in _UNNAMED})
         return Cell(sweep, grid.joined(request.prefix, name), rounds, self, changes | named)
 
     def _measures(self, sweep: str) -> dict[str, object]:
         """Only the user's own way is probed, and judged by its curves. A search reads their end."""
-        rounds, is_own = self.rounds, self.way is ways.OWN
+        rounds, is_own = self.rounds, self.way is ways.OWN and "new_clients" not in self.values
+        if self.way.solves:
+            return {}
         if not is_own:
             twice = sweep == SEARCH and self.way is not ways.ALONE
             spacing = {"eval_every": max(9 * rounds // 10, 1) if twice else rounds}

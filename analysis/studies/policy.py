@@ -5,21 +5,32 @@ a study that is cut anywhere holds a part of the same runs, and goes on to the s
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from analysis import ways
-from analysis.inference import convergence, options
+from analysis.inference import convergence, new_client, options
 from analysis.inference.gaps import Gap
-from analysis.inference.verdict import Verdict
-from analysis.results import arms
 from analysis.results.study_file import StoredProblem
 from analysis.studies import looks, rate_search
 from analysis.studies.planned_arm import Cell, PlannedArm, Results, Waiting, each, need
 from analysis.studies.request import Request
+from analysis.studies.standings import Standings
 from analysis.ways import Way
+from tff_wide.settings import PERSONAL
 from tff_wide.storage.config import RunConfig
 
+_NO_REMEDIES = (
+    "Remedies such as SCAFFOLD were not tried, as no gap was found whose cure could change the "
+    "recommendation."
+)
+_NO_PERSONAL = "No network was fine-tuned for each client, as none was ahead of the solved models."
+_NO_WIDER = (
+    "Width factor {} was not tried, as a solved model beats the widest network even without its "
+    "gap. --grid=width_factor=... runs any."
+)
 _MOST_RETREATS = 3
 _MOST_ANCHORS = 1000  # a round factors their kernel
 
@@ -44,20 +55,26 @@ def plan(request: Request, results: Results) -> Plan:
         [request.task.summary],
         warnings=[],
         rounds=policy.length,
-        arms=[arm.stored() for arm in _in_order(policy.kept.values())],
+        arms=[arm.stored() for arm in policy.ordered],
+        newcomers=[cell.name for cell in policy.newcomers],
         skipped=request.skipped,
         no_limit=policy.no_limit,
-        notes=list(policy.refusals.values()),
+        notes=[*_unsolved(request), *policy.notes.values()],
         settled=policy.settled,
         complete=not cells,
     )
     return Plan(cells, decided)
 
 
-def _in_order(planned: Iterable[PlannedArm]) -> list[PlannedArm]:
-    """Sorts arms as a report does, so that both break a tie alike."""
-    order = list(ways.WAYS.values())
-    return sorted(planned, key=lambda arm: (order.index(arm.way), arm.width_factor))
+def _unsolved(request: Request) -> Iterator[str]:
+    for reason in dict.fromkeys(request.unsolved.values()):
+        titles = [way.title for way, why in request.unsolved.items() if why == reason]
+        is_all = not any(way.solves for way in request.ways)
+        yield f"Not tried: {'solved models' if is_all else '; '.join(titles).lower()}. {reason}"
+
+
+def _are_solved(planned: Iterable[PlannedArm | None]) -> bool:
+    return all(arm and arm.way.solves for arm in planned)
 
 
 def _message_size(request: Request, narrowest: RunConfig, way: Way) -> int:
@@ -70,34 +87,49 @@ def _message_size(request: Request, narrowest: RunConfig, way: Way) -> int:
     return min(size, _MOST_ANCHORS * outputs) if way.id == "outputs" else size
 
 
-class _Policy:
+class _Policy(Standings):
     """The steps of docs/method.md, and what they have decided."""
 
     def __init__(self, request: Request, results: Results) -> None:
-        self.request, self.results, self.question = request, results, request.question
+        super().__init__(request, results)
         self.length: int = request.lengths[0]
         self.settled: bool = False
         self.no_limit: str = request.no_limit
-        self.kept: dict[tuple[Way, float], PlannedArm] = {}  # whose runs have all ended
-        self.refusals: dict[Way, str] = {}
+        self.notes: dict[object, str] = {}
+        self.newcomers: list[Cell] = []
 
     def follow(self) -> None:
+        self._solved(*ways.SOLVED_LINEAR)
+        self._solved(ways.KERNEL)
+        if self.beats(self.among(ways.KERNEL), self.among(ways.SOLVED)):
+            self._solved(ways.KERNEL_PERSONAL)
         first = self._first_looks(self._lengthened(self._first_pass()))
         if self.length > self.request.lengths[0]:
-            self.kept.clear()
+            self.kept = {key: arm for key, arm in self.kept.items() if arm.way.solves}
         self.settled = True
-        self._keep(*first)
-        each(lambda step: step(), [lambda: self._other_ways(first), self._widths])
-        self._messages()
+        self.keep(*first)
+        self._widths()
+        self._other_ways(first)
         self._personal_models()
+        self._messages()
         self._finalists()
         self._widths()
         self._messages()  # if the second look has made the choice a wide one
         self._finalists()
-        self._infinite_width(first[-1])
+        each(lambda step: step(), [self._new_clients, lambda: self._infinite_width(first[-1])])
+
+    def _solved(self, *wanted: Way) -> None:
+        def look(way: Way) -> PlannedArm:
+            factor = math.inf if way in ways.KERNELS else 1
+            return self._measured(PlannedArm(self.request, way, factor, self.request.lengths[0]))
+
+        self.keep(*each(look, [way for way in wanted if way in self.request.ways]))
 
     def _first_pass(self) -> list[PlannedArm]:
-        """Gives each first width a rate and a gap, and runs the baselines, at the least length."""
+        """Gives each first width a rate and a gap, at the least length.
+
+        Where nothing could be solved, it also runs the baselines, as an early answer.
+        """
         narrowest, *wider = filter(math.isfinite, self.request.widths)
         first = self._searched(ways.OWN, narrowest, rate_search.first_rate(self.request.settings))
 
@@ -105,11 +137,12 @@ class _Policy:
             if arm.width_factor != narrowest:
                 arm = self._searched(ways.OWN, arm.width_factor, first.rate)
             need(arm.but(count=1).cells(), self.results)
-            self._keep(arm.but(count=1))
+            self.keep(arm.but(count=1))
             return arm
 
+        is_solved = any(way.solves for way in self.request.ways)
         others = [first.but(way=way, tried=()) for way in (ways.POOLED, ways.ALONE)]
-        others = [arm for arm in others if arm.way in self.request.ways]
+        others = [arm for arm in others if arm.way in self.request.ways and not is_solved]
         others += [first.but(width_factor=factor) for factor in wider]
         return [arm for arm in each(glance, [first, *others]) if arm.way is ways.OWN]
 
@@ -144,7 +177,7 @@ class _Policy:
     def _does_as_well(self, narrower: PlannedArm, wider: PlannedArm) -> bool:
         """Whether its mean gap, and its validation score's shortfall, are within the bound."""
         metric, bound = self.question.metric, self.question.max_gap
-        gap = Gap.of(self._with_runs(narrower), metric, self.question.column)
+        gap = Gap.of(self.with_runs(narrower), metric, self.question.column)
         if not (gap.sound and gap.learned and gap.mean < bound):
             return False
         wide, narrow = (rate_search.merit(arm, self.results) for arm in (wider, narrower))
@@ -155,7 +188,7 @@ class _Policy:
         request, most = self.request, self.request.looks[-1]
         may_add = "width_factor" not in request.fixed and request.settings.model != "linear"
         while True:
-            verdict, widths = self._verdict(), self._own_widths()
+            verdict, widths = self.verdict(), self.own_widths()
             factor, added = looks.new_width(verdict, most), len(widths.keys() - request.widths)
             open_arms = [widths[gap.width_factor] for gap in looks.open_gaps(verdict, most)]
             open_arms = [arm for arm in open_arms if arm.count < most]
@@ -164,37 +197,48 @@ class _Policy:
             vetoes = [gap for gap in lone if not gap.mean < verdict.max_gap]
             named = verdict.measured.width_factor if verdict.measured else math.inf
             if due := vetoes or [g for g in lone if g.width_factor < named and not open_arms]:
-                self._keep(self._measured(widths[due[0].width_factor]))
-            elif may_add and factor and factor not in widths and added < looks.MOST_NEW_WIDTHS:
+                self.keep(self._measured(widths[due[0].width_factor]))
+            elif may_add and factor and added < looks.MOST_NEW_WIDTHS and self._may_matter(factor):
                 _, nearest = min((abs(math.log(known / factor)), known) for known in widths)
                 self._add(ways.OWN, factor, widths[nearest].rate)
             elif open_arms:
-                self._keep(self._measured(open_arms[0], 2 * open_arms[0].count))
+                self.keep(self._measured(open_arms[0], 2 * open_arms[0].count))
             else:
                 return
 
+    def _may_matter(self, factor: int) -> bool:
+        """Whether a width is new, and is not wider than one that loses even without its gap."""
+        widths = self.own_widths()
+        if factor > max(widths) and self.is_outdone(widths[max(widths)]):
+            self.notes[ways.OWN] = _NO_WIDER.format(factor)
+            return False
+        return factor not in widths
+
     def _other_ways(self, first: Sequence[PlannedArm]) -> None:
         """Tries them at the narrowest first width that is not clearly worse than the best."""
-        chosen = self._choice(first, options.choose) or first[0]
-        gaps = Verdict.of(list(map(self._with_runs, first)), self.question).gaps
-        learns = any(gap.learned or gap.control_learned for gap in gaps)
+        chosen = self.choice(first, options.choose) or first[0]
+        cures = self.may_be_cured(self.own_widths()[chosen.width_factor])
+        if not cures and any(way in self.request.ways for way in ways.REMEDIES):
+            self.notes[ways.REMEDIES] = _NO_REMEDIES
 
         def add(way: Way) -> None:
             factor = 1 if way in (ways.LINEAR, ways.TREES) else chosen.width_factor
             self._add(way, factor, (chosen.rate or 1) * way.start)
 
-        left_out = (ways.OWN, ways.PERSONAL, *ways.MESSAGES, *(() if learns else ways.REMEDIES))
-        each(add, [way for way in self.request.ways if way not in left_out])
+        wanted = (*ways.REMEDIES * cures, ways.LINEAR, ways.ALONE, ways.POOLED, ways.TREES)
+        each(add, [way for way in wanted if way in self.request.ways])
 
     def _messages(self) -> None:
-        """Where the shared model to choose is not the narrowest, tries it at that one's traffic."""
-        request, chosen = self.request, self._shared(options.choose)
-        if not chosen or chosen.width_factor <= request.widths[0] or chosen.way in ways.MESSAGES:
+        """Where a wide shared network is the choice, tries it at the narrowest one's traffic."""
+        request, chosen = self.request, self.choice(self.ordered, options.choose)
+        if not chosen or chosen not in self.networks() or chosen.way in ways.MESSAGES:
+            return
+        if chosen.width_factor <= request.widths[0]:
             return
         values = {**request.ways[chosen.way], **chosen.values}
         if chosen.way.stretches or chosen.way is ways.SCAFFOLD:
             values = {}  # the user's own training stands in, as those would send more
-        narrowest = self._config(self._own_widths()[request.widths[0]])
+        narrowest = self.config(self.own_widths()[request.widths[0]])
 
         untuned = chosen.but(tried=())
 
@@ -202,41 +246,74 @@ class _Policy:
             size = {"message_size": _message_size(request, narrowest, way)}
             arm = untuned.but(way=way, values=values | size)
             if reason := self._refusal(arm):
-                self.refusals[way] = f"{way.title} was not tried. {reason}"
+                self.notes[way] = f"{way.title} was not tried. {reason}"
             else:
-                self._keep(self._measured(rate_search.search(arm, arm.rate or 1, self.results)))
+                self.keep(self._measured(rate_search.search(arm, arm.rate or 1, self.results)))
 
         each(add, [w for w in ways.MESSAGES if w in request.ways and (w, 0) not in self.kept])
 
     def _personal_models(self) -> None:
-        if (base := self._shared(options.best)) and ways.PERSONAL in self.request.ways:
-            self._add(ways.PERSONAL, base.width_factor, self._config(base).rate, base)
+        """Tried unless solved models have a part for each client, and no network beats its like."""
+        base = self.choice(self.networks(), options.best)
+        if not (base and ways.PERSONAL in self.request.ways):
+            return
+        if (
+            self.beats([base], self.among(ways.SOLVED, ways.KERNEL))
+            or self.beats(self.among(ways.ALONE), self.among(ways.SOLVED_ALONE))
+            or ways.SOLVED_PERSONAL not in self.request.ways
+            or self.request.fixed & {*PERSONAL}
+        ):
+            self._add(ways.PERSONAL, base.width_factor, self.config(base).rate, base)
+        else:
+            self.notes[ways.PERSONAL] = _NO_PERSONAL
 
     def _finalists(self) -> None:
-        """Looks again at the choice, at the best, and at what the choice is compared with."""
+        """Looks again at the choice, at the best, and at what the choice is compared with.
+
+        A wide network that solved models have beaten is not worth its runs.
+        """
         count = self.request.second_look
         while len(self.request.looks) > 1:
-            kept, focus = _in_order(self.kept.values()), self._verdict().focus
-            finalists = [self._choice(kept, rule) for rule in (options.choose, options.best)]
-            finalists += [arm for arm in kept if arm.way is ways.ALONE]
-            finalists += [self._own_widths()[focus.width_factor]] if focus else []
+            kept, focus = self.ordered, self.verdict().focus
+            finalists = [self.choice(kept, rule) for rule in (options.choose, options.best)]
+            alone = self.among(ways.ALONE, ways.SOLVED_ALONE)
+            finalists.append(self.choice(alone, options.best))
+            if focus and (focus.width_factor == 1 or not _are_solved(finalists[:2])):
+                finalists.append(self.own_widths()[focus.width_factor])
             if not (short := [a for a in dict.fromkeys(finalists) if a and a.count < count]):
                 return
-            self._keep(*each(lambda arm: self._measured(arm, count), short))
+            self.keep(*each(lambda arm: self._measured(arm, count), short))
+
+    def _new_clients(self) -> None:
+        """Scores the model that a new client would get: the choice's shared one, or the best."""
+        kept = self.ordered
+        shared = [arm for arm in kept if arm.way.method is ways.Method.FEDERATED]
+        chosen = self.choice(kept, options.choose)
+        if chosen and chosen.way.method is ways.Method.ALONE:
+            chosen = self.choice(shared, options.choose)
+        if not chosen or np.count_nonzero(self.request.task.data.sizes) < new_client.FEWEST_CLIENTS:
+            return
+        arm = chosen.base or chosen
+        for _ in range(_MOST_RETREATS):
+            cells = arm.newcomer_cells()
+            if all(run.finished for run in need(cells, self.results)):
+                self.newcomers = cells
+                return
+            arm = arm.but(rate=arm.rate and rate_search.neighbours(arm.rate, 1)[0])
 
     def _infinite_width(self, widest: PlannedArm) -> None:
         """Searches from the widest width's η₀ = ηn. One replicate does where no gap remains."""
         if math.inf not in self.request.widths:
             return
-        config, arm = self._config(widest), widest.but(width_factor=math.inf)
+        config, arm = self.config(widest), widest.but(width_factor=math.inf)
         eta0 = (config.rate or 1) * (config.width or 1)
         start = (arm.given_rates or rate_search.neighbours(eta0, 0))[0]
         self.no_limit = self._refusal(arm.but(rate=start))
         if not self.no_limit:
-            verdict, arm = self._verdict(), self._searched(ways.OWN, math.inf, start)
+            verdict, arm = self.verdict(), self._searched(ways.OWN, math.inf, start)
             narrowest_passes = verdict.measured in verdict.finite[:1]
             one_is_enough = narrowest_passes and not self.request.names_runs
-            self._keep(self._measured(arm, 1) if one_is_enough else self._measured(arm))
+            self.keep(self._measured(arm, 1) if one_is_enough else self._measured(arm))
 
     def _searched(
         self, way: Way, factor: float, start: float | None, base: PlannedArm | None = None
@@ -248,7 +325,7 @@ class _Policy:
         """The arm with a first look's replicates or `count`, at a lower rate if one diverges."""
         arm = arm.but(count=count or self.request.looks[0])
         for _ in range(_MOST_RETREATS):
-            lowered = self._with_runs(arm).diverged and rate_search.lower(arm, self.results)
+            lowered = self.with_runs(arm).diverged and rate_search.lower(arm, self.results)
             if not lowered:
                 return arm
             arm = lowered
@@ -258,39 +335,9 @@ class _Policy:
     def _add(
         self, way: Way, factor: float, start: float | None, base: PlannedArm | None = None
     ) -> None:
-        self._keep(self._measured(self._searched(way, factor, start, base)))
-
-    def _keep(self, *planned: PlannedArm) -> None:
-        for arm in planned:  # only the user's own way stands at several widths
-            self.kept[arm.way, arm.width_factor if arm.way is ways.OWN else 0] = arm
+        self.keep(self._measured(self._searched(way, factor, start, base)))
 
     def _refusal(self, arm: PlannedArm) -> str:
         """Why the arm cannot be trained, as its first run shows; or no text."""
         (run,) = need(arm.search_cells()[:1], self.results)
         return "" if run.ended else run.reason
-
-    def _config(self, arm: PlannedArm) -> RunConfig:
-        return need(arm.cells(), self.results)[0].config
-
-    def _with_runs(self, arm: PlannedArm) -> arms.Arm:
-        cells = arm.cells()
-        need([cell.origin for cell in cells if cell.origin], self.results)
-        runs = dict(zip((cell.name for cell in cells), need(cells, self.results), strict=True))
-        return arms.of_stored(arm.stored(), runs)
-
-    def _own_widths(self) -> dict[float, PlannedArm]:
-        return {a.width_factor: a for a in _in_order(self.kept.values()) if a.way is ways.OWN}
-
-    def _verdict(self) -> Verdict:
-        widths = list(map(self._with_runs, self._own_widths().values()))
-        return Verdict.of(widths, self.question, self.request.first_look)
-
-    def _shared(self, rule: options.Rule) -> PlannedArm | None:
-        shared = [arm for arm in self.kept.values() if arm.way.method is ways.Method.FEDERATED]
-        return self._choice(_in_order(shared), rule)
-
-    def _choice(self, rivals: Sequence[PlannedArm], rule: options.Rule) -> PlannedArm | None:
-        most = self.request.second_look
-        planned = {self._with_runs(arm.but(count=min(arm.count, most))): arm for arm in rivals}
-        chosen = rule(options.deficits(list(planned), self.question.metric))
-        return planned[chosen] if chosen else None

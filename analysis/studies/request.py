@@ -18,6 +18,7 @@ from tasks.task import Task, load_task
 from tff_wide import fields
 from tff_wide.errors import UserError
 from tff_wide.settings import PERSONAL
+from tff_wide.solver.design import Design
 from tff_wide.storage.config import RunConfig
 
 WIDTHS = (1, 4, 16, math.inf)
@@ -26,11 +27,12 @@ FEWEST_SEEDS, MOST_SEEDS = 3, 48
 # Settings that a study would change, so that giving one at its default still fixes it.
 DECIDED = {"width_factor", "rounds", "local_steps", "algorithm", "partition", "alpha"}
 DECIDED |= {"validation_fraction", "eval_every", "test_fraction", "personalize_steps"}
-DECIDED |= {"message", "message_size"}
+DECIDED |= {"message", "message_size", "solver"}
 _SEARCHED = (*RATES, *PERSONAL)
 _FOLDS, _MOST_ROWS_FOR_FOLDS = 5, 10_000
 _VALIDATION_ROWS, _FEW_VALIDATION_ROWS = 2000, 500
 _MANY_ROWS = 10_000  # beyond which measuring costs as much as training
+_MOST_WORK = 5 * 10**9  # multiplications in a round of the solver, which take about a second
 
 
 class Request:
@@ -75,20 +77,54 @@ class Request:
 
         self.ways: dict[ways.Way, Mapping[str, object]] = {}  # to try, with what each changes
         self.skipped: dict[str, str] = {}  # by a way's id, the flag that rules it out
-        unseen = "group_column" if (data.test_owners < 0).all() else None
-        declined = "personalize" if given.values.get("personalize") == ["none"] else None
-        causes = {ways.ALONE: unseen, ways.PERSONAL: unseen or declined}
-        pointless = {ways.TREES: len(data.input_shape) > 1, ways.LINEAR: cell.model == "linear"}
-        for way in ways.WAYS.values():
-            changes = dict(way.changes)
-            if way is ways.POOLED and not cell.local_epochs:  # a step sees what all clients' do
-                changes["batch_size"] = cell.batch_size * (cell.clients_per_round or data.clients)
-            if cause := causes.get(way) or min(self.fixed & {*way.ruled_out_by}, default=None):
+        self.unsolved: dict[ways.Way, str] = {}  # why the solver cannot take a way
+        for way in sorted(ways.WAYS.values(), key=lambda way: not way.solves):
+            if cause := self._cause_against(way, given):
                 self.skipped[way.id] = cause
-            elif not pointless.get(way):
-                with contextlib.suppress(UserError):  # it does not suit the user's optimizer
-                    cell.replace(**changes)
-                    self.ways[way] = changes
+            elif not self._is_pointless(way):
+                try:
+                    self.ways[way] = self._changes(way)
+                except UserError as error:  # or a remedy does not suit the user's optimizer
+                    self.unsolved |= {way: str(error)} if way.solves else {}
+
+    def _cause_against(self, way: ways.Way, given: "Given") -> str | None:
+        """The flag that rules a way out, if any does."""
+        is_personal = way.method is ways.Method.PERSONALIZED
+        if (is_personal or way.method is ways.Method.ALONE) and not self.has_known_clients:
+            return "group_column"
+        if is_personal and given.values.get("personalize") == ["none"]:
+            return "personalize"
+        return min(self.fixed & {*way.ruled_out_by}, default=None)
+
+    def _is_pointless(self, way: ways.Way) -> bool:
+        cell = self.settings
+        if way is ways.LINEAR:
+            is_solved = ways.SOLVED in self.ways and "algorithm" not in cell.own_parts
+            return cell.model == "linear" or is_solved
+        if way in ways.KERNELS:
+            return math.inf not in self.widths or not cell.has_analytic_kernel
+        return way is ways.TREES and len(self.task.data.input_shape) > 1
+
+    def _changes(self, way: ways.Way) -> dict[str, object]:
+        """What a way changes of these settings. It is refused if it does not go with them."""
+        cell, data, changes = self.settings, self.task.data, dict(way.changes)
+        if way is ways.POOLED and not cell.local_epochs:  # a step sees what all clients' do
+            changes["batch_size"] = cell.batch_size * (cell.clients_per_round or data.clients)
+        settings = self.task.settings.replace(**changes) if way.solves else cell.replace(**changes)
+        if not way.solves:
+            return changes
+        parts = ["bias"] if self.allowed.get("personalize") == ["bias"] else ["all", "bias"]
+        for own in [{"personalize": part} for part in parts] if settings.personalizes else [{}]:
+            with contextlib.suppress(UserError):
+                design = Design.of(settings.replace(**own), data)
+                if design.work(data, settings.method.isolates) <= _MOST_WORK:
+                    return changes | own
+        raise UserError("There are too many inputs, classes and rows to solve for in seconds.")
+
+    @property
+    def has_known_clients(self) -> bool:
+        """Whether any test row is of a client that trains."""
+        return bool((self.task.data.test_owners >= 0).any())
 
     @property
     def folds(self) -> int:
@@ -150,13 +186,15 @@ class Given:
         # Each of their combinations is a setting, and gets an answer.
         self.others = {k: axes[k] for k in axes if k not in ("width_factor", "seed", *_SEARCHED)}
         if "newton" in self.values.get("solver", ()):
-            raise UserError("--solver=newton has no gap to study. Give it to train or to sweep.")
+            raise UserError("A study tries --solver=newton by itself. Leave the flag out.")
+        if "new_clients" in self.fixed:
+            raise UserError("A study scores new clients by itself, so it takes no --new_clients.")
         if "fold" in self.fixed:
             raise UserError("A study runs all of its --folds, so it takes no --fold.")
         if max_rounds and "rounds" in self.fixed:
             raise UserError("--rounds fixes the length that --max_rounds would cap. Give one.")
         if math.isinf(self.widths[0]):
-            raise UserError("A study needs a finite --width_factor, as it never recommends inf.")
+            raise UserError("A study needs a finite --width_factor to measure a gap at.")
 
     def flags(self) -> list[str]:
         """Returns the settings that have one value, as flags."""

@@ -6,13 +6,10 @@ import logging
 import math
 import numbers
 import shutil
-import sys
 import tempfile
 import time
 from pathlib import Path
 from typing import NamedTuple
-
-import tqdm
 
 from analysis import ways
 from analysis.reporting.page import Report, report
@@ -28,13 +25,13 @@ from analysis.studies import differences, policy, rate_search
 from analysis.studies.executor import Executor
 from analysis.studies.forecast import forecast
 from analysis.studies.planned_arm import Cell, PlannedArm
+from analysis.studies.progress import Progress
 from analysis.studies.request import Given, Request
 from analysis.sweeps import dry_run, preflight
 from analysis.sweeps.grid import Grid, warn_of_idle_flags
 from analysis.workers.jobs import Sources
 from analysis.workers.pool import open_pool
 from tasks.task import load_task
-from tasks.wording import counted
 from tff_wide import fields, machine, metrics
 from tff_wide.data import cohort_size
 from tff_wide.errors import UserError
@@ -210,7 +207,7 @@ def _conduct(
         finite = ((r, factor) for r in requests for factor in r.widths if math.isfinite(factor))
         checks.require_growth(r.settings.replace(width_factor=factor) for r, factor in finite)
     measured = [differences.measure(request.task) for request in requests]
-    with files.exclusive(root), _Progress(progress) as shown:
+    with files.exclusive(root), Progress(progress) as shown:
         (root / CACHE).mkdir(exist_ok=True)  # so that both sweeps share features
         if earlier and not same_question:
             _keep_the_earlier_answer(root)
@@ -219,9 +216,10 @@ def _conduct(
                 dataclasses.replace(_stored(r, plan, executor, checks.pool.size), differences=d)
                 for r, plan, d in zip(requests, plans, measured, strict=True)
             ]
-            dataclasses.replace(asked.stored, settings=settings).write(root)
+            (study := dataclasses.replace(asked.stored, settings=settings)).write(root)
             if not (todo and executor.has_time):
                 break
+            shown.recommend(study, executor.results)
             shown.announce(todo)
             executor.run(todo, shown.update)
             plans, todo = advance()
@@ -244,32 +242,6 @@ def _stored(request: Request, plan: policy.Plan, executor: Executor, workers: in
         failures={f"{c.sweep}/{c.name}": failures[c] for c in plan.cells if c in failures},
         minutes_left=[round(max(minutes - spent, due), 1) for minutes in totals],
     )
-
-
-class _Progress(tqdm.tqdm):
-    """A line for each stage, and in a terminal or a notebook a count of the runs."""
-
-    def __init__(self, wanted: bool | None) -> None:
-        live = sys.stderr.isatty() or "ipykernel" in sys.modules
-        self._silent, self._said = wanted is False, {""}
-        super().__init__(unit=" runs", leave=False, disable=self._silent or not live)
-
-    def announce(self, cells: list[Cell]) -> None:
-        for line in map(_stage, cells):
-            if line not in self._said and not self._silent:
-                self.write(line, file=sys.stderr)
-            self._said.add(line)
-
-
-def _stage(cell: Cell) -> str:
-    arm, at = cell.arm, phrases.factors([cell.arm.width_factor])
-    if arm.way is not ways.OWN:
-        return f"Trying {phrases.inside(arm.way.title or cell.settings.method.title)}."
-    if cell.sweep == SEARCH:
-        doing = "Trying the given rate" if len(arm.given_rates) == 1 else "Searching the rate"
-        return f"{doing} at {at}, over {cell.rounds} rounds."
-    seeds = counted(len({seed for seed, _ in arm.request.replicates(arm.count)}), "seed")
-    return f"Measuring the gap at {at} on {seeds}, over {cell.rounds} rounds."
 
 
 def _earlier_study(root: Path) -> StoredStudy | None:

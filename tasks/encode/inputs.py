@@ -1,6 +1,8 @@
 """Turns raw values into a model's inputs, by statistics of the training rows alone."""
 
 import dataclasses
+import itertools
+from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
@@ -64,12 +66,22 @@ class Features:
     @property
     def binary(self) -> np.ndarray:
         """A mask of the inputs that stand for a level or for a missing cell, or are blank."""
-        mask, cycles = [], iter(self.cycles)
+        return np.array([bit for mask in self._masks() for bit in mask] + [True] * self.blanks)
+
+    @property
+    def categories(self) -> list[range]:
+        """The inputs of each column of categories."""
+        ends = itertools.pairwise(np.cumsum([0, *map(len, self._masks())]).tolist())
+        columns = zip(self.schema.columns, ends, strict=True)
+        return [range(*span) for column, span in columns if column.levels is not None]
+
+    def _masks(self) -> Iterator[list[bool]]:
+        """Each column's part of `binary`."""
+        cycles = iter(self.cycles)
         for column, indicator in zip(self.schema.columns, self.indicators, strict=True):
-            mask += [False] if column.levels is None else [True] * len(column.levels)
+            mask = [False] if column.levels is None else [True] * len(column.levels)
             mask += [False, False] * len(next(cycles).split()) if column.date_order else []
-            mask += [True] if indicator else []
-        return np.array(mask + [True] * self.blanks)
+            yield mask + [True] * indicator
 
     def apply(self, x: np.ndarray, schema: Schema) -> np.ndarray:
         """[examples, inputs] from rows whose categories are positions among `schema`'s levels.

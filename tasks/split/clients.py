@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tasks.settings import PARTITIONS, TaskSettings
+from tasks.settings import CLIENT_GROUPS, PARTITIONS, TaskSettings
 from tasks.source import MOST_CLIENTS, Numbered, Source, number
 from tasks.split import held_out, partitions
 from tasks.split.partitions import NO_CLIENT
@@ -91,7 +91,37 @@ def split(
 
     ids = _by_ids(test, source) if settings.partition == "natural" else None
     client_test, client_validation = clients_of(test, ids), clients_of(validation, clients[held], 1)
-    return Split(train, validation, test, owners, client_validation, client_test, names, counts)
+    whole = Split(train, validation, test, owners, client_validation, client_test, names, counts)
+    return whole if settings.new_clients is None else _without(whole, settings.new_clients, source)
+
+
+def groups_of(sizes: np.ndarray) -> np.ndarray:
+    """Each client's group under `--new_clients`. They are dealt in turn, from the largest."""
+    return np.argsort(np.argsort(-sizes, kind="stable")) % CLIENT_GROUPS
+
+
+def _without(split: Split, group: int, source: Source) -> Split:
+    """A group's rows are all for testing, but where test rows are the latest or a set apart."""
+    is_new = groups_of(split.counts.sum(axis=1)) == group
+    owners = split.client_test, split.client_train, split.client_validation
+    test, train, validation = (is_new[known] & (known != NO_CLIENT) for known in owners)
+    taken = 3 if source.times is None and source.x_test is None else 1
+    masks, rows = (test, train, validation)[:taken], (split.test, split.train, split.validation)
+    tested, clients = (
+        np.concatenate([part[mask] for part, mask in zip(parts, masks, strict=False)])
+        for parts in (rows, owners)
+    )
+    if not len(tested) or train.all():
+        raise UserError(f"--new_clients={group} leaves no client to test on, or none to train.")
+    return split._replace(
+        train=split.train[~train],
+        validation=split.validation[~validation],
+        test=tested,
+        client_train=split.client_train[~train],
+        client_validation=split.client_validation[~validation],
+        client_test=clients,
+        counts=split.counts * ~is_new[:, np.newaxis],
+    )
 
 
 def _dealt(

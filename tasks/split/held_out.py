@@ -151,6 +151,8 @@ def blocks(rows: np.ndarray, source: Source) -> np.ndarray | None:
 def meaning(source: Source, settings: TaskSettings) -> str:
     """One sentence on what the test rows are, and so on what a score is for."""
     groups = f"whole groups of {_group_name(settings)!r}"
+    if settings.new_clients is not None:
+        return "Test rows are of clients that took no part, so a score is for new clients."
     if source.x_test is not None:
         return "Test rows are the data's own test set, so a score is for rows like those."
     if source.times is not None and source.groups is not None:

@@ -28,7 +28,7 @@ from tasks.settings import FEWEST_ROWS
 from tff_wide.metrics import Metric, own_columns
 
 _FEW_MAPS, _MOST_MAPS = 4, 24
-_MOST_NAMED = 16  # clients
+_MOST_NAMED, _MOST_CLIENTS = 16, 70  # along an axis, and in the figure of their gains
 _MODELS = {"aggregate": "aggregate", "local": "local models", "last_client": "last client"}
 _COSTS = {"round": "round", "bytes_communicated": "bytes sent", "train_flops": "training FLOPs"}
 _LAZY = ("ntk_drift", "local_ntk_drift", "parameter_drift")
@@ -309,25 +309,30 @@ def _options(answer: Conclusions) -> Figure:
 
 
 def _clients(answer: Conclusions) -> Figure:
+    """Of many clients, it shows those who gain least and most."""
     metric, series = answer.question.metric, list(answer.clients.items())
-    gain = phrases.Units(metric).gain
-    order = sorted(series[0][1], key=lambda client: np.nan_to_num(client.gain.value))
-    places, few = {client.number: i for i, client in enumerate(order)}, len(order) <= _MOST_NAMED
+    gain, ends = phrases.Units(metric).gain, _MOST_CLIENTS // 2
+    order = sorted(series[-1][1], key=lambda client: np.nan_to_num(client.gain.value))
+    shown = order if len(order) <= _MOST_CLIENTS else order[:ends] + order[-ends:]
+    places = {client.number: i for i, client in enumerate(shown)}
     figure, (panel,) = panels(1)
-    figure.set_figwidth(7.2)
+    figure.set_size_inches(7.2, 1.6 + 0.22 * len(shown))
     for i, ((arm, clients), colour) in enumerate(zip(series, (BLUE, GREEN), strict=False)):
-        x = [places.get(c.number, math.nan) + 0.3 * (i - (len(series) - 1) / 2) for c in clients]
+        y = [places.get(c.number, math.nan) + 0.3 * (i - (len(series) - 1) / 2) for c in clients]
         value, low, high = 100 * np.array([gain(client.gain) for client in clients]).T
-        panel.vlines(x, low, high, colour, linewidth=1.5 if few else 0.8, alpha=1 if few else 0.45)
-        panel.plot(x, value, "o", color=colour, markersize=6 if few else 3, label=phrases.name(arm))
-    panel.axhline(0, color="black", linewidth=0.6)
-    names = [style.drawable(client.name, client.number) for client in order] if few else []
-    turned = {"rotation": 40, "ha": "right"} if sum(map(len, names)) > 60 else {}
-    panel.set_xticks(range(len(names)), names, **turned)
-    panel.set_ylim(_reach([gain(client.gain) for _, clients in series for client in clients]))
-    label(
-        panel, "clients, in the order of their gains", f"gain in {metric.title}, {metric.gap_unit}"
+        panel.hlines(y, low, high, colour, linewidth=1.2)
+        panel.plot(value, y, "o", color=colour, markersize=4, label=phrases.name(arm))
+    panel.axvline(0, color="black", linewidth=0.6)
+    names = [style.drawable(client.name, client.number) for client in shown]
+    panel.set_yticks(range(len(names)), names, fontsize=9)
+    reach = _reach([gain(c.gain) for _, clients in series for c in clients if c.number in places])
+    panel.set(xlim=reach, ylim=(len(shown) - 0.4, -0.6))
+    whom = (
+        ""
+        if shown is order
+        else f"the {ends} of {len(order)} who gain least, and the {ends} who gain most"
     )
+    label(panel, f"gain in {metric.title} over training alone, {metric.gap_unit}", whom)
     return figure
 
 

@@ -89,7 +89,7 @@ def shared_name(arm: Arm) -> str:
     text = f"{title(run)} {inside(way.title)}" if way in ways.MESSAGES else way.title or title(run)
     if "prox_mu" in way.values:
         text += f" (μ = {run.settings['prox_mu']:g})"
-    has_width = way is not ways.TREES and run.settings["model"] != "linear"
+    has_width = way is not ways.TREES and not way.solves and run.settings["model"] != "linear"
     return f"{text} at {factors([arm.width_factor])}" if has_width else text
 
 
@@ -101,7 +101,7 @@ def name(arm: Arm) -> str:
 
 def inside(name: str) -> str:
     """A name as it stands inside a sentence. Only a way's title is no proper name."""
-    if name == ways.LINEAR.title:
+    if name in (way.title for way in (ways.LINEAR, *ways.SOLVED_LINEAR)):
         return f"the {name.lower()}"
     is_a_way = name.startswith(tuple(way.title for way in ways.WAYS.values() if way.title))
     return name[0].lower() + name[1:] if is_a_way else name

@@ -6,9 +6,10 @@ from pathlib import PurePath
 
 from analysis import ways
 from analysis.inference import convergence, gaps, options, test_noise
+from analysis.inference.clients import ROWS_FOR_AN_INTERVAL, ClientGain
 from analysis.inference.conclusions import Caution, Conclusions
 from analysis.inference.gaps import Gap
-from analysis.inference.options import ClientGain, Option
+from analysis.inference.options import Option
 from analysis.inference.verdict import FARTHEST, Reason
 from analysis.reporting.text import phrases
 from analysis.reporting.text.phrases import Units, factors, inside, joined, name, shared_name
@@ -50,6 +51,7 @@ _RULED_OUT = {
     "aggregator": "SCAFFOLD and smaller messages",
     "message": "Other messages",
     "personalize": "Personal models",
+    "solver": "Solved models",
 }
 _OF_WIDTHS = {
     Caution.DIVERGED: "Training diverged or collapsed for some seeds at {at}, so no verdict "
@@ -69,7 +71,7 @@ _OF_WIDTHS = {
 
 def subject(answer: Conclusions) -> str:
     """What the answer is about: the data, the model, the user's own parts and the clients."""
-    name, run = answer.problem.name, next(iter(answer.problem.runs), None)
+    name, run = answer.problem.name, next(iter(answer.problem.runs or answer.runs), None)
     if run is None:
         return name
     data, model = (PurePath(run.settings[flag]).name for flag in ("dataset", "model"))
@@ -89,10 +91,9 @@ def subject(answer: Conclusions) -> str:
 
 def held_out(answer: Conclusions) -> str:
     """What the test rows are, and so what a score means."""
-    focus = answer.verdict.focus
-    if not (focus and (meaning := focus.runs[0].config.held_out)):
+    if not (answer.runs and (meaning := answer.runs[0].config.held_out)):
         return ""
-    folds, rows = test_noise.count_folds(focus.runs), test_noise.count_rows(focus.runs)
+    folds, rows = test_noise.count_folds(answer.runs), test_noise.count_rows(answer.runs)
     return f"{meaning} There are {rows:,}{f', in {folds} folds' * (folds > 1)}."
 
 
@@ -103,7 +104,8 @@ def recommendation(answer: Conclusions) -> Iterator[str]:
         return
     scores, title = options.scores(chosen.arm, units.metric), units.metric.title
     by_run = {run: scores[run.replicate] for run in chosen.arm.runs}
-    if not convergence.beat_a_guess(by_run, units.metric, chosen.arm.way is ways.PERSONAL):
+    is_personal = chosen.arm.way.method is ways.Method.PERSONALIZED
+    if not convergence.beat_a_guess(by_run, units.metric, is_personal):
         yield "No model is shown to be worth using."
         yield (
             f"The choice would be {inside(name(chosen.arm))}, but its {title} of "
@@ -112,18 +114,21 @@ def recommendation(answer: Conclusions) -> Iterator[str]:
         )
         return
     yield f"{'Use' if answer.problem.complete else 'So far, use'} {_what(chosen)}."
-    yield f"The test {title} is {units.score(chosen.score)}{_gain(chosen, base, units)}."
+    own = ""
+    if not answer.verdict.settled:  # there is no network yet to compare it with
+        own = " ({} to {})".format(
+            *map(units.score, options.score_interval(chosen, units.metric)[1:])
+        )
+    yield f"The test {title} is {units.score(chosen.score)}{own}{_gain(chosen, base, units)}."
     if math.isfinite(chosen.rmse):
         yield f"Its RMSE is {phrases.quantity(chosen.rmse)}, in the label's own units."
-    gain, alone = answer.over_alone, answer.nearest(ways.ALONE)
+    gain, alone = answer.over_alone, answer.alone
     if gain and alone and math.isfinite(gain.low):
         size = units.interval(units.gain(gain))
         text = f"Over each client alone ({units.score(alone.score)}) it gains {size}"
         yield f"{text}." if gain.low > 0 else f"{text}, so federating is not shown to help."
-    why = "it is the shared model with the least traffic that was not clearly worse than the best"
-    if chosen.arm.way.method is not ways.Method.FEDERATED:
-        why = "every shared model was clearly worse"
-    elif options.best(answer.deficits) is chosen.arm:
+    why = "it is the simplest that was not clearly worse than the best by over half a point"
+    if options.best(answer.deficits) is chosen.arm:
         why = "it was the best"
     count = counted(len(answer.deficits), "option")
     yield f"Of the {count} that could be recommended, {why} on the validation rows."
@@ -133,8 +138,12 @@ def _what(chosen: Option) -> str:
     arm, settings = chosen.arm, chosen.arm.runs[0].settings
     if arm.way is ways.ALONE:
         return f"a model for each client, trained alone at {factors([arm.width_factor])}"
-    if arm.way is not ways.PERSONAL:
+    if arm.way is ways.SOLVED_ALONE:
+        return "a linear model for each client, solved from its own rows alone"
+    if arm.way.method is not ways.Method.PERSONALIZED:
         return f"one shared model: {inside(shared_name(arm))}"
+    if arm.way.solves:
+        return f"personal models: {inside(name(arm))}"
     return (
         f"personal models: train {inside(shared_name(arm))}, and then let each client fine-tune "
         f"{_PARTS[settings['personalize']]} on its own rows for "
@@ -168,13 +177,28 @@ def references(answer: Conclusions) -> str:
         scores.append(f"{units.score(answer.constant)} for a constant guess")
     if not (chosen and scores):
         return ""
-    text = f"For comparison, it is {joined(scores)}."
-    if (trees := answer.nearest(ways.TREES)) and trees.gain.low > max(chosen.gain.value, 0):
-        text += (
-            " The trees are clearly better. They need the data in one place, but they show that "
-            "another kind of model can get more from these inputs."
-        )
-    return text
+    return f"For comparison, it is {joined(scores)}. {cost_of_apart(answer)}".strip()
+
+
+def cost_of_apart(answer: Conclusions) -> str:
+    if not (cost := answer.cost_of_apart):
+        return ""
+    units = Units.of(answer.question)
+    return (
+        f"Keeping the data apart costs {units.interval(units.gain(cost))} with these models: "
+        "boosted trees on all of it in one place clearly beat every federated option."
+    )
+
+
+def new_client(answer: Conclusions) -> str:
+    if not (expected := answer.new_client):
+        return ""
+    score, low, high = map(Units.of(answer.question).score, expected)
+    return (
+        "A client that took no part gets a shared model, and can expect a test "
+        f"{answer.question.metric.title} of {score}. The 95% range of such clients is {low} to "
+        f"{high}."
+    )
 
 
 def client_tallies(answer: Conclusions) -> Iterator[str]:
@@ -184,7 +208,7 @@ def client_tallies(answer: Conclusions) -> Iterator[str]:
         worse = [c for c in clients if c.gain.high < 0]
         everyone = len(arm.runs[0].config.client_names)
         every, rest = counted(everyone, "client"), everyone - len(better) - len(worse)
-        small = everyone - sum(c.test_rows >= options.ROWS_FOR_AN_INTERVAL for c in clients)
+        small = everyone - sum(c.test_rows >= ROWS_FOR_AN_INTERVAL for c in clients)
         too_few = f" Of those, {small} {'has' if small == 1 else 'have'} too few test rows." * (
             small > 0
         )
@@ -434,7 +458,7 @@ def left_out(answer: Conclusions) -> Iterator[str]:
             "was tried."
             if flag == "group_column"
             else f"{_RULED_OUT.get(flag, 'Fewer local steps')} were not tried, since --{flag} was "
-            f"given. --grid={flag}=... compares several."
+            f"given.{f' --grid={flag}=... compares several.' * (flag != 'solver')}"
         )
     if stored.no_limit:
         yield f"Infinite width was skipped: {stored.no_limit.rstrip('.')}."

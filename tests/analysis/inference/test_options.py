@@ -8,6 +8,7 @@ import pytest
 
 from analysis import Settings, ways
 from analysis.inference import options
+from analysis.inference.clients import client_gains
 from analysis.results import rate_choice
 from analysis.results.arms import Arm
 from analysis.results.load import Outputs, Run
@@ -83,7 +84,7 @@ def test_of_many_clients_only_the_harmed_one_is_named_and_their_scores_add_up():
     errors = 0.3 * rng.normal(size=(2, 6005))
     shared = arm_of(signal + clients / 30 + errors[0], targets, clients, rng, seeds=10)
     alone = arm_of(targets - 0.5 * noise + errors[1], targets, clients, rng, ways.ALONE, 10)
-    found = options.client_gains(shared, alone, R2)
+    found = client_gains(shared, alone, R2)
     assert [client.name for client in found if client.gain.high < 0] == ["3"]
     assert not any(client.gain.low > 0 for client in found)
     assert found[-1].test_rows == 5 and np.isnan(found[-1].gain.low)

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import json
 import math
 import random
 
@@ -9,8 +10,14 @@ import numpy as np
 import pytest
 
 from analysis import ways
+from analysis.inference import options
+from analysis.inference.intervals import Interval
+from analysis.results.arms import Arm
+from benchmarks import alike_clients
 from tests.analysis.studies.world import BEST, NARROW, Table, World
 from tff_wide.storage.run_folder import State
+
+DESCENT = {"solver": ["descent"]}
 
 
 @pytest.fixture
@@ -39,10 +46,10 @@ def test_a_study_needs_nothing_but_the_data(world, blobs):
     assert advice.cautions == () and advice.complete
     assert (advice.metric, advice.rounds, advice.folds) == ("accuracy", 100, 1)
     assert [name.partition(" at ")[0] for name in names(advice)[4:]] == [
-        *("SCAFFOLD", "FedProx (μ = 1)", "Server momentum", "One local step"),
-        *("FedAvg sending outputs", "FedAvg sending top-k", "Linear model"),
-        *("Personal models from FedAvg", "Each client alone", "Pooled training"),
-        "Pooled boosted trees",
+        *("FedAvg sending outputs", "FedAvg sending top-k"),
+        *("Personal models from FedAvg", "Each client alone"),
+        *(way.title for way in (*ways.SOLVED_LINEAR, ways.KERNEL)),
+        *("Pooled training", "Pooled boosted trees"),
     ]
     trained = table.trained
     controls = [cell for cell in trained if cell.shuffle_clients]
@@ -50,7 +57,6 @@ def test_a_study_needs_nothing_but_the_data(world, blobs):
     searched = [cell.settings for cell in table.results if cell.sweep == "rate_search"]
     assert not {cell.seed for cell in searched if not cell.infinite} & {c.seed for c in controls}
     assert {cell.seed for cell in searched if cell.infinite} == {0}  # to share its features
-    assert {cell.rounds for cell in trained if cell.local_steps == 1} == {500}
     assert {cell.threads for cell in trained} == {1}
 
 
@@ -71,7 +77,7 @@ def test_the_answer_is_the_same_wherever_it_is_cut_and_however_cells_end(world, 
 
 def test_a_prefix_has_a_gap_at_each_width_and_the_baselines_before_any_longer_run(world, blobs):
     world.lag = lambda round_: 0.3 * max(1 - round_ / 190, 0)
-    table = Table(world, blobs)
+    table = Table(world, blobs, DESCENT)
     while not any(cell.rounds > 100 for cell in table.plan().cells):
         assert table.advice().reason == "unfinished"
         table.end(table.plan().cells)
@@ -165,7 +171,7 @@ def test_no_width_under_the_named_one_is_passed_over(world, blobs):
 
 def test_a_refused_message_is_noted_and_sampled_clients_get_a_smaller_one(world, blobs):
     world.gap, world.bonus = lambda cell: 0, lambda cell: -0.1 * (cell.width_factor == 1)
-    table = Table(world, blobs, NARROW, clients_per_round=1)
+    table = Table(world, blobs, NARROW | DESCENT, clients_per_round=1)
     while cells := table.plan().cells:
         table.end(cells)
         for cell in (cell for cell in cells if cell.settings.sends_outputs):
@@ -273,7 +279,7 @@ def test_part_steps_and_mu_are_chosen_on_validation_rows(world, blobs):
         personal = 0.05 * (cell.personalize == "head") + 0.01 * (cell.personalize_steps == 30)
         return 0.02 * (cell.prox_mu == 10) + (personal if cell.personalize else 0)
 
-    world.gap, world.bonus = lambda cell: 0, bonus
+    world.bonus = bonus
     advice = Table(world, blobs, {"width_factor": [1], "rounds": [40]}).finish()
     chosen = advice.recommendation
     assert chosen.name == "Personal models from FedProx (μ = 10) at width factor 1"
@@ -302,7 +308,7 @@ def test_part_steps_and_mu_are_chosen_on_validation_rows(world, blobs):
 )
 def test_a_shared_model_and_then_few_bytes_win_among_equals(world, blobs, bonus, name):
     world.gap, world.bonus = lambda cell: 0, bonus
-    assert Table(world, blobs, NARROW).finish().recommendation.name == name
+    assert Table(world, blobs, NARROW | DESCENT).finish().recommendation.name == name
 
 
 @pytest.mark.parametrize(("loses", "ending"), [(0, "not shown to help."), (0.1, "10.0 points (")])
@@ -332,6 +338,7 @@ def test_a_small_gap_at_a_low_score_is_cautioned_and_not_recommended(world, blob
 
 
 def test_an_own_aggregator_stays_in_each_remedy_that_goes_with_it(world, blobs):
+    world.gap = lambda cell: 0.1
     table = Table(world, blobs, {"rounds": [40]}, aggregator=lambda changes, shares: changes)
     assert table.finish().complete and "--aggregator" in table.plan().decided.no_limit
     assert {(cell.algorithm, cell.aggregator == "mean") for cell in table.trained} == {
@@ -339,3 +346,94 @@ def test_an_own_aggregator_stays_in_each_remedy_that_goes_with_it(world, blobs):
         *((name, True) for name in ("centralized", "local")),
     }
     assert table.request.skipped == dict.fromkeys(("scaffold", "outputs", "top_k"), "aggregator")
+
+
+def solved_scores(shared=0.9, personal=0.9, alone=0.9, kernel=0.0):
+    def score(cell):
+        own = personal if cell.personalizes else alone if cell.algorithm == "local" else shared
+        return own + kernel * cell.infinite
+
+    return score
+
+
+def test_solved_models_give_a_recommendation_before_any_network_is_trained(world, blobs):
+    world.solved, table = solved_scores(personal=0.95), Table(world, blobs)
+    table.end(table.plan().cells)
+    advice = table.advice()
+    assert all(cell.solves and not cell.infinite for cell in table.trained)
+    chosen = advice.recommendation
+    assert (chosen.name, chosen.solver) == (ways.SOLVED_PERSONAL.title, "newton")
+    assert 0 < chosen.gain_low < chosen.gain == pytest.approx(0.05) and not advice.complete
+    assert chosen.text.startswith("So far") and "95.00% (94." in chosen.text
+    assert "--solver=newton" in chosen.command and "--rounds" not in chosen.command
+    while cells := table.plan().cells:  # and it stays, wherever the study is cut
+        table.end(cells)
+        assert table.advice().recommendation.name == chosen.name
+
+
+@pytest.mark.parametrize(
+    ("scores", "way"),
+    [
+        ({"personal": 0.904, "kernel": 0.0}, ways.SOLVED),
+        ({"kernel": 0.004}, ways.SOLVED),
+        ({"kernel": 0.03}, ways.KERNEL),
+        ({"personal": 0.93, "alone": 0.927}, ways.SOLVED_ALONE),
+        ({"personal": 0.93, "kernel": 0.03}, ways.KERNEL_PERSONAL),
+    ],
+)
+def test_within_half_a_point_the_simpler_option_wins(world, blobs, scores, way):
+    world.gap, world.solved = lambda cell: 0, solved_scores(**scores)
+    advice = (table := Table(world, blobs)).finish()
+    assert advice.recommendation.name == way.title
+    assert not any(c.compresses or (c.personalize and not c.solves) for c in table.trained)
+    assert json.loads(json.dumps(advice.to_json(), allow_nan=False))
+
+
+def test_a_clear_lead_of_under_half_a_point_buys_nothing():
+    plain, costly = (
+        Arm(1, 0.1, [alike_clients.in_memory(0, 9, {})], way=way)
+        for way in (ways.OWN, ways.PERSONAL)
+    )
+    for lead, expected in ((0.004, plain), (0.006, costly)):
+        behind = {plain: Interval(lead, 0.003, 0.007), costly: Interval(0.0, 0.0, 0.0)}
+        assert options.choose(behind) is expected
+
+
+@pytest.mark.parametrize(
+    ("gap", "solved", "tried"),
+    [
+        (0, 0.55, False),
+        (0.1, 0.55, True),
+        (0.019, 0.55, True),
+        (0.019, 0.9, False),
+        (0.1, 1, False),
+    ],
+)
+def test_remedies_need_a_gap_whose_cure_could_win(world, blobs, gap, solved, tried):
+    world.gap, world.solved = lambda cell: gap, lambda cell: solved
+    advice = (table := Table(world, blobs, {"width_factor": [1]}, max_rounds=40)).finish()
+    assert ("SCAFFOLD at width factor 1" in names(advice)) is tried
+    assert {c.rounds for c in table.trained if c.local_steps == 1} == ({200} if tried else set())
+    assert any("Remedies" in note for note in table.plan().decided.notes) is not tried
+
+
+def test_no_wider_width_is_added_where_a_solved_model_beats_the_control(world, blobs):
+    world.gap = lambda cell: {1: 0.3, 4: 0.12, 16: 0.04}.get(cell.width_factor, 0.002)
+    world.solved, table = lambda cell: 0.95, Table(world, blobs)
+    assert max(w.width_factor for w in table.finish().widths[:-1]) == 16
+    assert "Width factor 64 was not tried" in table.plan().decided.notes[0]
+
+
+@pytest.mark.parametrize(("alone", "gain"), [(0.7, "5.0"), (0.92, "3.0")])
+def test_alone_is_the_better_of_solved_and_trained(world, blobs, alone, gain):
+    world.gap, world.solved = lambda cell: 0, solved_scores(shared=0.95, alone=alone)
+    text = Table(world, blobs, NARROW).finish().recommendation.text
+    assert f"it gains {gain} points" in text
+
+
+def test_what_is_too_large_to_solve_is_skipped_and_named(world):
+    rng = np.random.default_rng(0)
+    data = {"x_train": rng.normal(size=(60, 1600)), "y_train": np.arange(60) % 3}
+    table = Table(world, data | {"client_train": np.arange(60) // 30}, NARROW, keep_columns="*")
+    assert "Linear model" in names(table.finish()) and not any(c.solves for c in table.trained)
+    assert table.plan().decided.notes[0].startswith("Not tried: solved models. There are too many")

@@ -169,7 +169,7 @@ def test_a_report_keeps_the_studys_own_gap_unless_another_is_asked_for(conduct, 
 def test_more_minutes_are_not_the_cure_for_too_few_fixed_seeds(conduct, machine):
     machine.world.gap = lambda cell: 0.05 + 0.04 * (cell.seed == 0) - 0.04 * (cell.seed == 1)
     machine.pace = 1
-    advice = conduct(seeds=3, max_gap=0.1, minutes=7)
+    advice = conduct(ONE | {"solver": ["descent"]}, seeds=3, max_gap=0.1, minutes=7)
     assert (advice.reason, advice.complete) == ("too_noisy", False)
     assert "test rows:" not in advice.text
     (command,) = [line for line in advice.text.splitlines() if "tff-wide study" in line]
@@ -184,6 +184,12 @@ def test_stages_are_told_unless_silence_is_asked_for(conduct, capsys):
     lines = capsys.readouterr().err.splitlines()
     assert "Measuring the gap at width factor 1 on 1 seed, over 40 rounds." in lines
     assert "Trying personal models." not in lines[:3] and len(lines) == len(set(lines)) > 3
+
+
+def test_the_first_recommendation_is_told_before_any_network_is_trained(conduct, capsys):
+    conduct(seeds=2, progress=None)
+    before, _, after = capsys.readouterr().err.partition("So far, use ")
+    assert "solved linear" in before and "gap" not in before and "Measuring the gap" in after
 
 
 def test_each_setting_of_a_grid_gets_an_answer(conduct):

@@ -28,16 +28,19 @@ ROWS = 2000
 
 
 class World:
-    """A rate loses two points for each decade from its width's best."""
+    """A rate loses two points for each decade from its width's best. Solved models are poor."""
 
     def __init__(self):
         self.gap = lambda cell: 0.1 / cell.width_factor
         self.bonus = lambda cell: 0
+        self.solved = lambda cell: 0.55
         self.lag = lambda round_: 0
         self.diverges = lambda cell: False
 
     def scores(self, cell):
         """On the validation and the test rows, which prefer the wrong rates."""
+        if cell.solves:
+            return (self.solved(cell),) * 2
         off = abs(math.log10((cell.eta0 or cell.learning_rate or 0.01) / BEST[cell.width_factor]))
         held = 0.9 - 0.02 * off - (0 if cell.shuffle_clients else self.gap(cell)) + self.bonus(cell)
         return held, held + 0.04 * off
@@ -47,6 +50,7 @@ class World:
         held, test = self.scores(settings)
         rounds = np.array(list(filter(settings.evaluates, range(settings.rounds + 1))))
         lag = np.array([self.lag(round_) if round_ else 0.4 for round_ in rounds])
+        lag = lag * (not settings.solves)
         table = {"round": rounds, "train_loss": 1 / (1 + rounds)}
         for part, score in (("validation", held), ("test", test), ("local_test", test)):
             table |= {f"{part}_accuracy": score - lag, f"{part}_loss": 1 - score + lag}
