@@ -129,7 +129,7 @@ MESSAGES = (  # for a wide shared model, at the narrowest one's traffic
 
 _NEWTON = {**dict.fromkeys(OPTION_NAMES), "algorithm": "fedavg", "solver": "newton", "probes": ()}
 _LINEAR, _KERNEL = {**_NEWTON, **LINEAR.changes}, _NEWTON | {"width_factor": math.inf}
-_OWN_PART = "an intercept and slopes for each client, shrunken towards the shared ones."
+_OWN_PART = "terms of each client's own, which are shrunken towards zero."
 SOLVED = Way(
     id="solved",
     meaning="Ridge or logistic regression, solved exactly from the clients' sums.",

@@ -62,9 +62,9 @@ def _own_defaults(values: flags.FlagValues) -> None:
 def main(values: flags.FlagValues) -> None:
     """Finds which model each client should use, and how much of the non-IID gap width removes.
 
-    What a flag gives is fixed. Otherwise it tries width factors 1, 4, 16 and inf, searches the
-    rates and the rounds, takes 5 folds of a small table, and splits by the data's client ids or
-    else by dirichlet; the defaults shown for those flags are train's.
+    What a flag gives is fixed. Otherwise it tries solved models and width factors 1, 4, 16 and
+    inf, searches the rates and the rounds, takes 5 folds of a small table, and splits by the data's
+    client ids or else by dirichlet; the defaults shown for those flags are train's.
     """
     run_study(values, values.output_dir, sweeping.grid(values))
 

@@ -138,6 +138,8 @@ class PlannedArm:
             return Cell(sweep, name, rounds, self, origin.changes | named, origin)
         if sweep != REFERENCES and not self.way.solves:
             named |= {"width_factor": self.width_factor, self.rate_flag: self.rate}
+            if math.isinf(self.width_factor) and request.limit_rank:
+                named["kernel_rank"] = request.limit_rank
             # The runs that choose the length have none in their name, and are extended.
             if sweep == RUNS or "rounds" in request.fixed or self.way is not ways.OWN:
                 named["rounds"] = rounds

@@ -4,6 +4,7 @@ Each call goes through the steps from the start, until one lacks a result and ra
 a study that is cut anywhere holds a part of the same runs, and goes on to the same answer.
 """
 
+import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -147,13 +148,19 @@ class _Policy(Standings):
         return [arm for arm in each(glance, [first, *others]) if arm.way is ways.OWN]
 
     def _lengthened(self, widths: list[PlannedArm]) -> list[PlannedArm]:
-        """Doubles the rounds, with a new search, until no width's validation curve rises."""
+        """Doubles the rounds until no width's validation curve rises."""
         for length in self.request.lengths[1:]:
             if not any(map(self._rises, widths)):
                 break
             self.length = length
-            widths = each(lambda arm: self._searched(arm.way, arm.width_factor, arm.rate), widths)
+            widths = each(functools.partial(self._longer, widths[0]), widths)
         return widths
+
+    def _longer(self, narrowest: PlannedArm, arm: PlannedArm) -> PlannedArm:
+        """A width that scores no better than the narrowest keeps its rate."""
+        if arm is narrowest or self.request.names_runs or not self._scores_as_well(narrowest, arm):
+            return self._searched(arm.way, arm.width_factor, arm.rate)
+        return arm.but(length=self.length)
 
     def _rises(self, arm: PlannedArm) -> bool:
         runs, question = need(arm.search_cells(), self.results), self.question
@@ -178,8 +185,11 @@ class _Policy(Standings):
         """Whether its mean gap, and its validation score's shortfall, are within the bound."""
         metric, bound = self.question.metric, self.question.max_gap
         gap = Gap.of(self.with_runs(narrower), metric, self.question.column)
-        if not (gap.sound and gap.learned and gap.mean < bound):
-            return False
+        is_small = gap.sound and gap.learned and gap.mean < bound
+        return is_small and self._scores_as_well(narrower, wider)
+
+    def _scores_as_well(self, narrower: PlannedArm, wider: PlannedArm) -> bool:
+        metric, bound = self.question.metric, self.question.max_gap
         wide, narrow = (rate_search.merit(arm, self.results) for arm in (wider, narrower))
         return bool(wide and narrow and not metric.gap(wide.score, narrow.score) > bound)
 

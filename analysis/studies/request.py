@@ -27,11 +27,12 @@ FEWEST_SEEDS, MOST_SEEDS = 3, 48
 # Settings that a study would change, so that giving one at its default still fixes it.
 DECIDED = {"width_factor", "rounds", "local_steps", "algorithm", "partition", "alpha"}
 DECIDED |= {"validation_fraction", "eval_every", "test_fraction", "personalize_steps"}
-DECIDED |= {"message", "message_size", "solver"}
+DECIDED |= {"message", "message_size", "solver", "kernel_rank"}
 _SEARCHED = (*RATES, *PERSONAL)
 _FOLDS, _MOST_ROWS_FOR_FOLDS = 5, 10_000
 _VALIDATION_ROWS, _FEW_VALIDATION_ROWS = 2000, 500
 _MANY_ROWS = 10_000  # beyond which measuring costs as much as training
+_LIMIT_RANK = 256
 _MOST_WORK = 5 * 10**9  # multiplications in a round of the solver, which take about a second
 
 
@@ -120,6 +121,12 @@ class Request:
                 if design.work(data, settings.method.isolates) <= _MOST_WORK:
                     return changes | own
         raise UserError("There are too many inputs, classes and rows to solve for in seconds.")
+
+    @property
+    def limit_rank(self) -> int | None:
+        """Few features for infinite width by descent, where the solver has its score."""
+        is_asked_for = self.fixed & {"kernel_rank", "width_factor"}
+        return _LIMIT_RANK if ways.KERNEL in self.ways and not is_asked_for else None
 
     @property
     def has_known_clients(self) -> bool:

@@ -28,8 +28,9 @@ def test_a_study_finds_no_gain_in_a_model_for_each_client(classes, tmp_path, und
     report = analysis.study(settings, tmp_path, grid=FIXED, max_gap=0.1, workers=1)
     (answer,) = report.answers
     own = [option for option in answer.options if option.method in ("personalized", "alone")]
-    assert answer.complete and answer.folds == 5 and len(own) == 2
-    assert all(option.gain < 0 for option in own)
+    assert answer.complete and answer.folds == 5 and len(own) == 4
+    assert all(option.gain < 0 for option in own if option.solver == "descent")
+    assert not any(option.gain_low > 0 for option in own if option.method == "alone")
     assert answer.recommendation.method == "federated"
 
 

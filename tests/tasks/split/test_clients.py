@@ -1,6 +1,7 @@
 import dataclasses
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -183,3 +184,22 @@ def test_settings_that_cannot_be_served_are_refused(changes, message):
 
 def test_reader_settings_are_settings():
     assert set(READER_SETTINGS) < {field.name for field in dataclasses.fields(TaskSettings)}
+
+
+def test_new_clients_take_no_part_and_all_their_rows_are_tested_once():
+    tested = []
+    for group in range(4):
+        data = split(new_clients=group, validation_fraction=0.2).data
+        assert set(data.client_test) == {group} and not data.sizes[group]
+        assert group not in SITES[[*rows_of(data.x_train), *rows_of(data.x_validation)]]
+        assert (data.y_test.argmax(axis=1) == rows_of(data.x_test) % 3).all()
+        tested += rows_of(data.x_test).tolist()
+    assert sorted(tested) == ROWS.tolist()
+    with pytest.raises(UserError, match="leaves no client to test on"):
+        split(new_clients=4)
+
+
+def test_new_clients_are_tested_only_on_their_latest_rows():
+    table = pd.DataFrame({"x": ROWS % 7, "day": ROWS, "client": ROWS % 5, "label": ROWS % 2})
+    data = task_of(table, time_column="day", new_clients=0).data
+    assert data.rows_test.tolist() == list(range(240, 300, 5))
