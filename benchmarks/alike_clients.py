@@ -23,7 +23,7 @@ from tff_wide.solver.design import Design
 from tff_wide.storage.config import RunConfig
 from tff_wide.storage.run_folder import State
 
-_CLIENTS, _FOLDS, _REPLICATES = 100, 5, 10
+_CLIENTS, _FOLDS, _REPLICATES = 30, 5, 10
 _SPLIT = Settings(partition="natural", folds=_FOLDS, validation_fraction=0.2)
 
 

@@ -188,7 +188,7 @@ def main(values: flags.FlagValues) -> None:
 def _of_alike_clients(values: flags.FlagValues) -> None:
     logging.getLogger("tasks").setLevel(logging.ERROR)
     table_row("classes", "rows a client", "personal gain", "claimed, %", "recommended, %")
-    for classes, rows in itertools.product((0, 2, 4), (10, 30, 100)):
+    for classes, rows in itertools.product((0, 2), (10, 100)):
         found = [alike_clients.judge(classes, rows, i) for i in range(values.studies)]
         gain, *rates = 100 * np.mean(found, axis=0)
         table_row(str(classes or "regression"), str(rows), f"{gain:.2f}", *rates)

@@ -6,7 +6,7 @@ a study that is cut anywhere holds a part of the same runs, and goes on to the s
 
 import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -72,10 +72,6 @@ def _unsolved(request: Request) -> Iterator[str]:
         titles = [way.title for way, why in request.unsolved.items() if why == reason]
         is_all = not any(way.solves for way in request.ways)
         yield f"Not tried: {'solved models' if is_all else '; '.join(titles).lower()}. {reason}"
-
-
-def _are_solved(planned: Iterable[PlannedArm | None]) -> bool:
-    return all(arm and arm.way.solves for arm in planned)
 
 
 def _message_size(request: Request, narrowest: RunConfig, way: Way) -> int:
@@ -280,7 +276,7 @@ class _Policy(Standings):
     def _finalists(self) -> None:
         """Looks again at the choice, at the best, and at what the choice is compared with.
 
-        A wide network that solved models have beaten is not worth its runs.
+        A wide network that a solved model has clearly beaten is not worth its runs.
         """
         count = self.request.second_look
         while len(self.request.looks) > 1:
@@ -288,8 +284,9 @@ class _Policy(Standings):
             finalists = [self.choice(kept, rule) for rule in (options.choose, options.best)]
             alone = self.among(ways.ALONE, ways.SOLVED_ALONE)
             finalists.append(self.choice(alone, options.best))
-            if focus and (focus.width_factor == 1 or not _are_solved(finalists[:2])):
-                finalists.append(self.own_widths()[focus.width_factor])
+            own = self.own_widths()[focus.width_factor] if focus else None
+            if own and not (own.width_factor > 1 and self.has_lost(own)):
+                finalists.append(own)
             if not (short := [a for a in dict.fromkeys(finalists) if a and a.count < count]):
                 return
             self.keep(*each(lambda arm: self._measured(arm, count), short))

@@ -64,6 +64,9 @@ def test_a_study_gives_the_same_answer(name, cases):
     then, now = answer_in(Path("reported", name)), answer_in(name)
     assert now.pop("cautions") == [*then.pop("cautions"), "mirrored_labels"]
     assert f"--output_dir={name}_2" in now.pop("text") and then.pop("text")
+    assert now.pop("new_client") is None
+    for option in (*now["options"], now["recommendation"]):
+        assert option.pop("solver") == ("descent" if option["run"] else None)
     for field in ("widths", "options"):
         assert now.pop(field) == [
             pytest.approx(within_range(row), abs=1e-12) for row in then.pop(field)

@@ -127,9 +127,15 @@ def recommendation(answer: Conclusions) -> Iterator[str]:
         size = units.interval(units.gain(gain))
         text = f"Over each client alone ({units.score(alone.score)}) it gains {size}"
         yield f"{text}." if gain.low > 0 else f"{text}, so federating is not shown to help."
-    why = "it is the simplest that was not clearly worse than the best by over half a point"
-    if options.best(answer.deficits) is chosen.arm:
+    why = "it is the shared model with the least traffic that was not clearly worse than the best"
+    if chosen.arm.way.method is not ways.Method.FEDERATED:
+        why = "every shared model was clearly worse"
+    elif options.best(answer.deficits) is chosen.arm:
         why = "it was the best"
+    elif answer.deficits[chosen.arm].low > 0:
+        why = "it is the simplest that was within half a point of the best"
+    elif chosen.arm.way is ways.SOLVED:
+        why = "it is the simplest, and was not clearly worse than the best"
     count = counted(len(answer.deficits), "option")
     yield f"Of the {count} that could be recommended, {why} on the validation rows."
 

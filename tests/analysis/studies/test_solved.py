@@ -28,7 +28,12 @@ def test_a_mixed_model_is_recommended_and_a_new_client_is_told_what_it_loses(
     chosen, whole = answer.recommendation, 2 + level.var()
     assert chosen.solver == "newton" and chosen.method != "federated"
     assert chosen.score == pytest.approx(1 - 1 / whole, abs=0.04)
-    assert answer.new_client.score == pytest.approx(1 / whole, abs=0.06)
+    errors, y = [], table["label"].to_numpy()
+    for path in tmp_path.glob("trials/*new_clients*/test_outputs.npz"):
+        new = np.isin(site, np.load(path)["client_test"])
+        errors += list(y[new] - np.polyval(np.polyfit(x[~new], y[~new], 1), x[new]))
+    expected = 1 - np.mean(np.square(errors)) / y.var()
+    assert len(errors) == 1200 and answer.new_client.score == pytest.approx(expected, abs=0.05)
     assert answer.new_client.low < 0.1 and answer.new_client.high > 0.6
 
     rows = pd.DataFrame({"x": [0.0]})
