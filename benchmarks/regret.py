@@ -112,7 +112,8 @@ def regret(name: str, settings: Settings, folder: Path) -> None:
     chosen, units = answer.recommended, phrases.Units.of(answer.question)
     source = read_source(settings)
     assert chosen
-    tasks = {run: load_task(settings.as_in(run.config), source) for run in chosen.arm.runs}
+    like = settings.replace(model=chosen.arm.runs[0].settings["model"])
+    tasks = {run: load_task(like.as_in(run.config), source) for run in chosen.arm.runs}
     arms = {}
     for opponent in (pooled, per_site, mixed):
         runs = (
