@@ -72,7 +72,9 @@ class Settings(TaskSettings):
         ours = self.at_the_rate_of(config).resolved() | {"task": task}
         usual = {"clients": config.default_clients or DEFAULT_CLIENTS, **config.defaults}
         ours |= {k: v for k, v in usual.items() if ours[k] is None and k != "learning_rate"}
-        skipped = {*_FREE_ON_RESUME, *READER_SETTINGS, *self.ignored()}
+        # Solved personal models are no addition to a run: they change its shared part.
+        free = set(_FREE_ON_RESUME) - ({"personalize"} if self.solves else set())
+        skipped = {*free, *READER_SETTINGS, *self.ignored()}
         if self.model not in FAMILIES and theirs["model"] not in FAMILIES:
             skipped.add("model")
         for flag in self.own_parts.keys() & config.parts.keys():

@@ -18,6 +18,9 @@ from tff_wide.metrics import METRICS, Metric
 
 ROWS_FOR_AN_INTERVAL = 10
 _TAIL = 0.02  # that the clients share, which leaves room for the pooled model's false verdicts
+_EXPLAINED = dataclasses.replace(
+    METRICS["r2"], compute=lambda outputs, targets, _: 1 - np.square(outputs - targets).mean()
+)
 
 
 class ClientGain(NamedTuple):
@@ -54,7 +57,9 @@ def client_gains(arm: Arm, alone: Arm, metric: Metric) -> list[ClientGain]:
     owners = np.concatenate(list({k.fold: ours.clients for k, (ours, _) in held.items()}.values()))
     rows = np.bincount(owners[owners >= 0], minlength=len(names))
     tail = _TAIL / max(np.count_nonzero(rows >= ROWS_FOR_AN_INTERVAL), 1)
-    metric = on_one_scale(metric, next(iter(held.values()))[0])
+    if (metric := on_one_scale(metric)) is _EXPLAINED:
+        spreads = {key: ours.targets.var(axis=0, dtype=float) for key, (ours, _) in held.items()}
+        held = {k: (scaled(a, spreads[k]), scaled(b, spreads[k])) for k, (a, b) in held.items()}
     shown = np.flatnonzero(rows >= FEWEST_ROWS).tolist()  # a score on fewer is one person's
     found = [
         _on_its_own({k: (a.of(c), b.of(c)) for k, (a, b) in held.items()}, metric, rows[c], tail)
@@ -90,14 +95,15 @@ def _on_its_own(
     return alone, score, shrinkage.Evidence(gain, half_width(tail), half_width(shrinkage.OWN_TAIL))
 
 
-def on_one_scale(metric: Metric, whole: Outputs) -> Metric:
-    """R² against the spread of all clients' targets, so that the clients' mean is the whole's."""
-    if metric is not METRICS["r2"]:
-        return metric
-    spread = whole.targets.var(axis=0, dtype=float)
+def on_one_scale(metric: Metric) -> Metric:
+    """For R², its form on `scaled` outputs, under which the clients' mean is the whole's."""
+    return _EXPLAINED if metric is METRICS["r2"] else metric
 
-    def explained(outputs: np.ndarray, targets: np.ndarray, loss: object) -> float:
-        errors = np.square(outputs - targets).mean(axis=0)
-        return 1 - (errors[spread > 0] / spread[spread > 0]).mean()
 
-    return dataclasses.replace(metric, compute=explained)
+def scaled(held: Outputs, variance: np.ndarray) -> Outputs:
+    """In units of all clients' spread, and without the targets that have none."""
+    varies = variance > 0
+    outputs, targets = (
+        a[:, varies] / np.sqrt(variance[varies]) for a in (held.outputs, held.targets)
+    )
+    return dataclasses.replace(held, outputs=outputs, targets=targets)

@@ -138,7 +138,7 @@ class Conclusions:
     @functools.cached_property
     def new_client(self) -> Interval | None:
         runs, metric = self.problem.newcomers, self.question.metric
-        return new_client.expected(runs, self.runs[0], metric) if runs and self.runs else None
+        return new_client.expected(runs, self.runs, metric) if runs and self.runs else None
 
     @functools.cached_property
     def clients(self) -> dict[Arm, list[ClientGain]]:

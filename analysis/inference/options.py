@@ -96,7 +96,10 @@ def lead(first: Arm, second: Arm, metric: Metric, part: str, tail: float) -> Int
     ahead, behind = np.mean(list(both.values()), axis=0).tolist()
     noise = test_noise.measured(held, metric, folds)
     noise = noise or test_noise.assumed(ahead, behind, rows, metric)
-    gain = mean_gain(gaps_of(both, metric), tail, noise.margin(tail), by_fold=part == "test")
+    gaps, margin = gaps_of(both, metric), noise.margin(tail)
+    gain = mean_gain(gaps, tail, margin, by_fold=part == "test")
+    if part == "validation":  # a few unsteady seeds are no excuse for being behind in all of them
+        gain = gain._replace(low=max(gain.low, min(gaps.values(), default=-math.inf) - margin))
     return gain.within(metric.gaps)
 
 

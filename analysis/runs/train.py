@@ -105,7 +105,7 @@ def train_from(
 
 
 def _solve(task: Task[Settings], folder: RunFolder, given: Settings, per_operation: int) -> None:
-    """A solved run has no checkpoint: whatever is lacking or newly asked for, it is solved anew."""
+    """A solved run has no checkpoint: whatever it lacks, it is solved anew."""
     from analysis.runs import solve
 
     solve.estimate(task)  # refuses before anything is written

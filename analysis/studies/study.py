@@ -223,7 +223,7 @@ def _conduct(
             shown.announce(todo)
             executor.run(todo, shown.update)
             plans, todo = advance()
-    if executor.failures and not executor.results:
+    if executor.failures and all(cell.arm.way.solves for cell in executor.results):
         raise UserError(next(iter(executor.failures.values())))
 
 

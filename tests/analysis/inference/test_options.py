@@ -93,6 +93,23 @@ def test_of_many_clients_only_the_harmed_one_is_named_and_their_scores_add_up():
     assert mean == pytest.approx(whole, abs=0.02)
 
 
+def test_two_unsteady_seeds_do_not_make_a_far_worse_option_level():
+    rng, clients = np.random.default_rng(3), np.zeros(500, int)
+    signal = rng.normal(size=500)
+    poor = [arm_of(share * signal, signal, clients, rng, seeds=2).runs for share in (0, 0.4)]
+    shared = Arm(1, 0.1, [poor[0][0], poor[1][1]])
+    alone = arm_of(signal, signal, clients, rng, ways.ALONE, seeds=2)
+    assert options.choose(options.deficits([shared, alone], R2)) is alone
+
+
+def test_the_clients_r2_adds_up_where_the_folds_spreads_differ():
+    rng, clients = np.random.default_rng(4), np.arange(400) // 100
+    targets = rng.normal(size=400) * np.where(np.arange(400) % 5, 3, 1)
+    shared, alone = (arm_of(share * targets, targets, clients, rng) for share in (0.5, 0.2))
+    mean = np.mean([client.score for client in client_gains(shared, alone, R2)])
+    assert mean == pytest.approx(np.mean(list(options.scores(shared, R2).values())), abs=1e-12)
+
+
 def test_a_tie_on_few_validation_rows_goes_to_the_lower_loss():
     def best(tie):
         merits = {0.03: Merit(0.575, 1.0, tie), 0.1: Merit(0.59, 1.4, tie), 0.3: None}

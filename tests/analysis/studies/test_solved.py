@@ -33,7 +33,7 @@ def test_a_mixed_model_is_recommended_and_a_new_client_is_told_what_it_loses(
         new = np.isin(site, np.load(path)["client_test"])
         errors += list(y[new] - np.polyval(np.polyfit(x[~new], y[~new], 1), x[new]))
     expected = 1 - np.mean(np.square(errors)) / y.var()
-    assert len(errors) == 1200 and answer.new_client.score == pytest.approx(expected, abs=0.05)
+    assert len(errors) == 1200 and answer.new_client.score == pytest.approx(expected, abs=0.015)
     assert answer.new_client.low < 0.1 and answer.new_client.high > 0.6
 
     rows = pd.DataFrame({"x": [0.0]})

@@ -126,8 +126,9 @@ def test_a_crash_is_tried_again_and_decides_nothing(conduct, machine, tmp_path):
     assert conduct(grid).widths == expected.widths and expected.widths[0].rate == 0.01
 
 
-def test_where_nothing_trains_the_cause_is_the_error(conduct, machine):
-    machine.crashes = lambda cell: True
+@pytest.mark.parametrize("solver_works", [False, True])
+def test_where_nothing_trains_the_cause_is_the_error(conduct, machine, solver_works):
+    machine.crashes = lambda cell: not (solver_works and cell.solves)
     with pytest.raises(UserError, match="SIGKILL"):
         conduct()
 

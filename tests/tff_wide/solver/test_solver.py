@@ -1,6 +1,5 @@
 """`--solver=newton` against pooled fits, a mixed model and descent, in float64."""
 
-import json
 
 import numpy as np
 import pandas as pd
@@ -137,7 +136,10 @@ def test_its_folder_is_an_ordinary_one(tmp_path, undrawn):
     settings = settings_of(TARGET, personalize="bias").replace(dataset=table)
     analysis.train(settings, tmp_path)
     before = snapshot(tmp_path)
-    analysis.train(settings.replace(personalize=None), tmp_path)
+    analysis.train(settings, tmp_path)
+    for other in (None, "none", "all"):
+        with pytest.raises(UserError, match=r"--personalize is .* here and bias there"):
+            analysis.train(settings.replace(personalize=other), tmp_path)
     assert snapshot(tmp_path) == before
     held, encoding = np.load(tmp_path / "test_outputs.npz"), load_task(settings).encoding
     ours = held["client_test"] == 3
@@ -145,9 +147,9 @@ def test_its_folder_is_an_ordinary_one(tmp_path, undrawn):
     np.testing.assert_allclose(predicted, encoding.targets(held["personal_outputs"][ours]))
     assert "The final test loss" in analysis.report(tmp_path).findings[0]
     (tmp_path / "final_weights.npz").write_bytes(b"cut")
-    analysis.train(settings.replace(personalize="none"), tmp_path)
-    assert json.loads((tmp_path / "config.json").read_bytes())["personalize"] is None
-    assert not (tmp_path / "personal_weights.npz").exists() and analysis.load_model(tmp_path)
+    analysis.train(settings, tmp_path)
+    again = analysis.load_model(tmp_path, client=3).predict(table.iloc[held["rows"][ours]])
+    np.testing.assert_array_equal(again, predicted)
     with pytest.raises(UserError, match="--solver is descent here"):
         analysis.train(settings.replace(solver="descent"), tmp_path)
 
