@@ -35,7 +35,7 @@ def test_the_guide_goes_from_a_table_to_an_answer_and_a_model(tmp_path):
     ]
     assert all(width["score"] > 0.9 and abs(width["gap"]) < 0.05 for width in answer["widths"])
     assert answer["reason"] == "too_noisy"  # 67 test rows cannot resolve five points
-    assert answer["recommendation"]["name"] == "Linear model"
+    assert answer["recommendation"]["name"] == "Solved linear model"
     assert answer["recommendation"]["text"] in result.stdout
     assert "['Adelie' 'Adelie' 'Adelie' 'Adelie' 'Adelie']" in result.stdout
 

@@ -24,6 +24,8 @@ from tff_wide.errors import InstallError, UserError
 from tff_wide.storage.run_folder import RunFolder, Status
 
 _LOG = logging.getLogger(__name__)
+# It tells of a lost scheduler with a traceback, where the pool has a message.
+logging.getLogger("distributed.batched").setLevel(logging.WARNING)
 _CONNECT_SECONDS, _PAUSE_SECONDS = 10, 2
 _MOST_LOSSES = 4  # in a row without progress, as many as Dask allows
 _GIVEN_UP = Lost("It lost worker after worker, and made no progress.")  # by Dask

@@ -27,6 +27,7 @@ MAY_BE_ZERO = {
     "momentum",
     "test_seed",
     "fold",
+    "new_clients",
     "validation_fraction",
 }
 
