@@ -274,19 +274,14 @@ class _Policy(Standings):
             self.notes[ways.PERSONAL] = _NO_PERSONAL
 
     def _finalists(self) -> None:
-        """Looks again at the choice, the best, the simplest, and what the choice is compared with.
-
-        A wide network that a solved model has clearly beaten is not worth its runs.
-        """
+        """Looks again at the choice, the best, the simplest, and what the choice is compared with."""
         count = self.request.second_look
         while len(self.request.looks) > 1:
             kept, focus = self.ordered, self.verdict().focus
             finalists = [self.choice(kept, rule) for rule in (options.choose, options.best)]
             alone = self.among(ways.ALONE, ways.SOLVED_ALONE)
             finalists += [self.choice(alone, options.best), *self.among(ways.SOLVED)]
-            own = self.own_widths()[focus.width_factor] if focus else None
-            if own and not (own.width_factor > 1 and self.has_lost(own)):
-                finalists.append(own)
+            finalists += [self.own_widths()[focus.width_factor]] if focus else []
             if not (short := [a for a in dict.fromkeys(finalists) if a and a.count < count]):
                 return
             self.keep(*each(lambda arm: self._measured(arm, count), short))

@@ -67,12 +67,6 @@ class Standings:
         chosen = rule(options.deficits(list(planned), self.question.metric))
         return planned[chosen] if chosen else None
 
-    def has_lost(self, own: PlannedArm) -> bool:
-        """Whether it is clearly worse than a solved model."""
-        rivals = [self.with_runs(arm) for arm in self.ordered if arm.way.solves]
-        behind = options.deficits([*rivals, ours := self.with_runs(own)], self.question.metric)
-        return ours in behind and behind[ours].low > 0
-
     def is_outdone(self, own: PlannedArm) -> bool:
         """Whether a solved model is ahead of what a width would score with no gap."""
         solved = (self.with_runs(arm) for arm in self.kept.values() if arm.way.solves)

@@ -1,6 +1,5 @@
 """`--solver=newton` against pooled fits, a mixed model and descent, in float64."""
 
-
 import numpy as np
 import pandas as pd
 import pytest
