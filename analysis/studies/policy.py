@@ -274,7 +274,7 @@ class _Policy(Standings):
             self.notes[ways.PERSONAL] = _NO_PERSONAL
 
     def _finalists(self) -> None:
-        """Looks again at the choice, the best, the simplest, and what the choice is compared with."""
+        """Looks again at the choice, the best, the simplest, and what they are compared with."""
         count = self.request.second_look
         while len(self.request.looks) > 1:
             kept, focus = self.ordered, self.verdict().focus
