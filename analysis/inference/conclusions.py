@@ -74,10 +74,14 @@ class Conclusions:
     def options(self) -> list[Option]:
         arms, focus = options.comparable(self.problem), self.verdict.focus
         at_focus = (arm for arm in arms if focus and arm.width_factor == focus.width_factor)
-        own = [arm for arm in at_focus if arm.way is ways.OWN]
-        solved = [arm for arm in arms if arm.way is ways.SOLVED]
-        bases = own + solved if self.verdict.settled else solved + own
-        return options.compare(arms, bases[0], self.question.metric) if bases else []
+        rivals = [*at_focus, *(arm for arm in arms if arm.way.solves)]
+        base = next((arm for way in self._bases for arm in rivals if arm.way is way), None)
+        return options.compare(arms, base, self.question.metric) if base else []
+
+    @property
+    def _bases(self) -> tuple[ways.Way, ...]:
+        """The ways against which gains are taken, in the order of preference."""
+        return (ways.OWN, ways.SOLVED) if self.verdict.settled else (ways.SOLVED, ways.OWN)
 
     @property
     def base(self) -> Option | None:
@@ -85,8 +89,7 @@ class Conclusions:
 
         Until that has its rate and its seeds, it is the solved linear model.
         """
-        own, solved = self.nearest(ways.OWN), self.nearest(ways.SOLVED)
-        return (own or solved) if self.verdict.settled else (solved or own)
+        return next(filter(None, map(self.nearest, self._bases)), None)
 
     @functools.cached_property
     def alone(self) -> Option | None:

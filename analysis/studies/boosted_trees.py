@@ -9,6 +9,7 @@ import threadpoolctl
 from analysis.results.load import REFERENCE
 from analysis.settings import Settings
 from tasks.source import Source
+from tasks.split.clients import ranks_of
 from tasks.task import Task, load_task
 from tff_wide import metrics
 from tff_wide.storage import files
@@ -92,7 +93,7 @@ def _columns(task: Task, x: np.ndarray, owners: np.ndarray) -> tuple[np.ndarray,
     spans = [span for span in spans if 2 < len(span) <= _MOST_LEVELS]
     codes = [np.where(x[:, s].max(axis=1) > 0, x[:, s].argmax(axis=1), np.nan) for s in spans]
     if (data.test_owners >= 0).any():
-        ranks = np.argsort(np.argsort(-data.sizes, kind="stable"))[owners]
+        ranks = ranks_of(data.sizes)[owners]
         codes.append(np.where((owners >= 0) & (ranks < _MOST_LEVELS), ranks, np.nan))
     columns = np.column_stack([*codes, np.delete(x, [i for s in spans for i in s], axis=1)])
     return columns, np.arange(columns.shape[1]) < len(codes)

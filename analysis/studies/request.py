@@ -111,15 +111,20 @@ class Request:
         cell, data, changes = self.settings, self.task.data, dict(way.changes)
         if way is ways.POOLED and not cell.local_epochs:  # a step sees what all clients' do
             changes["batch_size"] = cell.batch_size * (cell.clients_per_round or data.clients)
-        settings = self.task.settings.replace(**changes) if way.solves else cell.replace(**changes)
-        if not way.solves:
-            return changes
+        if way.solves:
+            return changes | self._affordable(self.task.settings.replace(**changes))
+        cell.replace(**changes)
+        return changes
+
+    def _affordable(self, settings: Settings) -> dict[str, str]:
+        """The largest part for each client, if it has one, with which a round is quick."""
+        data = self.task.data
         parts = ["bias"] if self.allowed.get("personalize") == ["bias"] else ["all", "bias"]
         for own in [{"personalize": part} for part in parts] if settings.personalizes else [{}]:
             with contextlib.suppress(UserError):
                 design = Design.of(settings.replace(**own), data)
                 if design.work(data, settings.method.isolates) <= _MOST_WORK:
-                    return changes | own
+                    return own
         raise UserError("There are too many inputs, classes and rows to solve for in seconds.")
 
     @property

@@ -95,9 +95,14 @@ def split(
     return whole if settings.new_clients is None else _without(whole, settings.new_clients, source)
 
 
+def ranks_of(sizes: np.ndarray) -> np.ndarray:
+    """Each client's place by size, from 0 for the largest."""
+    return np.argsort(np.argsort(-sizes, kind="stable"))
+
+
 def groups_of(sizes: np.ndarray) -> np.ndarray:
     """Each client's group under `--new_clients`. They are dealt in turn, from the largest."""
-    return np.argsort(np.argsort(-sizes, kind="stable")) % CLIENT_GROUPS
+    return ranks_of(sizes) % CLIENT_GROUPS
 
 
 def _without(split: Split, group: int, source: Source) -> Split:
