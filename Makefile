@@ -4,7 +4,7 @@ UV := $(or $(shell command -v uv),.tools/bin/uv)
 ENV := $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),.venv,.venv-portable)
 BIN := $(ENV)/bin
 NUMERICAL := tests/tff_wide tests/test_extending.py tests/analysis/theory tests/analysis/runs/test_infinite_width.py \
-  tests/analysis/runs/test_load_model.py tests/tasks tests/release/test_format_1.py tests/test_stacks.py
+  tests/analysis/handover tests/tasks tests/release/test_format_1.py tests/test_stacks.py
 
 .PHONY: demo test test-slow test-portable test-wheel check setup benchmark lock
 
@@ -63,7 +63,7 @@ setup: $(ENV)/installed
 	$(UV) pip install --quiet --python .venv-portable --compile-bytecode -r requirements-portable.lock -e .
 	touch $@
 
-COMPILE = $(UV) pip compile --quiet pyproject.toml --extra dask --group dev --no-header --no-annotate
+COMPILE = $(UV) pip compile --quiet pyproject.toml --extra dask --extra onnx --group dev --no-header --no-annotate
 lock: | $(UV)
 	$(COMPILE) --python-version 3.11 --extra tff --overrides overrides.txt --output-file requirements.lock
 	$(COMPILE) --python-version 3.12 --output-file requirements-portable.lock

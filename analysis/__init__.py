@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from analysis.experiment import Experiment as Experiment
+    from analysis.handover.model import load_model as load_model
     from analysis.reporting.advice import recommend_width as recommend_width
     from analysis.reporting.page import report as report
     from analysis.results.load import load_sweep as load_sweep
-    from analysis.runs.load_model import load_model as load_model
     from analysis.runs.predict import kernel as kernel
     from analysis.runs.predict import predict as predict
     from analysis.runs.train import train as train
@@ -32,7 +32,7 @@ _HOMES = {
     "study": "analysis.studies.study",
     "train": "analysis.runs.train",
     "sweep": "analysis.sweeps.sweep",
-    "load_model": "analysis.runs.load_model",
+    "load_model": "analysis.handover.model",
     "load_sweep": "analysis.results.load",
     "report": "analysis.reporting.page",
     "recommend_width": "analysis.reporting.advice",

@@ -8,6 +8,8 @@ from binaries.common import cli
 COMMANDS = {
     "study": "from your data to an answer: which model for each client, and how wide?",
     "demo": "a study of the embedded digits, and the paper's story in small",
+    "apply": "a study's or a run's predictions for a file of rows",
+    "export": "its model as one .onnx or .keras file",
     "train": "one run",
     "sweep": "a grid of runs times seeds",
     "report": "figures, tables and report.html from stored runs",

@@ -10,6 +10,7 @@ from tasks import forms
 from tasks.forms import Form
 from tasks.wording import key
 from tff_wide import fields
+from tff_wide.calibration import Correction
 from tff_wide.errors import UserError
 from tff_wide.fields import InMemory, setting
 from tff_wide.settings import TrainingSettings
@@ -18,6 +19,7 @@ from tff_wide.settings import TrainingSettings
 PARTITIONS = ("iid", "dirichlet", "dirichlet_per_client", "shards", "class_exclusive", "natural")
 FEWEST_ROWS = 3  # what fewer rows have in common is nearly one person's, and is kept nowhere
 CLIENT_GROUPS = 5  # of --new_clients
+_OF_CLASSES = ("classes", "train_per_class", "test_per_class", "class_weight", "calibration")
 ADDRESS = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:/")  # such as gs://, but not the drive C:/
 
 
@@ -171,7 +173,10 @@ class SplitSettings(fields.Checked):
     train_per_class: int | None = setting(None, "Training examples per class.", at_least=1)
     test_per_class: int | None = setting(None, "Test examples per class.", at_least=1)
     test_fraction: float = setting(
-        0.2, "Share of the rows held out for testing, if there is no test set.", above=0, below=1
+        0.2,
+        "Share of the rows held out for testing, if there is no test set. 0 trains on all rows.",
+        at_least=0,
+        below=1,
     )
     folds: int | None = setting(
         None, "Cuts the rows into this many parts, and tests on the part --fold.", at_least=1
@@ -207,6 +212,11 @@ class SplitSettings(fields.Checked):
     class_weight: str | None = setting(
         None, "Factors on the classes' losses: balanced, or a list such as ill:5,well:1."
     )
+    calibration: tuple[str, ...] = setting(
+        (),
+        "Corrects the delivered probabilities: a slope on their logarithms, and then a shift for "
+        "each class, as a study finds them. Default: only the effect of --class_weight is undone.",
+    )
     partition: str | None = setting(
         None,
         "How examples are split among clients. Default: natural where the data has client ids, or "
@@ -238,6 +248,8 @@ class SplitSettings(fields.Checked):
         super().__post_init__()
         object.__setattr__(self, "class_weight", _in_one_spelling(self.class_weight))
         _require_local("anchors", self.anchors)
+        if self.calibration:
+            Correction.parse(self.calibration)
         if self.fold >= self.fold_count:
             raise UserError(
                 f"--fold={self.fold} needs --folds={self.fold + 1} or more, as folds count from 0."
@@ -275,7 +287,7 @@ class TaskSettings(SplitSettings, ReadSettings, TrainingSettings):
                 "dirichlet --partition."
             )
         if self.task == "regression":
-            for name in ("classes", "train_per_class", "test_per_class", "class_weight"):
+            for name in _OF_CLASSES:
                 if getattr(self, name):
                     raise UserError(f"--{name} needs classes, but the task is regression.")
             if self.loss and self.task not in self.criterion.tasks:

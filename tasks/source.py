@@ -197,7 +197,7 @@ class Source:
 
     def row_numbers(self, rows: np.ndarray) -> np.ndarray:
         """Where some training rows, or some rows of the test set, stood in it as it was read."""
-        tested = rows.min() >= len(self.x_train)
+        tested = (rows >= len(self.x_train)).any()
         mask = self.labelled_test if tested else self.labelled_train
         positions = rows - len(self.x_train) if tested else rows
         return positions if mask is None else np.flatnonzero(mask)[positions]

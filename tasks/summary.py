@@ -33,7 +33,7 @@ def describe(
         settings: The run's.
     """
     parts = {"training": data.x_train, "validation": data.x_validation, "test": data.x_test}
-    sizes = {name: len(x) for name, x in parts.items() if x is not None}
+    sizes = {name: len(x) for name, x in parts.items() if x is not None and len(x)}
     rows = listed([f"{size:,} {name}" for name, size in sizes.items()])
     masks = (source.labelled_train, source.labelled_test)
     if unlabelled := sum(np.count_nonzero(~mask) for mask in masks if mask is not None):
@@ -56,7 +56,7 @@ def of_labels(y: np.ndarray, chosen: Chosen, classes: Sequence[str]) -> str:
     shares, counts = (np.bincount(y, minlength=len(classes)) for y in (used, tested))
     named = [f"{name} ({percent(n / len(used))})" for name, n in zip(classes, shares, strict=True)]
     text = f"{counted(len(classes), 'class')}: {listed(named)}"
-    if counts.min() < _FEW_TEST_ROWS:
+    if len(tested) and counts.min() < _FEW_TEST_ROWS:
         over = " over all folds" if len(tested) == len(used) else ""
         rows = counted(int(counts.min()), "test row")
         text += f". The rarest, {classes[int(counts.argmin())]}, has {rows}{over}"
@@ -70,7 +70,7 @@ def _of_clients(data: FederatedData, names: Sequence[str], are_own: bool) -> Ite
     if empty := [names[client] for client in np.flatnonzero(data.sizes == 0)]:
         yield f"With no training row, and so weight 0: {listed(empty)}"
     untested = np.setdiff1d(np.flatnonzero(data.sizes), data.test_owners)
-    if are_own and len(untested):
+    if are_own and len(untested) and len(data.x_test):
         yield f"With no test row, and so no score: {listed([names[client] for client in untested])}"
     if are_own and (strangers := np.count_nonzero(data.test_owners < 0)):
         yield f"The shared model scores {counted(strangers, 'test row')} of other clients"

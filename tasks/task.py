@@ -14,7 +14,7 @@ from tasks.read.dispatch import read_source
 from tasks.settings import FEWEST_ROWS, TaskSettings
 from tasks.source import Source
 from tasks.split import clients, held_out
-from tff_wide import losses, machine
+from tff_wide import losses
 from tff_wide.data import FederatedData
 from tff_wide.errors import UserError
 from tff_wide.fields import Stored
@@ -42,6 +42,7 @@ class Task(Generic[_S]):
     class_counts: np.ndarray  # [clients, classes]
     encoding: Encoding
     summary: str
+    has_test_set: bool = False  # of the data's own
     held_out: str = ""  # a sentence on what the test rows are, and so on what a score means
 
 
@@ -59,6 +60,8 @@ def load_task(settings: _S, source: Source | None = None) -> Task[_S]:
     settings = settings.with_defaults(defaults)
     y, classes = labels.keep_classes(y, all_classes, settings)
     labels.require_trained(y, classes, source, settings)
+    if (shifts := len(settings.calibration[1:])) not in (0, len(classes)):
+        raise UserError(f"--calibration has {shifts} shifts, for {len(classes)} classes.")
     everything = y if classes else _bins(y[:, 0], np.arange(len(y)))[0]
     chosen = held_out.choose_examples(everything, classes, source, settings)
     strata, bins = (y, classes) if classes else _bins(y[:, 0], chosen.train)
@@ -69,7 +72,8 @@ def load_task(settings: _S, source: Source | None = None) -> Task[_S]:
     rows = np.concatenate(chosen.folds[0])
     encoding = Encoding.fit(source, split.train, y[split.train], given_classes, settings, rows)
     weights = labels.class_weights(split.counts.sum(axis=0), classes, settings)
-    data = _federated(source, encoding, _targets(y, encoding, settings), split, weights)
+    targets = encoding.encode_targets(y, settings.criterion)
+    data = _federated(source, encoding, targets, split, weights)
     if settings.has_pool:
         data = dataclasses.replace(data, x_anchors=_pool(settings.anchors, data, encoding))
     task = Task(
@@ -87,6 +91,7 @@ def load_task(settings: _S, source: Source | None = None) -> Task[_S]:
         summary=summary.describe(
             source, data, encoding, summary.of_labels(y, chosen, classes), split.names, settings
         ),
+        has_test_set=source.x_test is not None,
         held_out=held_out.meaning(source, settings),
     )
     _announce(task, source)
@@ -170,15 +175,6 @@ def _test_rows(source: Source, test: np.ndarray) -> tuple[np.ndarray, np.ndarray
         return source.x_train[test], source.y_train[test]
     rows = test - len(source.x_train)
     return source.x_test[rows], source.y_test[rows]
-
-
-def _targets(y: np.ndarray, encoding: Encoding, settings: TaskSettings) -> np.ndarray:
-    if encoding.target_scaling is not None:
-        return encoding.target_scaling.apply(y, settings.dtype)
-    classes = len(encoding.classes)
-    size = len(y) * classes * np.dtype(settings.dtype).itemsize
-    machine.require_memory(2 * size, f"Encoding {classes} classes", "Check --task and the labels.")
-    return (y[:, np.newaxis] == settings.criterion.columns(classes)).astype(settings.dtype)
 
 
 def _bins(target: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, tuple[str, ...]]:

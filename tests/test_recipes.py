@@ -21,7 +21,15 @@ def code_of(page):
 
 def test_the_guide_goes_from_a_table_to_an_answer_and_a_model(tmp_path):
     """As a script with no `__main__` guard."""
-    script = code_of("own-data.md").replace("minutes=10", f"seeds=2, workers=1, grid={SMALL}")
+    text, script = (Path(__file__).parents[1] / "docs/own-data.md").read_text("utf-8"), ""
+    small = [f"--grid={name}={','.join(map(str, values))}" for name, values in SMALL.items()]
+    for kind, block in re.findall(r"```(python|sh)\n(.*?)```", text, re.DOTALL):
+        if kind == "sh":
+            words = [sys.executable, "-m", "binaries.main", *block.replace("\\", "").split()[1:]]
+            words += ["--seeds=2", "--workers=1", *small] * ("study" in words)
+            block = f"import subprocess; subprocess.run({words}, check=True)\n"
+        script += block.replace("max_gap=0.05)", f"max_gap=0.05, seeds=2, workers=1, grid={SMALL})")
+    script += "print('exported', list(species))"
     (tmp_path / "guide.py").write_text(script, "utf-8")
     result = subprocess.run(
         [sys.executable, "guide.py"], cwd=tmp_path, capture_output=True, text=True
@@ -37,7 +45,11 @@ def test_the_guide_goes_from_a_table_to_an_answer_and_a_model(tmp_path):
     assert answer["reason"] == "too_noisy"  # 67 test rows cannot resolve five points
     assert answer["recommendation"]["name"] == "Solved linear model"
     assert answer["recommendation"]["text"] in result.stdout
-    assert "['Adelie' 'Adelie' 'Adelie' 'Adelie' 'Adelie']" in result.stdout
+    truth = list(pd.read_csv(tmp_path / "penguins.csv").sample(10, random_state=0)["species"])
+    assert list(pd.read_csv(tmp_path / "scored.csv")["prediction"]) == truth
+    assert f"exported {truth}" in result.stdout
+    final = tmp_path / "runs/penguins" / answer["recommendation"]["model"]
+    assert json.loads((final / "config.json").read_text("utf-8"))["train_examples"] == 344
 
 
 def test_each_recipe_trains_a_model_that_has_learned(tmp_path, monkeypatch):

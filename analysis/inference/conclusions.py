@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from analysis import ways
-from analysis.inference import convergence, new_client, options
+from analysis.inference import convergence, new_client, options, reliability
 from analysis.inference.clients import ClientGain, client_gains
 from analysis.inference.gaps import Gap
 from analysis.inference.intervals import TAIL, Interval, mean_interval
@@ -115,6 +115,21 @@ class Conclusions:
         compared = is_fair and len(self.deficits) > 1
         chosen = options.choose(self.deficits) if compared else None
         return next((option for option in self.options if option.arm is chosen), None)
+
+    @property
+    def delivered(self) -> Run | None:
+        """The run that holds the recommended model."""
+        chosen = self.recommended
+        return chosen.arm.final or chosen.arm.runs[0] if chosen else None
+
+    @property
+    def reliability(self) -> reliability.Reliability | None:
+        """Of the recommended model. Only a fit on all rows takes a fitted correction."""
+        if not (self.recommended and self.delivered):
+            return None
+        arm, is_corrected = self.recommended.arm, bool(self.delivered.settings["calibration"])
+        personal = arm.way.method is ways.Method.PERSONALIZED
+        return reliability.assess(arm.runs, personal, may_fit=bool(arm.final) and is_corrected)
 
     @functools.cached_property
     def over_alone(self) -> Interval | None:

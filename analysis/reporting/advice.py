@@ -9,8 +9,9 @@ from analysis.inference.conclusions import Caution, Conclusions, conclude
 from analysis.inference.gaps import Gap
 from analysis.inference.options import Option
 from analysis.inference.verdict import Kind, Reason
-from analysis.reporting.text import commands, phrases, sentences
+from analysis.reporting.text import commands, of_the_model, phrases, sentences
 from analysis.results import group, question
+from analysis.results.study_file import FINAL
 from tff_wide.fields import stored
 from tff_wide.storage.files import Json
 
@@ -72,14 +73,40 @@ class OptionResult:
 
 
 @dataclasses.dataclass(frozen=True)
-class Recommendation(OptionResult):
-    """The option to use, in a few sentences, with the command that trains its `run` again.
+class Calibration:
+    """How the delivered probabilities fared on held-out rows.
 
-    There is no command where the data or the model was a Python object.
+    Attributes:
+        label: The rarer of two classes. With more it is None, for each row's likeliest.
+        predicted, observed: Its mean probability, and the share of the rows that had it.
+        slope: 1 is right. Under 1 the probabilities are too sure.
+        corrected: Whether they differ from the model's own.
+    """
+
+    label: str | None
+    predicted: float
+    observed: float
+    slope: float
+    corrected: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Recommendation(OptionResult):
+    """The option to use.
+
+    Attributes:
+        text: It and its reasons, in a few sentences.
+        model: The folder of its fit on all rows, under the study's, if it has one.
+        command: Makes that fit, or else its `run`. None if the data or model was a Python object.
+        calibration: For classes.
+        use: What its model was fitted on, and a line for each command that takes it.
     """
 
     text: str
+    model: str | None
     command: str | None
+    calibration: Calibration | None
+    use: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -156,16 +183,12 @@ def recommend_width(
 def advise(answer: Conclusions) -> Advice:
     verdict, problem, study = answer.verdict, answer.problem, answer.section.study
     said = [sentences.unfinished(answer), sentences.verdict(answer)]
-    factor, interval, recommendation = None, None, None
+    factor, interval = None, None
     if gap := verdict.measured:
         factor = int(gap.width_factor)
         said.append(sentences.cost(gap))
     elif crossing := verdict.crossing:
         factor, interval = math.ceil(crossing.value), (crossing.low, crossing.high)
-    if chosen := answer.recommended:
-        text = " ".join(sentences.recommendation(answer))
-        command = commands.train(chosen.arm.runs[0])
-        recommendation = Recommendation(**vars(_option(chosen, answer)), text=text, command=command)
     run = next(iter(verdict.focus.runs if verdict.focus else problem.runs), None)
     return Advice(
         problem.name,
@@ -181,8 +204,22 @@ def advise(answer: Conclusions) -> Advice:
         rounds=run.settings["rounds"] if run else None,
         folds=run.folds if run else study.folds if study else 1,
         options=tuple(_option(option, answer) for option in answer.options),
-        recommendation=recommendation,
+        recommendation=_recommendation(answer),
         new_client=NewClient(*answer.new_client) if answer.new_client else None,
+    )
+
+
+def _recommendation(answer: Conclusions) -> Recommendation | None:
+    if not ((chosen := answer.recommended) and (run := answer.delivered)):
+        return None
+    found, final = answer.reliability, chosen.arm.final
+    return Recommendation(
+        **vars(_option(chosen, answer)),
+        text=" ".join(sentences.recommendation(answer)),
+        model=f"{FINAL}/{final.path.name}" if final else None,
+        command=commands.train(run),
+        calibration=found and Calibration(found.label, *found.delivered[:3], found.corrected),
+        use="\n".join([of_the_model.fit(answer), *map(str, commands.uses(answer))]),
     )
 
 

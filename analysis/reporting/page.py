@@ -14,13 +14,13 @@ import jinja2
 import pandas as pd
 from matplotlib.figure import Figure
 
-from analysis.inference import sweep_frames
+from analysis.inference import reliability, sweep_frames
 from analysis.inference.conclusions import Conclusions, conclude
 from analysis.reporting import tables
 from analysis.reporting.advice import Advice, advise
 from analysis.reporting.figures import gallery, style
-from analysis.reporting.text import commands, paths, phrases, sentences
-from analysis.results import group, load, publish, question
+from analysis.reporting.text import commands, of_the_model, paths, phrases, sentences
+from analysis.results import coefficients, group, load, publish, question
 from analysis.settings import NAMES
 from tff_wide import fields
 from tff_wide.errors import UserError
@@ -35,7 +35,7 @@ _TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
 )
 _TEMPLATES.globals.update(commands=commands, phrases=phrases, sentences=sentences, tables=tables)
-_TEMPLATES.globals.update(captions=gallery.CAPTIONS, shlex=shlex)
+_TEMPLATES.globals.update(captions=gallery.CAPTIONS, of_the_model=of_the_model, shlex=shlex)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,6 +137,10 @@ def _part(
         contents.update({f"{prefix}{stem}.{suffix}": data for suffix, data in rendered.items()})
         return base64.b64encode(rendered["png"]).decode()
 
+    def add_coefficients(run: load.Run | None, ending: str = "") -> None:
+        if run and (table := coefficients.table(run)) is not None:
+            contents[f"{prefix}coefficients{ending}.csv"] = _as_csv(table)
+
     numbers = sweep_frames.tables(section, target)
     contents.update({f"{prefix}{name}.csv": _as_csv(table) for name, table in numbers.items()})
     drawn = [answer for answer in answers if answer.runs][:_MOST_DRAWN]
@@ -146,6 +150,7 @@ def _part(
         pictures[answer] = {
             name: image(name + ending, f) for name, f in gallery.draw_answer(answer)
         }
+        add_coefficients(answer.delivered, ending)
     findings = [] if section.study else list(sentences.findings(section, answered=bool(drawn)))
     if not answers:  # an answer has these among its cautions
         findings += [sentences.MIRRORED] * any(run.config.mirrors_labels for run in section.runs)
@@ -153,6 +158,11 @@ def _part(
     for name in ("gaps", "clients", "costs", "traffic") if section.study else ():
         numbers.pop(name, None)  # its answers show these
     images = {name: image(name, figure) for name, figure in gallery.draw(section, numbers)}
+    if run := section.only_run:
+        add_coefficients(run)
+        if found := reliability.assess([run], bool(run.outputs(personal=True)), may_fit=False):
+            findings.append(of_the_model.calibration(found))
+            images["reliability"] = image("reliability", gallery.reliability(found))
     shown = (n for n in numbers if n in tables.HEADINGS and not (drawn and n == "gaps"))
     cells = {name: tables.readable(numbers[name], phrases.Units(section.metric)) for name in shown}
     cells = {name: table for name, table in cells.items() if len(table)}
@@ -169,6 +179,7 @@ def _sentences(part: Part) -> list[str]:
     for answer in part.answers:
         said = [f"Caution: {caution}" for caution in sentences.cautions(answer)]
         said += [sentences.cost_of_apart(answer), sentences.new_client(answer)]
+        said += [of_the_model.calibration(answer.reliability)]
         said += [sentences.held_out(answer), *sentences.effect(answer)]
         said += [*sentences.client_tallies(answer), *sentences.differences(answer)]
         said += sentences.left_out(answer)

@@ -12,7 +12,9 @@ from analysis.inference.options import Option
 from analysis.inference.sweep_frames import BUDGETS, QUANTITIES, with_ends
 from analysis.reporting.text import phrases
 from analysis.reporting.text.phrases import MISSING, Units, bracketed, shown
+from analysis.results import coefficients as linear
 from analysis.results.arms import Arm
+from analysis.results.load import Run
 from tasks.settings import FEWEST_ROWS
 from tff_wide.machine import format_bytes
 
@@ -26,6 +28,7 @@ HEADINGS = {
     "targets": "The first evaluated round that reaches the target, if any does",
     "clients": "The final model on each client's own test rows",
 }
+MOST_INPUTS, MOST_CLIENTS = 200, 12  # in a page's table of coefficients
 _KEYS = ["setting", "variant", "split", "measure", "quantity", "width_factor", "rate", "seeds"]
 _KEYS += ["seed", "client"]
 
@@ -158,6 +161,15 @@ def clients(answer: Conclusions) -> pd.DataFrame:
             standing = ": gains" if gain.low > 0 else ": loses" if gain.high < 0 else ""
             row[f"{name} against alone"] = units.interval(units.gain(gain)) + standing
     return pd.DataFrame(rows.values()).fillna(MISSING)
+
+
+def coefficients(run: Run) -> pd.DataFrame:
+    """The first of a linear model's, or no rows for another model."""
+    if (table := linear.table(run)) is None:
+        return pd.DataFrame()
+    cells = table.iloc[:MOST_INPUTS, : 2 + (linear.SHARED in table) + MOST_CLIENTS]
+    numbers = {name: cells[name].map("{:z.3g}".format) for name in cells.columns[2:]}
+    return cells.assign(**numbers)
 
 
 def search(answer: Conclusions) -> pd.DataFrame:

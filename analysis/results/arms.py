@@ -29,6 +29,7 @@ class Arm:
     Attributes:
         rates: All the rates from which this one was chosen.
         base: For personal models, the way whose model they go on from.
+        final: Its fit on all rows, if a study recommends it.
     """
 
     width_factor: float
@@ -38,6 +39,7 @@ class Arm:
     rates: Sequence[float] = ()
     way: ways.Way = ways.OWN
     base: ways.Way = ways.OWN
+    final: Run | None = None
 
     @functools.cached_property
     def runs(self) -> list[Run]:
@@ -146,7 +148,8 @@ def of_stored(arm: StoredArm, runs: Mapping[str, Run]) -> Arm:
     cells = [runs[cell] for cell in arm.cells if cell in runs]
     splits, controls = [r for r in cells if not r.is_control], [r for r in cells if r.is_control]
     way, base = ways.WAYS[arm.way], ways.WAYS[arm.base or ways.OWN.id]
-    return Arm(arm.width_factor, arm.rate, splits, controls, [r for r, _ in arm.tried], way, base)
+    rates, final = [rate for rate, _ in arm.tried], runs.get(arm.final or "")
+    return Arm(arm.width_factor, arm.rate, splits, controls, rates, way, base, final)
 
 
 def _by_rate(section: Section, family: str, members: list[Arm]) -> dict[str, list[Arm]]:

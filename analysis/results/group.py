@@ -10,7 +10,15 @@ from typing import TypeVar
 
 from analysis import ways
 from analysis.results.load import Run, load_reference, load_runs, require_runs
-from analysis.results.study_file import REFERENCES, RUNS, SEARCH, STUDY, StoredStudy, read_study
+from analysis.results.study_file import (
+    FINAL,
+    REFERENCES,
+    RUNS,
+    SEARCH,
+    STUDY,
+    StoredStudy,
+    read_study,
+)
 from analysis.results.variants import RATES, SPACINGS, Key, Variants
 from tff_wide import metrics
 from tff_wide.errors import UserError
@@ -72,6 +80,15 @@ class Section:
     def finished(self) -> list[Run]:
         return [run for run in self.started if run.finished]
 
+    @property
+    def only_run(self) -> Run | None:
+        """Its finished run, if it is no study and has no other."""
+        return (
+            self.finished[0]
+            if len(self.runs) == len(self.finished) == 1 and not self.study
+            else None
+        )
+
     def key(self, run: Run, ignoring: Collection[str] = ()) -> Key:
         """What sets a run apart in this section, besides its replicate and `ignoring`."""
         follow_the_width = (*RATES, *SPACINGS) if self.study else ()
@@ -121,7 +138,8 @@ def sections(
     if not studies:
         require_runs(runs, root)
     taken = {study.path / name for study in studies for name in (SEARCH, RUNS)}
-    others = (run for run in runs if run.path.parent not in taken)
+    finals = {study.path / FINAL for study in studies}
+    others = (r for r in runs if r.path.parent not in taken and finals.isdisjoint(r.path.parents))
     folders = grouped(others, lambda run: run.name.rpartition("/")[0]).items()
     return runs, studies + [
         Section(n, held[0].path.parent, held, metric, may_choose=may_choose) for n, held in folders
@@ -134,6 +152,7 @@ def _study(
     arms = [arm for problem in study.settings for arm in problem.arms]
     way_of = {path / RUNS / cell: arm.way for arm in arms for cell in arm.cells}
     way_of |= {path / RUNS / cell: "" for problem in study.settings for cell in problem.newcomers}
+    way_of |= {path / FINAL / arm.final: "" for arm in arms if arm.final}
     widths = [run for run in runs if way_of.get(run.path) == ways.OWN.id]
     beside = [run for run in runs if way_of.get(run.path, ways.OWN.id) != ways.OWN.id]
     references = (cell for arm in arms if arm.way == ways.TREES.id for cell in arm.cells)

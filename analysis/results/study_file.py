@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 
 from analysis import ways
-from tff_wide.errors import DamagedError
+from tff_wide.errors import DamagedError, UserError
 from tff_wide.fields import stored
 from tff_wide.notices import Notice
 from tff_wide.storage import files, migrate
@@ -13,6 +13,7 @@ from tff_wide.storage.config import FORMAT_VERSION, require_known_format
 
 STUDY = "study.json"
 SEARCH, RUNS = "rate_search", "trials"  # the study's two sweeps
+FINAL = "final"  # its fits on all rows
 REFERENCES = "references"  # models that are no run
 
 
@@ -27,6 +28,7 @@ class StoredArm:
     tried: list[tuple[float, float | None]]  # each rate's validation score; None if it diverged
     cells: list[str]  # its folders under `RUNS` or `REFERENCES`, controls included
     base: str | None = None  # for personal models, the way whose model they go on from
+    final: str | None = None  # of the recommended arm, its folder under `FINAL`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,6 +104,28 @@ def read_study(folder: Path) -> StoredStudy | None:
         return StoredStudy(**content | {"settings": list(map(_problem, content["settings"]))})
     except (OSError, DamagedError, KeyError, TypeError, ValueError):
         return None
+
+
+def delivered_run(folder: Path) -> Path:
+    """The folder of a study's recommended model, as fitted on all rows."""
+    if not (study := read_study(folder)):
+        raise UserError(f"{folder / STUDY} is damaged. Run the same study again to restore it.")
+    finals = {p.name: folder / FINAL / a.final for p in study.settings for a in p.arms if a.final}
+    if not all(problem.complete for problem in study.settings):
+        raise UserError(
+            f"The study in {folder} is unfinished, so it has no model yet. Run its command again, "
+            "with more --minutes.",
+            "unfinished",
+        )
+    if not finals:
+        raise UserError(
+            f"The study in {folder} has fitted no model on all rows. If its report recommends one, "
+            f"run its command again. Or give one of its runs, under {folder / RUNS}."
+        )
+    if len(study.settings) > 1:
+        choices = "; ".join(f"{path} for {name}" for name, path in finals.items())
+        raise UserError(f"The study in {folder} has a model for each setting. Give one: {choices}.")
+    return next(iter(finals.values()))
 
 
 def _problem(content: files.Json) -> StoredProblem:

@@ -198,6 +198,7 @@ def config_of(task: Task[Settings], per_operation: int) -> RunConfig:
         default_clients=task.default_clients,
         defaults=task.defaults,
         target_spread=None if data.target_spread is None else data.target_spread.tolist(),
+        class_weights=None if data.class_weights is None else data.class_weights.tolist(),
         empty_clients=int((data.sizes == 0).sum()),
         data_hash=task.data_hash,
         test_hash=task.test_hash,

@@ -15,6 +15,7 @@ from analysis.theory import limit
 from tasks.task import Task
 from tff_wide import machine, metrics
 from tff_wide.data import FederatedData, rows_of
+from tff_wide.settings import ModelSettings, TrainingSettings
 from tff_wide.solver import fit
 from tff_wide.solver.design import Design
 from tff_wide.storage import files, run_folder
@@ -35,6 +36,7 @@ class Fitted(NamedTuple):
     rounds: int
     traffic: int
     flops: int
+    own_penalties: list[float] | None = None
 
     def outputs(self, phi: np.ndarray, owners: np.ndarray | None = None) -> np.ndarray:
         """By the shared model; or, given the rows' clients, by each one's own."""
@@ -75,7 +77,8 @@ def solve_into(task: Task[Settings], folder: RunFolder, per_operation: int) -> N
     rows = [_row(task, phi, start, 0), _row(task, phi, fitted, time.perf_counter() - started)]
 
     config = prepare.config_of(task, per_operation)
-    config = dataclasses.replace(config, settings={**config.settings, "rounds": fitted.rounds})
+    values = {**config.settings, "rounds": fitted.rounds}
+    config = dataclasses.replace(config, settings=values, own_penalties=fitted.own_penalties)
     if landmarks is None:
         config = dataclasses.replace(config, width=1, parameters=fitted.shared.size)
     else:
@@ -96,7 +99,9 @@ def solve_into(task: Task[Settings], folder: RunFolder, per_operation: int) -> N
     (folder.path / run_folder.ERROR).unlink(missing_ok=True)
 
 
-def fit_to(design: Design, phi: np.ndarray, data: FederatedData, settings: Settings) -> Fitted:
+def fit_to(
+    design: Design, phi: np.ndarray, data: FederatedData, settings: TrainingSettings
+) -> Fitted:
     """Solves for the training rows, whose features are `phi`."""
     examples, holders = (phi, *data.examples[1:]), np.flatnonzero(data.sizes)
 
@@ -116,12 +121,13 @@ def fit_to(design: Design, phi: np.ndarray, data: FederatedData, settings: Setti
         own = np.zeros((data.clients, design.features, design.outputs))
         rounds = np.zeros_like(data.sizes)
         for client in holders:
-            own[client], _, rounds[client] = solve(np.array([client]))
+            own[client], _, rounds[client], _ = solve(np.array([client]))
         return Fitted(0 * own[0], own, int(rounds.max()), 0, per_row * int(rounds @ data.sizes))
     # A client with no rows adds nothing, and with it all folds share one trace.
-    shared, own, count = solve(np.arange(data.clients))
+    shared, own, count, penalties = solve(np.arange(data.clients))
     traffic = 8 * fit.numbers_sent(design) * len(holders) * settings.method.federates
-    return Fitted(shared, own, count, count * traffic, count * per_row * len(phi))
+    costs = count, count * traffic, count * per_row * len(phi)
+    return Fitted(shared, own, *costs, penalties.tolist() if design.own else None)
 
 
 def _row(task: Task[Settings], phi: dict[str, np.ndarray], fitted: Fitted, seconds: float) -> Row:
@@ -139,17 +145,22 @@ def _row(task: Task[Settings], phi: dict[str, np.ndarray], fitted: Fitted, secon
     return row | {"bytes_communicated": fitted.traffic, "train_flops": fitted.flops}
 
 
+def as_keras(weights: np.ndarray, settings: ModelSettings) -> list[np.ndarray]:
+    """[..., features, outputs] as the arrays of a run's Keras model, whose bias comes last."""
+    arrays = [weights] if settings.infinite else [weights[..., 1:, :], weights[..., 0, :]]
+    return [array.astype(settings.dtype) for array in arrays]
+
+
 def _results(task: Task[Settings], phi: dict[str, np.ndarray], fitted: Fitted) -> Results:
     settings, data, alone = task.settings, task.data, task.settings.method.isolates
 
-    def as_keras(weights: np.ndarray) -> dict[str, np.ndarray]:
-        arrays = [weights] if settings.infinite else [weights[..., 1:, :], weights[..., 0, :]]
-        return {f"arr_{i}": array.astype(settings.dtype) for i, array in enumerate(arrays)}
+    def named(weights: np.ndarray) -> dict[str, np.ndarray]:
+        return {f"arr_{i}": array for i, array in enumerate(as_keras(weights, settings))}
 
-    archives = {run_folder.INITIAL_WEIGHTS: as_keras(0 * fitted.shared)}
-    archives[run_folder.FINAL_WEIGHTS] = as_keras(fitted.of_clients() if alone else fitted.shared)
+    archives = {run_folder.INITIAL_WEIGHTS: named(0 * fitted.shared)}
+    archives[run_folder.FINAL_WEIGHTS] = named(fitted.of_clients() if alone else fitted.shared)
     if settings.personalizes:
-        archives[run_folder.PERSONAL_WEIGHTS] = as_keras(fitted.of_clients())
+        archives[run_folder.PERSONAL_WEIGHTS] = named(fitted.of_clients())
     for part, held in data.held_out.items():
         outputs = {"outputs": fitted.outputs(phi[part], held.owners if alone else None)}
         if settings.personalizes:

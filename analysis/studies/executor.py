@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from analysis.results.load import Run, load_reference, load_run
-from analysis.results.study_file import REFERENCES
+from analysis.results.study_file import FINAL, REFERENCES
 from analysis.runs import identity
 from analysis.settings import Settings
 from analysis.studies import boosted_trees
@@ -54,7 +54,7 @@ class Executor:
 
     def run(self, todo: Sequence[Cell], on_result: Callable[[], object]) -> None:
         """Runs these cells until the deadline. One that it stops has not crashed."""
-        for name in {cell.sweep for cell in todo} - {REFERENCES}:
+        for name in {cell.sweep for cell in todo} - {REFERENCES, FINAL}:
             listed = {c.name: self._settings(c).resolved() for c in todo if c.sweep == name}
             manifest.update(self._root / name, listed)
         cells = {self._path(cell): cell for cell in todo}

@@ -74,7 +74,7 @@ def _outline(request: Request, length: int, most: bool) -> Iterator[PlannedArm]:
     if not most:
         left_out |= {*ways.REMEDIES, ways.KERNEL_PERSONAL}
         left_out |= {ways.PERSONAL} if ways.SOLVED_PERSONAL in request.ways else set()
-    yield from [usual] * CLIENT_GROUPS * most
+    yield from [usual] * (1 + CLIENT_GROUPS * most)  # the final fit, and new clients
     for way in request.ways.keys() - left_out:
         factor = 1 if way is ways.LINEAR else usual.width_factor
         arm = usual.but(way=way, width_factor=factor, base=usual if way is ways.PERSONAL else None)

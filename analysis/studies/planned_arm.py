@@ -2,17 +2,19 @@
 
 import dataclasses
 import functools
+import hashlib
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 from analysis import ways
 from analysis.results.load import Replicate, Run
-from analysis.results.study_file import REFERENCES, RUNS, SEARCH, StoredArm
+from analysis.results.study_file import FINAL, REFERENCES, RUNS, SEARCH, StoredArm
 from analysis.settings import Settings
 from analysis.studies.request import Request
 from analysis.sweeps import grid
 from tasks.split import clients
+from tff_wide.storage.run_folder import SHARED
 
 _COSTLY = 16  # the width factor from which one replicate scores a rate
 _UNNAMED = ("aggregator", "probes")
@@ -52,6 +54,7 @@ class PlannedArm:
         base: For personal models, the arm whose model they go on from.
         tried: Each rate that its search tried, with its validation score, or None if it diverged.
         count: The replicates that it has.
+        final: The name of its fit on all rows, once that has finished.
     """
 
     request: Request
@@ -63,6 +66,7 @@ class PlannedArm:
     base: "PlannedArm | None" = None
     tried: Sequence[tuple[float, float | None]] = ()
     count: int = 0
+    final: str | None = None
 
     def but(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
@@ -113,10 +117,28 @@ class PlannedArm:
         without = (self.but(values=self.values | {"new_clients": g}) for g in {*tested.tolist()})
         return sorted((arm._cell(RUNS, first) for arm in without), key=lambda cell: cell.name)
 
+    def final_cells(self, calibration: tuple[str, ...], shared: "PlannedArm | None") -> list[Cell]:
+        """Its fit on all rows and, inside that, the fit of any `shared` arm for new clients."""
+        fits = {self: self._on_all_rows() | {"calibration": calibration}}
+        fits |= {shared: shared._on_all_rows()} if shared else {}
+        digest = hashlib.sha256(repr([self.request.prefix, *fits.values()]).encode()).hexdigest()
+        name = f"{self.way.id}-{digest[:8]}"
+        named = zip((name, f"{name}/{SHARED}"), fits.items(), strict=False)
+        return [Cell(FINAL, name, arm.rounds, arm, changes) for name, (arm, changes) in named]
+
+    def _on_all_rows(self) -> dict[str, object]:
+        request = self.request
+        changes = self._cell(RUNS, request.replicates(1)[0]).changes | {"probes": ()}
+        changes |= dict.fromkeys(("folds", "test_seed", "test_per_class", "final_eval_every"))
+        changes |= {} if self.way.solves else {"eval_every": self.rounds}
+        changes |= {} if request.task.has_test_set else {"test_fraction": 0}
+        keeps_validation = request.settings.anchors == "validation"
+        return changes | {"fold": 0} | ({} if keeps_validation else {"validation_fraction": 0})
+
     def stored(self) -> StoredArm:
         names, base = [cell.name for cell in self.cells()], self.base.way.id if self.base else None
         facts = self.way.id, self.width_factor, self.rounds, self.rate, list(self.tried)
-        return StoredArm(*facts, names, base)
+        return StoredArm(*facts, names, base, self.final)
 
     @functools.cached_property
     def _key(self) -> tuple[object, ...]:

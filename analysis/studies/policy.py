@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from analysis import ways
-from analysis.inference import convergence, new_client, options
+from analysis.inference import convergence, new_client, options, reliability
 from analysis.inference.gaps import Gap
-from analysis.results.study_file import StoredProblem
+from analysis.results.study_file import FINAL, StoredProblem
 from analysis.studies import looks, rate_search
 from analysis.studies.planned_arm import Cell, PlannedArm, Results, Waiting, each, need
 from analysis.studies.request import Request
@@ -31,6 +31,9 @@ _NO_PERSONAL = "No network was fine-tuned for each client, as none was ahead of 
 _NO_WIDER = (
     "Width factor {} was not tried, as a solved model beats the widest network even without its "
     "gap. --grid=width_factor=... runs any."
+)
+_NO_FINAL = (
+    "On all rows the recommended model diverged, also at lower rates, so it has no final fit."
 )
 _MOST_RETREATS = 3
 _MOST_ANCHORS = 1000  # a round factors their kernel
@@ -84,6 +87,11 @@ def _message_size(request: Request, narrowest: RunConfig, way: Way) -> int:
     return min(size, _MOST_ANCHORS * outputs) if way.id == "outputs" else size
 
 
+def _slower(arm: PlannedArm) -> PlannedArm:
+    rate = arm.rate and rate_search.neighbours(arm.rate, 1)[0]
+    return arm.but(rate=rate, base=arm.base and _slower(arm.base))
+
+
 class _Policy(Standings):
     """The steps of docs/method.md, and what they have decided."""
 
@@ -113,7 +121,8 @@ class _Policy(Standings):
         self._widths()
         self._messages()  # if the second look has made the choice a wide one
         self._finalists()
-        each(lambda step: step(), [self._new_clients, lambda: self._infinite_width(first[-1])])
+        last = self._final_fit, self._new_clients, lambda: self._infinite_width(first[-1])
+        each(lambda step: step(), last)
 
     def _solved(self, *wanted: Way) -> None:
         def look(way: Way) -> PlannedArm:
@@ -286,13 +295,31 @@ class _Policy(Standings):
                 return
             self.keep(*each(lambda arm: self._measured(arm, count), short))
 
+    def _final_fit(self) -> None:
+        """Fits the recommendation on all rows. Clients that are alone get a shared model too."""
+        if not (recommended := self.recommended()):
+            return
+        arm, runs = recommended
+        found = reliability.assess(runs, arm.way.method is ways.Method.PERSONALIZED, may_fit=True)
+        calibration = found.fitted.texts if found and found.fitted else ()
+        fit, shared = arm, self._best_shared() if arm.way.method is ways.Method.ALONE else None
+        for _ in range(_MOST_RETREATS):
+            cells = fit.final_cells(calibration, shared)
+            if all(run.finished and not run.reason for run in need(cells, self.results)):
+                self.keep(arm.but(final=cells[0].name))
+                return
+            fit, shared = _slower(fit), shared and _slower(shared)
+        self.notes[FINAL] = _NO_FINAL
+
+    def _best_shared(self) -> PlannedArm | None:
+        shared = [arm for arm in self.ordered if arm.way.method is ways.Method.FEDERATED]
+        return self.choice(shared, options.choose)
+
     def _new_clients(self) -> None:
         """Scores the model that a new client would get: the choice's shared one, or the best."""
-        kept = self.ordered
-        shared = [arm for arm in kept if arm.way.method is ways.Method.FEDERATED]
-        chosen = self.choice(kept, options.choose)
+        chosen = self.choice(self.ordered, options.choose)
         if chosen and chosen.way.method is ways.Method.ALONE:
-            chosen = self.choice(shared, options.choose)
+            chosen = self._best_shared()
         if not chosen or np.count_nonzero(self.request.task.data.sizes) < new_client.FEWEST_CLIENTS:
             return
         arm = chosen.base or chosen
@@ -301,7 +328,7 @@ class _Policy(Standings):
             if all(run.finished for run in need(cells, self.results)):
                 self.newcomers = cells
                 return
-            arm = arm.but(rate=arm.rate and rate_search.neighbours(arm.rate, 1)[0])
+            arm = _slower(arm)
 
     def _infinite_width(self, widest: PlannedArm) -> None:
         """Searches from the widest width's η₀ = ηn. One replicate does where no gap remains."""

@@ -11,7 +11,7 @@ from analysis.inference.conclusions import Conclusions
 from analysis.reporting.text import phrases, sentences
 from analysis.results import arms
 from analysis.results.group import Section
-from analysis.results.study_file import RUNS, SEARCH, StoredStudy
+from analysis.results.study_file import FINAL, RUNS, SEARCH, StoredStudy
 from analysis.studies.planned_arm import Cell, Results
 from tasks.wording import counted
 
@@ -47,6 +47,8 @@ class Progress(tqdm.tqdm):
 
 def _stage(cell: Cell) -> str:
     arm, at = cell.arm, phrases.factors([cell.arm.width_factor])
+    if cell.sweep == FINAL:
+        return "Fitting the recommended model on all rows."
     if "new_clients" in arm.values:
         return "Scoring clients that take no part."
     if arm.way is not ways.OWN:

@@ -201,6 +201,12 @@ class Given:
             raise UserError("A study tries --solver=newton by itself. Leave the flag out.")
         if "new_clients" in self.fixed:
             raise UserError("A study scores new clients by itself, so it takes no --new_clients.")
+        if "calibration" in self.fixed:
+            raise UserError(
+                "A study corrects probabilities by itself, so it takes no --calibration."
+            )
+        if 0 in self.values.get("test_fraction", ()):
+            raise UserError("A study needs test rows, and ends with a fit on all rows by itself.")
         if "fold" in self.fixed:
             raise UserError("A study runs all of its --folds, so it takes no --fold.")
         if max_rounds and "rounds" in self.fixed:

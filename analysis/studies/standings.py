@@ -7,10 +7,17 @@ from analysis.inference import options
 from analysis.inference.gaps import Gap
 from analysis.inference.verdict import Verdict
 from analysis.results import arms
+from analysis.results.load import Run
+from analysis.results.study_file import StoredProblem
 from analysis.studies.planned_arm import PlannedArm, Results, need
 from analysis.studies.request import Request
 from analysis.ways import Way
 from tff_wide.storage.config import RunConfig
+
+
+def _place(way: Way, width_factor: float) -> tuple[Way, float]:
+    """Only the user's own way stands at several widths."""
+    return way, width_factor if way is ways.OWN else 0
 
 
 class Standings:
@@ -27,8 +34,7 @@ class Standings:
         return sorted(self.kept.values(), key=lambda arm: (order.index(arm.way), arm.width_factor))
 
     def keep(self, *planned: PlannedArm) -> None:
-        for arm in planned:  # only the user's own way stands at several widths
-            self.kept[arm.way, arm.width_factor if arm.way is ways.OWN else 0] = arm
+        self.kept |= {_place(arm.way, arm.width_factor): arm for arm in planned}
 
     def config(self, arm: PlannedArm) -> RunConfig:
         return need(arm.cells(), self.results)[0].config
@@ -66,6 +72,19 @@ class Standings:
         planned = {self.with_runs(arm.but(count=min(arm.count, most))): arm for arm in rivals}
         chosen = rule(options.deficits(list(planned), self.question.metric))
         return planned[chosen] if chosen else None
+
+    def recommended(self) -> tuple[PlannedArm, list[Run]] | None:
+        """The arm that a report will recommend, with the runs on which it does."""
+        widths, others = (
+            [self.with_runs(arm) for arm in self.ordered if (arm.way is ways.OWN) == is_own]
+            for is_own in (True, False)
+        )
+        stored = StoredProblem("", self.request.first_look, [], [])
+        rivals = options.comparable(arms.Problem("", widths, others, stored))
+        behind = options.deficits(rivals, self.question.metric)
+        if len(behind) < 2 or not (chosen := options.choose(behind)):
+            return None
+        return self.kept[_place(chosen.way, chosen.width_factor)], chosen.runs
 
     def is_outdone(self, own: PlannedArm) -> bool:
         """Whether a solved model is ahead of what a width would score with no gap."""

@@ -120,7 +120,10 @@ def ask(
     """Reads the data and refuses what cannot be studied. A stored study keeps folds and metric."""
     questions.check(math.nan if max_gap is None else max_gap, gap_of)
     earlier = _earlier_study(root)
-    begun = map(identity.stored_config, map(RunFolder, find_runs(root)[:1]))
+    begun = map(
+        identity.stored_config,
+        map(RunFolder, [*find_runs(root / SEARCH), *find_runs(root / RUNS)][:1]),
+    )
     tasks = given.tasks(sources.of, earlier.folds if earlier else None, list(begun))
     scored = all(c.scores_local_models(cohort_size(task.data, c)) for c, task in tasks)
     if earlier and earlier.gap_of == questions.AGGREGATE != gap_of and not scored:

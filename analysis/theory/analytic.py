@@ -8,6 +8,8 @@ After the division by n, the first layer and the biases are the terms in 1/n tha
 Outputs do not interact, so a kernel here has one row for each example.
 """
 
+from typing import Any
+
 import numpy as np
 
 from tff_wide.settings import ModelSettings
@@ -30,42 +32,56 @@ def analytic_ntk(
     settings: ModelSettings, x: np.ndarray, other: np.ndarray, outputs: int, *, limit: bool = False
 ) -> np.ndarray:
     """Θ(x, other), of shape [len(x), len(other)]."""
-    x, other = (np.asarray(a, np.float64).reshape(len(a), -1) for a in (x, other))
-    expectations, inverse_n = _EXPECTATIONS[settings.activation], 1 / (8 * settings.width_factor)
-    if limit:
-        inverse_n = 0.0
+    size = other[0].size
+    x, other = (np.asarray(a, np.float64).reshape(len(a), size) for a in (x, other))
+    squares = np.sum(x * x, axis=1)[:, np.newaxis], np.sum(other * other, axis=1)[np.newaxis]
+    return of_products(settings, x @ other.T, *squares, size, outputs, limit)
+
+
+def of_products(
+    settings: ModelSettings,
+    dots: Any,
+    left: Any,
+    right: np.ndarray,
+    inputs: int,
+    outputs: int,
+    limit: bool,
+    xp: Any = np,
+) -> Any:
+    """The same from x·x', |x|² and |x'|². `xp` has NumPy's functions for the first two."""
+    expectations = _EXPECTATIONS[settings.activation]
+    inverse_n = 0.0 if limit else 1 / (8 * settings.width_factor)
     gain, bias = settings.sigma_w**2, settings.sigma_b**2  # gain is n v₂
-    first = gain / x.shape[1] if settings.initialization == "fan_in" else gain * inverse_n
+    first = gain / inputs if settings.initialization == "fan_in" else gain * inverse_n
     last = gain / (inverse_n * outputs) if settings.initialization == "fan_out" else gain
 
-    dots = x @ other.T
     kernel = (dots + 1) * inverse_n
-    covariance = first * dots + bias
-    left = first * np.sum(x * x, axis=1)[:, np.newaxis] + bias
-    right = first * np.sum(other * other, axis=1)[np.newaxis] + bias
+    covariance, left, right = (products * first + bias for products in (dots, left, right))
     for next_gain in (gain, last):
-        product, slope = expectations(covariance, left, right)
+        product, slope = expectations(xp, covariance, left, right)
         kernel = kernel * next_gain * slope + product + inverse_n
-        covariance = gain * product + bias
-        left, right = (gain * expectations(v, v, v)[0] + bias for v in (left, right))
+        covariance = product * gain + bias
+        left, right = (
+            expectations(p, v, v, v)[0] * gain + bias for p, v in ((xp, left), (np, right))
+        )
     return kernel
 
 
-def _relu(cov: np.ndarray, left: np.ndarray, right: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _relu(xp: Any, cov: Any, left: Any, right: Any) -> tuple[Any, Any]:
     """The arc-cosine kernels of Cho and Saul (2009)."""
     scale = left * right
-    determinant = scale - cov**2
+    determinant = scale - cov * cov
     # For parallel inputs the determinant is rounding error, which the root would magnify.
-    sine = np.sqrt(np.where(determinant > 1e-14 * scale, determinant, 0))
-    rest = np.pi - np.arctan2(sine, cov)
+    sine = xp.sqrt(xp.where(determinant > scale * 1e-14, determinant, 0))
+    rest = xp.arctan2(cov, sine) + np.pi / 2  # π less the angle between the inputs
     # A pre-activation that is always 0 has slope 0, as in TensorFlow.
-    return (sine + rest * cov) / (2 * np.pi), np.where(scale > 0, rest / (2 * np.pi), 0)
+    return (sine + rest * cov) / (2 * np.pi), xp.where(scale > 0, rest / (2 * np.pi), 0)
 
 
-def _erf(cov: np.ndarray, left: np.ndarray, right: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _erf(xp: Any, cov: Any, left: Any, right: Any) -> tuple[Any, Any]:
     """The arcsine kernel of Williams (1997), and its derivative."""
-    root = np.sqrt(1 + 2 * (left + right) + 4 * np.maximum(left * right - cov**2, 0))
-    return 2 / np.pi * np.arctan2(2 * cov, root), 4 / np.pi / root
+    root = xp.sqrt((left + right) * 2 + 1 + xp.maximum(left * right - cov * cov, 0) * 4)
+    return xp.arctan2(cov * 2, root) * (2 / np.pi), root**-1 * (4 / np.pi)
 
 
 _EXPECTATIONS = {"relu": _relu, "erf": _erf}

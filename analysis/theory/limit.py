@@ -6,6 +6,7 @@ are Θ(x, Z)L⁻ᵀ. That is exact where the landmarks span all training inputs,
 approximation where they do not.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -55,7 +56,7 @@ class Basis:
     def __init__(
         self, kernel: Kernel, landmarks: np.ndarray, gram: np.ndarray | None = None
     ) -> None:
-        self._kernel, self._landmarks = kernel, landmarks
+        self._kernel, self.landmarks = kernel, landmarks
         gram = kernel.between(landmarks, landmarks) if gram is None else gram
         self._factor = scipy.linalg.cholesky(gram, lower=True, overwrite_a=True)
 
@@ -67,7 +68,7 @@ class Basis:
 
     def features(self, x: np.ndarray) -> np.ndarray:
         """Float64 [examples, landmarks]."""
-        return self.from_kernel(self._kernel.between(x, self._landmarks))
+        return self.from_kernel(self._kernel.between(x, self.landmarks))
 
 
 class SolverBasis(Basis):
@@ -83,7 +84,13 @@ class SolverBasis(Basis):
 
     def features(self, x: np.ndarray) -> np.ndarray:
         of_kernel = [super().features(x) / self._length] if self._length else []
-        return np.hstack([np.ones((len(x), 1)), x.reshape(len(x), -1), *of_kernel])
+        return np.hstack(
+            [np.ones((len(x), 1)), x.reshape(len(x), math.prod(x.shape[1:])), *of_kernel]
+        )
+
+    def on_kernel(self, weights: np.ndarray) -> np.ndarray:
+        """The weights of the kernel features, as weights of Θ(x, Z) itself."""
+        return scipy.linalg.solve_triangular(self._factor.T, weights / self._length)
 
 
 def noise_landmarks(settings: ModelSettings, x: np.ndarray) -> np.ndarray:

@@ -28,9 +28,7 @@ def print_report(result: "Report") -> None:
     for answer, verdict in zip(result.answers, result.findings, strict=False):
         texts = [verdict]
         if chosen := answer.recommendation:
-            again = f"\nTo train it again: {chosen.command}" if chosen.command else ""
-            again = "" if "mirrored_labels" in answer.cautions else again  # other rows by now
-            use = f"{chosen.text}\nIts first run is {chosen.run}{again}"
+            use = f"{chosen.text}\n\n{chosen.use}"
             texts = [use, verdict] if answer.complete else [verdict, use]
         for line in (line for text in texts for line in ("", *text.splitlines())):
             text, start, command = line.partition(" tff-wide ")

@@ -29,7 +29,7 @@ Work = Callable[[flags.FlagValues], None]
 Main = Callable[[Sequence[str] | None], None]
 
 
-def binary(name: str, *defines: Define) -> Callable[[Work], Main]:
+def binary(name: str, *defines: Define, has_folder: bool = True) -> Callable[[Work], Main]:
     """Makes `work(flags)` a binary with these groups of flags. Its docstring is the help."""
 
     def decorate(work: Work) -> Main:
@@ -38,7 +38,8 @@ def binary(name: str, *defines: Define) -> Callable[[Work], Main]:
             gc.set_threshold(machine.OBJECTS_PER_COLLECTION)
             atexit.register(gc.freeze)  # or Python ends with a slow search of TensorFlow's objects
             values = flags.FlagValues()
-            flags.DEFINE_string("output_dir", f"runs/{name}", "Where the results go.", values)
+            if has_folder:
+                flags.DEFINE_string("output_dir", f"runs/{name}", "Where the results go.", values)
             for define in defines:
                 define(values)
             given = list(sys.argv[1:] if arguments is None else arguments)
@@ -58,9 +59,9 @@ def escape_what_cannot_be_printed() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
-def settings_flags(values: flags.FlagValues) -> None:
+def settings_flags(values: flags.FlagValues, names: Collection[str] = DEFAULTS) -> None:
     """One flag for each setting. `Settings` itself converts and checks their text."""
-    for field in dataclasses.fields(Settings):
+    for field in (field for field in dataclasses.fields(Settings) if field.name in names):
         text, choices = field.metadata["help"], field.metadata["choices"]
         if choices:
             own = ", or your own as file.py:name or module:name" * field.metadata["objects"]

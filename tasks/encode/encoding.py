@@ -6,12 +6,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tasks.encode.inputs import Features, Scaling
+from tasks.encode.inputs import Features, Scaling, with_tuples
 from tasks.read import rows_to_predict
+from tasks.read.reading import Reading
+from tasks.read.rows_to_predict import Rows
 from tasks.settings import TaskSettings
-from tasks.source import Column, Label, Layout, Schema, Source
+from tasks.source import Label, Layout, Schema, Source
 from tff_wide import machine
 from tff_wide.errors import DamagedError, UserError
+from tff_wide.losses import Loss
 from tff_wide.storage.files import Json
 
 
@@ -80,12 +83,30 @@ class Encoding:
                 shape that the source gave them, or a list of image files if it had those. Any
                 other form of `--dataset` is taken too, and needs no labels.
         """
+        return self.encode(*self.read(rows, self.reading(rows))[:2])
+
+    def reading(self, rows: object, **flags: object) -> Reading:
+        """How to `read` the rows. `flags` are those of `ReadSettings` that they need."""
+        schema = self.features.schema if self.features else None
+        return rows_to_predict.reading_for(rows, self.layout, schema, **flags)
+
+    def read(self, rows: object, reading: Reading) -> Rows:
+        """The rows that `inputs` takes, ready for `encode`."""
         shaped = len(self.layout.shape) > 1
         if self.features is None or (shaped and not rows_to_predict.has_names(rows)):
-            x = self._examples(rows_to_predict.read_examples(rows, self.layout))
-            return self.encode(x, None)
-        x, schema = rows_to_predict.read_rows(rows, self.features.schema)
-        return self.encode(self._examples(x) if shaped else x, schema)
+            read = rows_to_predict.read_examples(rows, self.layout, reading)
+        else:
+            read = rows_to_predict.read_rows(rows, self.features.schema, reading)
+        return read._replace(x=self._examples(read.x)) if shaped or not read.schema else read
+
+    def encode_targets(self, y: np.ndarray, loss: Loss) -> np.ndarray:
+        """What the model is to give, from class numbers or from targets [examples, outputs]."""
+        if self.target_scaling is not None:
+            return self.target_scaling.apply(y, self.dtype)
+        classes = len(self.classes)
+        size, what = len(y) * classes * np.dtype(self.dtype).itemsize, f"Encoding {classes} classes"
+        machine.require_memory(2 * size, what, "Check --task and the labels.")
+        return (y[:, np.newaxis] == loss.columns(classes)).astype(self.dtype)
 
     def labels(self, class_numbers: ArrayLike) -> np.ndarray:
         """The user's own labels for positions among the classes, in the same shape."""
@@ -111,12 +132,12 @@ class Encoding:
         try:
             features, targets = stored["features"], stored["target_scaling"]
             return cls(
-                layout=Layout(**_with_tuples(stored["layout"])),
-                features=features and _features(features),
-                scaling=_scaling(stored["scaling"]),
+                layout=Layout(**with_tuples(stored["layout"])),
+                features=features and Features.from_json(features),
+                scaling=Scaling.from_json(stored["scaling"]),
                 dtype=stored["dtype"],
                 classes=tuple(stored["classes"]),
-                target_scaling=targets and _scaling(targets),
+                target_scaling=targets and Scaling.from_json(targets),
             )
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise DamagedError(f"The stored encoding is damaged: {error!r}.") from error
@@ -151,19 +172,3 @@ def _plain(value: Any) -> Any:
     if isinstance(value, tuple):
         return list(map(_plain, value))
     return value.tolist() if isinstance(value, np.ndarray) else value
-
-
-def _with_tuples(stored: Json) -> Json:
-    return {name: tuple(v) if isinstance(v, list) else v for name, v in stored.items()}
-
-
-def _features(stored: Json) -> Features:
-    columns = tuple(Column(**_with_tuples(column)) for column in stored["schema"]["columns"])
-    schema = Schema(**_with_tuples(stored["schema"]) | {"columns": columns})
-    return Features(**_with_tuples(stored) | {"schema": schema})
-
-
-def _scaling(stored: Json) -> Scaling:
-    shift, spread = (np.array(stored[name], float) for name in ("shift", "spread"))
-    bound = stored.get("bound")
-    return Scaling(shift, spread, stored["unit_norm"], bound and np.array(bound, float))

@@ -8,16 +8,17 @@ import numpy as np
 import pandas as pd
 
 from tasks.settings import FEWEST_ROWS
-from tasks.source import Schema
+from tasks.source import Column, Schema
 from tff_wide import authors
 from tff_wide.errors import UserError
+from tff_wide.storage.files import Json
 
 _VALUES_PER_BLOCK = 200_000
 _ROWS_PER_SUM = 256  # keeps the float64 copy small
 _WILD = 10  # times the distance from the median within which nine tenths of the other cells lie
 _LEAST_BOUND = 6  # deviations
-_DAY = 86_400
-_YEAR = 365.2425 * _DAY
+DAY = 86_400
+YEAR = 365.2425 * DAY
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +60,12 @@ class Features:
             cycles=tuple(_varying(known[position]) for position in schema.dates),
         )
 
+    @classmethod
+    def from_json(cls, stored: Json) -> "Features":
+        columns = tuple(Column(**with_tuples(column)) for column in stored["schema"]["columns"])
+        schema = Schema(**with_tuples(stored["schema"]) | {"columns": columns})
+        return cls(**with_tuples(stored) | {"schema": schema})
+
     def as_wide_as(self, wider: "Features") -> "Features":
         """With as many inputs as the features of more rows have."""
         return dataclasses.replace(self, blanks=len(wider.binary) - len(self.binary))
@@ -69,11 +76,16 @@ class Features:
         return np.array([bit for mask in self._masks() for bit in mask] + [True] * self.blanks)
 
     @property
-    def categories(self) -> list[range]:
-        """The inputs of each column of categories."""
+    def spans(self) -> list[range]:
+        """The inputs of each column."""
         ends = itertools.pairwise(np.cumsum([0, *map(len, self._masks())]).tolist())
-        columns = zip(self.schema.columns, ends, strict=True)
-        return [range(*span) for column, span in columns if column.levels is not None]
+        return [range(*span) for span in ends]
+
+    @property
+    def categories(self) -> list[range]:
+        """Those of each column of categories."""
+        spans = self.spans
+        return [spans[position] for position in self.schema.levels]
 
     def _masks(self) -> Iterator[list[bool]]:
         """Each column's part of `binary`."""
@@ -106,10 +118,14 @@ class Features:
         return np.column_stack(parts).astype(np.float64, copy=False)
 
 
+def with_tuples(stored: Json) -> Json:
+    return {name: tuple(v) if isinstance(v, list) else v for name, v in stored.items()}
+
+
 def _varying(seconds: np.ndarray) -> str:
     times = pd.to_datetime(seconds, unit="s")
     places = {
-        "day": seconds % _DAY,
+        "day": seconds % DAY,
         "week": times.dayofweek,
         "year": times.month * 31 + times.day,
     }
@@ -118,7 +134,7 @@ def _varying(seconds: np.ndarray) -> str:
 
 def _of_dates(seconds: np.ndarray, cycles: str) -> np.ndarray:
     """Each cycle begins at midnight: of every day, of Monday, and of 1 January."""
-    times, of_day = pd.to_datetime(seconds // _DAY, unit="D"), seconds % _DAY / _DAY
+    times, of_day = pd.to_datetime(seconds // DAY, unit="D"), seconds % DAY / DAY
     turns = {
         "day": of_day,
         "week": (times.dayofweek + of_day) / 7,
@@ -126,7 +142,7 @@ def _of_dates(seconds: np.ndarray, cycles: str) -> np.ndarray:
     }
     angles = [2 * np.pi * np.asarray(turns[cycle]) for cycle in cycles.split()]
     waves = [wave for angle in angles for wave in (np.sin(angle), np.cos(angle))]
-    return np.column_stack([seconds / _YEAR - 30, *waves])
+    return np.column_stack([seconds / YEAR - 30, *waves])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -146,6 +162,12 @@ class Scaling:
             shift, spread, bound = np.array([_robust(cells.astype(float)) for cells in columns]).T
             return cls(shift, spread, bound=bound)
         return cls(*_statistics(scheme, x), unit_norm=scheme == "unit_norm")
+
+    @classmethod
+    def from_json(cls, stored: Json) -> "Scaling":
+        shift, spread = (np.array(stored[name], float) for name in ("shift", "spread"))
+        bound = stored.get("bound")
+        return cls(shift, spread, stored["unit_norm"], bound and np.array(bound, float))
 
     @classmethod
     def of_authors(cls, x: np.ndarray) -> "Scaling":

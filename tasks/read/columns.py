@@ -210,6 +210,15 @@ def _categories(table: Table, column: Column) -> tuple[np.ndarray, tuple[str, ..
     return np.array([positions.get(level, np.nan) for level in spelled], float)[codes], levels
 
 
+def positions(texts: Sequence[str], known: Sequence[str]) -> np.ndarray:
+    """Each text's place among the `known`, if need be in another spelling; or else -1."""
+    exact, alike = {name: i for i, name in enumerate(known)}, collections.defaultdict(list)
+    for name, position in exact.items():
+        alike[spelling.plain(_level(name))].append(position)
+    loose = {name: places[0] for name, places in alike.items() if len(places) == 1}
+    return np.array([exact.get(t, loose.get(spelling.plain(_level(t)), -1)) for t in texts], int)
+
+
 def _level(text: str) -> str:
     """One spelling for what pandas and spreadsheets rewrite: 03 and 3.0 are 3, and TRUE is true."""
     if whole := re.fullmatch(r"(-?)0*([0-9]+)([.,]0{1,2})?", text):

@@ -61,10 +61,11 @@ def read_frame(frame: pd.DataFrame, reading: Reading, where: str = "The DataFram
         raise UserError(f"{where} holds no data (its shape is {frame.shape}).")
     present = {key(str(name)) for name in frame}
     has_clients = reading.predicting or reading.settings.client_column or present & {*CLIENT_NAMES}
-    absent = {*map(key, reading.wanted), *(() if has_clients else CLIENT_NAMES)} - present
+    wanted = *reading.wanted, *reading.client_columns, *(() if has_clients else CLIENT_NAMES)
+    absent = set(map(key, wanted)) - present
     if levels := [name for name in frame.index.names if name and key(str(name)) in absent]:
         frame = frame.reset_index(levels)
-    table, columns = Table(where, np.arange(len(frame))), []
+    table, columns = Table(where, np.arange(len(frame)), keeps_all=reading.predicting), []
     for label, column in frame.items():
         table.given.setdefault(name := written(str(label)), column)
         if _is_nested(column):

@@ -25,7 +25,7 @@ def read(files: Files, reading: Reading) -> Examples:
     arrays = {} if reading.predicting else _labels_and_clients(files, reading)
     named = [(str(path), path) for path in files.names]
     arrays["x_train"] = decode(named, files.where, reading.settings.image_size)
-    return Examples(files.where, arrays, decoded=True, notes=files.notes)
+    return Examples(files.where, arrays, decoded=True, notes=files.notes, files=tuple(files.names))
 
 
 def _labels_and_clients(files: Files, reading: Reading) -> dict[str, np.ndarray]:

@@ -25,6 +25,8 @@ class Reading:
     predicting: bool = False  # then labels are not needed, and every row counts
     in_folder: bool = False  # then the file is a client, and its sheets are not
     inputs: tuple[str, ...] = ()  # the columns of the model that predicts
+    clients: tuple[str, ...] = ()  # the ids of its clients, where rows are to find their own model
+    client_columns: tuple[str, ...] = ()  # and the names that their column may have
 
     def named(self, name: object) -> str:
         """Some data's name in messages, as the user gave it."""
@@ -55,6 +57,7 @@ class Examples:
     decoded: bool = False  # from image files, whose folders are classes
     uses: tuple[str, ...] = ()  # those of a table's flags that were read
     notes: tuple[str, ...] = ()
+    files: tuple[Path, ...] = ()  # of the images
 
 
 class Pair(NamedTuple):

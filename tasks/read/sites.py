@@ -1,6 +1,7 @@
 """Joins a table for each client into the one table that they would be if all were written alike."""
 
 import collections
+import dataclasses
 import re
 import urllib.parse
 from collections.abc import Mapping, Sequence
@@ -27,7 +28,8 @@ def read_frames(frames: Mapping[object, pd.DataFrame], reading: Reading) -> Tabl
             "pair (train, test)."
         )
     tables = [dataframes.read_frame(f, reading, f"The DataFrame {n!r}") for n, f in frames.items()]
-    return join("The DataFrames", tables, list(map(str, frames)), reading)
+    ids = list(map(str, frames))
+    return join("The DataFrames", tables, ids, dataclasses.replace(reading, clients=tuple(ids)))
 
 
 def clients_of(files: Files) -> list[str] | None:
@@ -91,11 +93,24 @@ def join(where: str, sites: list[Table], clients: list[str] | None, reading: Rea
         kept = [name for name in used if name in (*wanted, *table.nested)]
         kept = [name for name in kept if all(name in site.given for site in sites)]
         table.given = {name: pd.concat([site.given[name] for site in sites]) for name in kept}
-    usual = key(settings.client_column or CLIENT_NAMES[0]) == CLIENT_NAMES[0]
-    if clients and usual and not table.find(*CLIENT_NAMES):
+    if clients and (name := _column_for(clients, table, reading)):
         ids = pd.Series(clients, dtype=TEXT).repeat(sizes).reset_index(drop=True)
-        table.fill([*table.frame.items(), (CLIENT_NAMES[0], ids)])
+        table.fill([*table.frame.items(), (name, ids)])
     return table
+
+
+def _column_for(sites: list[str], table: Table, reading: Reading) -> str | None:
+    """The name of the column that the sites' names become, if they become one.
+
+    To a model that knows none of them they are no clients, as a file for each month is none.
+    """
+    if not reading.predicting:
+        usual = key(reading.settings.client_column or CLIENT_NAMES[0]) == CLIENT_NAMES[0]
+        return CLIENT_NAMES[0] if usual and not table.find(*CLIENT_NAMES) else None
+    are_known = columns.positions(sites, reading.clients).max() >= 0
+    if reading.client_columns and are_known and not table.find(*reading.client_columns):
+        return reading.client_columns[0]
+    return None if table.find("file") else "file"
 
 
 def _respell(site: Table, spellings: Mapping[str, str]) -> None:

@@ -76,6 +76,7 @@ class Table:
     problems: list[str] = dataclasses.field(default_factory=list)
     questions: list[Notice] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)  # for the summary: what was done
+    keeps_all: bool = False  # the columns with no name or with another's, each under a new one
 
     def fill(self, columns: Iterable[tuple[Any, pd.Series]]) -> None:
         """Takes all named columns but copies. Of unnamed ones, row names and empty ones may go."""
@@ -84,7 +85,9 @@ class Table:
         for position, (name, cells) in enumerate(columns):
             if not name or re.fullmatch(r"Unnamed: \d+(\.\d+)*", name):
                 codes, texts = distinct(cells)
-                if any(texts) and (kept or not _are_row_names(codes, texts)):
+                if any(texts) and self.keeps_all:
+                    kept[f"column {position + 1}"] = cells.array
+                elif any(texts) and (kept or not _are_row_names(codes, texts)):
                     self.problems.append(f"column {position + 1} has values but no name")
                 elif any(texts):
                     self.notes.append("An unnamed column names the rows, and is left out.")
@@ -95,6 +98,7 @@ class Table:
                     f"two columns named {name!r} differ. Rename one, or leave both out with "
                     "--ignore_columns"
                 )
+                kept |= {f"{name} (column {position + 1})": cells.array} if self.keeps_all else {}
         self.frame = pd.DataFrame(kept, pd.RangeIndex(len(self.rows)), copy=False)
 
     def drop(self, positions: list[int]) -> None:

@@ -127,6 +127,7 @@ def parse(text: str, where: str, reading: Reading, sheet: np.ndarray | None = No
         if float in map(type, values):
             frame[name] = values
     table = Table(where, frame.index.to_numpy(), separator=sample.separator, problems=problems)
+    table.keeps_all = reading.predicting
     table.fill(frame.set_axis(names, axis=1, copy=False).items())
     table.notes += [f"Left out: {counted(notes, 'line')} of notes under the table."] * (notes > 0)
     footers.drop_totals(table, reading)

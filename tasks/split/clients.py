@@ -78,6 +78,8 @@ def split(
 
     def clients_of(part: np.ndarray, known: np.ndarray | None, *position: int) -> np.ndarray:
         """A control deals single rows anew. Other splits deal the groups of no `known` client."""
+        if not len(part):
+            return part
         if settings.shuffle_clients:
             dealt = _dealt(strata[part], counts, settings, *position)
         elif known is None:
@@ -207,7 +209,7 @@ def _by_ids(test: np.ndarray, source: Source) -> np.ndarray | None:
 
 def _groups(rows: np.ndarray, source: Source) -> np.ndarray:
     """The rows' groups, numbered from 0. A row that has none is a group of its own."""
-    if source.groups is None or rows.max() >= len(source.groups):
+    if source.groups is None or (rows >= len(source.groups)).any():
         return np.arange(len(rows))
     return renumbered(source.groups[rows])
 

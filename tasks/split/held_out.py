@@ -51,7 +51,7 @@ def choose_examples(
     kept = np.flatnonzero(strata >= 0)
     parts = _parts(kept, strata[kept], source, settings)
     train, test = kept[parts != settings.fold], kept[parts == settings.fold]
-    if not (len(test) and len(train)):
+    if not (len(train) and (len(test) or not has_test(source, settings))):
         raise UserError(f"{settings.dataset} has too few examples to leave any for testing.")
 
     def sample(indices: np.ndarray, flag: str, seed: int, position: int) -> np.ndarray:
@@ -75,6 +75,11 @@ def choose_examples(
     return Chosen(train, test, folds)
 
 
+def has_test(source: Source, settings: TaskSettings) -> bool:
+    """Whether any rows are for testing. The data's own test set always is."""
+    return source.x_test is not None or settings.fold_count > 1 or settings.test_fraction > 0
+
+
 def _parts(
     kept: np.ndarray, labels: np.ndarray, source: Source, settings: TaskSettings
 ) -> np.ndarray:
@@ -86,6 +91,8 @@ def _parts(
                 "has a test set of its own. Leave --folds out, or give all rows as one set."
             )
         return np.where(kept >= len(source.x_train), 0, 1)
+    if not has_test(source, settings):
+        return np.ones_like(kept)
     if "test" in source.held_out:
         others = [part for part in range(max(settings.fold_count, 2)) if part != settings.fold]
         held = np.isin(source.row_numbers(kept), source.held_out["test"])
@@ -141,9 +148,9 @@ def validation(
 
 def blocks(rows: np.ndarray, source: Source) -> np.ndarray | None:
     """For some held-out rows, their stretch of time or else their group, if they have one."""
-    if source.times is not None and rows.max() < len(source.times):
+    if source.times is not None and len(rows) and rows.max() < len(source.times):
         return splitters.stretches(source.times[rows])
-    if source.groups is not None and rows.max() < len(source.groups):
+    if source.groups is not None and rows.max(initial=0) < len(source.groups):
         return source.groups[rows]
     return None
 
@@ -151,6 +158,8 @@ def blocks(rows: np.ndarray, source: Source) -> np.ndarray | None:
 def meaning(source: Source, settings: TaskSettings) -> str:
     """One sentence on what the test rows are, and so on what a score is for."""
     groups = f"whole groups of {_group_name(settings)!r}"
+    if not has_test(source, settings):
+        return "No rows are held out for testing, so there is no test score."
     if settings.new_clients is not None:
         return "Test rows are of clients that took no part, so a score is for new clients."
     if source.x_test is not None:

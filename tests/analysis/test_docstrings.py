@@ -4,7 +4,7 @@ import re
 import pytest
 
 import analysis
-from analysis.runs.load_model import TrainedModel
+from analysis.handover.model import TrainedModel
 
 
 def public():

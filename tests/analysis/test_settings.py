@@ -19,6 +19,7 @@ NUMBERS = [f.name for f in dataclasses.fields(Settings) if fields.value_type(f) 
 NUMBERS.remove("probe_client")  # an id
 MAY_BE_ZERO = {
     "sigma_b",
+    "test_fraction",
     "seed",
     "prox_mu",
     "server_momentum",

@@ -56,7 +56,7 @@ def assemble(
     shape, is_users = data.input_shape, settings.model not in FAMILIES
     family_hash = family_hash_of(settings) if is_users else None
     model = keras_models.build_model(settings, shape, data.outputs)
-    fits = initial is None or _load(model, initial)
+    fits = initial is None or load_weights(model, initial)
     if stored:
         width, fast = stored.width, stored.fast_convolutions
     else:
@@ -107,7 +107,7 @@ def stored_model(
         UserError: With the code `model_changed` if it is another; or why it cannot be built.
     """
     model = keras_models.construct(settings, input_shape, outputs)
-    fits = arrays is None or _load(model, arrays)
+    fits = arrays is None or load_weights(model, arrays)
     if settings.model not in FAMILIES or stored.model_hash:
         _require_same(settings, model, _fingerprint(settings, model, input_shape), stored, fits)
     if not fits:
@@ -159,7 +159,7 @@ def _require_same(
         )
 
 
-def _load(model: Model, arrays: Arrays) -> bool:
+def load_weights(model: Model, arrays: Arrays) -> bool:
     """Puts the arrays into the model if they fit it, and returns whether they did."""
     if [array.shape for array in arrays] != [tuple(weight.shape) for weight in model.weights]:
         return False

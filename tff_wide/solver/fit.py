@@ -11,18 +11,19 @@ from tff_wide.errors import UserError
 from tff_wide.runtimes import lowering, traces
 from tff_wide.solver import client, computation, server
 from tff_wide.solver.design import Design
-from tff_wide.solver.values import Rows, State
+from tff_wide.solver.values import Rows, Sent, State
 
 # The most rounds, and the change under which they end. One effective parameter moves no score.
 _ROUGHLY, _EXACTLY = (25, 1.0), (200, 1e-9)
 
 
 class Solution(NamedTuple):
-    """W as [features, outputs], each client's V_c as [clients, own, outputs], and the rounds."""
+    """W as [features, outputs], each client's V_c as [clients, own, outputs], and its penalties."""
 
     shared: np.ndarray
     own: np.ndarray
     rounds: int
+    own_penalties: np.ndarray
 
 
 def solve(
@@ -59,7 +60,18 @@ def solve(
         raise UserError("--solver=newton cannot solve for numbers of such sizes. Scale the data.")
     shared = state.sent.weights.numpy().reshape(design.features, design.columns)
     own = own_parts(state, *data).numpy().reshape(len(sizes), design.own, design.columns)
-    return Solution(shared @ design.to_outputs, own @ design.to_outputs, rounds)
+    penalties = state.sent.own_penalties.numpy()
+    return Solution(shared @ design.to_outputs, own @ design.to_outputs, rounds, penalties)
+
+
+def own_part(
+    design: Design, shared: np.ndarray, penalties: Sequence[float], examples: Sequence[np.ndarray]
+) -> np.ndarray:
+    """V_c as [own, outputs] for a client that took no part, from a solution and its own rows."""
+    weights = (shared @ design.to_outputs.T).ravel()
+    sent = Sent(*(tf.constant(values, tf.float64) for values in (weights, penalties, [])))
+    own = client.own_part(design, sent, Rows(*(tf.constant(a, tf.float64) for a in examples)))
+    return own.numpy().reshape(design.own, design.columns) @ design.to_outputs
 
 
 def numbers_sent(design: Design) -> int:

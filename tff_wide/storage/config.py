@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
+from tff_wide.calibration import Correction
 from tff_wide.errors import DamagedError, NewerFormatError, UserError
 from tff_wide.fields import Stored
 from tff_wide.losses import Loss, scoring_loss
@@ -40,6 +41,8 @@ class RunConfig:
         defaults: What the settings that follow the data and the model are, unless they are given.
         checked: Whether it began with today's defaults and checks of the data.
         target_spread: The factor from the stored targets and outputs to the targets' own units.
+        class_weights: The factors of `--class_weight`, by class.
+        own_penalties: Of a solved run: those on a client's own intercept and on its slopes.
         held_out: A sentence on what the test rows are, and so on what a score means.
         constant_scores: By metric name, the test score of the best guess that ignores the inputs.
         warnings: What a reader of the results must know about the data.
@@ -69,6 +72,8 @@ class RunConfig:
     defaults: Mapping[str, Stored] = dataclasses.field(default_factory=dict)
     checked: bool = True
     target_spread: Sequence[float] | None = None
+    class_weights: Sequence[float] | None = None
+    own_penalties: Sequence[float] | None = None
     empty_clients: int = 0
     data_hash: str
     test_hash: str | None = None
@@ -105,6 +110,25 @@ class RunConfig:
     def criterion(self) -> Loss:
         """The built-in loss by which its outputs are scored."""
         return scoring_loss(str(self.settings["loss"]), str(self.settings["task"]))
+
+    @property
+    def needs_its_function(self) -> bool:
+        """Whether the model is a user's that only their code can build."""
+        return bool(self.model_hash) and not self.keras_model
+
+    @property
+    def target_names(self) -> list[str]:
+        """Of a regression's outputs: their columns, where those were named."""
+        names = [name.strip() for name in str(self.settings.get("label_column") or "").split(",")]
+        if len(names) == self.outputs and all(names):
+            return names
+        return ["target"] if self.outputs == 1 else list(map(str, range(self.outputs or 0)))
+
+    def correction(self, fitted: bool = True) -> Correction | None:
+        """That of `--calibration`, if the `fitted` one applies; or else that of class weights."""
+        if fitted and isinstance(given := self.settings.get("calibration"), list) and given:
+            return Correction.parse(given)
+        return Correction.of_weights(self.class_weights) if self.class_weights else None
 
     @classmethod
     def from_json(cls, path: Path, content: Json) -> Self:

@@ -28,6 +28,7 @@ INITIAL_WEIGHTS, FINAL_WEIGHTS = "initial_weights.npz", "final_weights.npz"
 TEST_OUTPUTS, VALIDATION_OUTPUTS = "test_outputs.npz", "validation_outputs.npz"
 PARTITION, FEATURES, PERSONAL_WEIGHTS = "partition.npz", "features.npz", "personal_weights.npz"
 OUTPUTS = {"test": TEST_OUTPUTS, "validation": VALIDATION_OUTPUTS}
+SHARED = "shared"  # in a run whose clients trained alone: the run whose model serves the others
 EVENTS = "events.out.tfevents.*.tff-wide"
 
 _FINAL = (FINAL_WEIGHTS, PERSONAL_WEIGHTS, CLIENT_SCORES, TEST_OUTPUTS, VALIDATION_OUTPUTS)

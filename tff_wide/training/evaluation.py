@@ -32,7 +32,9 @@ class Evaluator:
         self._run = trainer.problem.shared(self._trace, "outputs")
 
     def __call__(self, models: Stacked, x: tf.Tensor, rows: Sequence[np.ndarray]) -> np.ndarray:
-        """Returns each model's outputs on its `rows` of `x`, end to end. Some must have rows."""
+        """Returns each model's outputs on its `rows` of `x`, end to end."""
+        if not any(map(len, rows)):
+            return np.zeros((0, self._network.outputs), self._network.dtype)
         ends = np.cumsum([0, *map(len, rows)]).tolist()
         batches = [
             (model, first, min(first + self._batch, ends[model + 1]))

@@ -51,7 +51,8 @@ def train_in_folder(
         folder.append(run_folder.CLIENT_METRICS, clients)
         folder.append(run_folder.METRICS, [row])
         events.add(row)
-        bar.set_postfix(test_loss=f"{row['test_loss']:.4g}", refresh=False)
+        shown = "train_loss" if row["test_loss"] is None else "test_loss"
+        bar.set_postfix({shown: f"{row[shown]:.4g}"}, refresh=False)
 
     with (
         tqdm.tqdm(

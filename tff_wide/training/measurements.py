@@ -55,7 +55,9 @@ class Meter:
         self._evaluate = Evaluator(trainer, progress)
         self._initial = as_stack(trainer.initial._replace(statistics=()))
         self._x = {part: tf.constant(held.x) for part, held in self._data.held_out.items()}
+        self._scored = [part for part, held in self._data.held_out.items() if len(held.x)]
         self._scores_all = trainer.settings.scores_local_models(trainer.problem.cohort)
+        self._scores_all &= "test" in self._scored
 
     def rows(self) -> tuple[Row, list[Row]]:
         """This round's row of metrics.csv, and its rows of client_metrics.csv."""
@@ -99,7 +101,7 @@ class Meter:
         model = as_stack(self._trainer.state.weights)
         everything = np.arange(len(self._data.y_train))
         scores = self._training_scores(model, [everything])
-        for part in self._x:
+        for part in self._scored:
             scores |= self._held_out_scores(model, part, self.metrics)
         return {column: float(score) for column, (score,) in scores.items()}
 
@@ -121,7 +123,7 @@ class Meter:
         if len(holders) > FEW_CLIENTS and not scores_all:
             evenly = np.linspace(0, len(data.client_train) - 1, FEW_CLIENTS, dtype=int)
             clients, weights = np.unique(np.sort(data.client_train)[evenly], return_counts=True)
-        for part in self._x:
+        for part in self._scored:
             groups = map(alone, self.in_groups(clients))
             held = _joined(self._held_out_scores(models, part, self.metrics) for models in groups)
             scores |= {name: np.average(column, weights=weights) for name, column in held.items()}
@@ -220,8 +222,7 @@ class Meter:
         for clients, models in groups:
             for part, x in self._x.items():
                 rows = [owned[part][client] for client in clients]
-                if any(map(len, rows)):
-                    outputs[part][np.concatenate(rows)] = self._evaluate(models, x, rows)
+                outputs[part][np.concatenate(rows)] = self._evaluate(models, x, rows)
         return outputs
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+import scipy.special
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
@@ -15,6 +16,7 @@ from matplotlib.ticker import PercentFormatter
 from analysis.inference import sweep_frames
 from analysis.inference.conclusions import Conclusions
 from analysis.inference.intervals import Interval
+from analysis.inference.reliability import Reliability
 from analysis.inference.sweep_frames import QUANTITIES, mean_columns, with_ends
 from analysis.reporting.figures import style
 from analysis.reporting.figures.style import BLUE, GREEN, GREY, ORANGE, against_width, label, panels
@@ -46,6 +48,7 @@ CAPTIONS = {
     "costs": "Each width and variant at its best rate, against rounds, traffic and compute.",
     "splits": "Examples of each class at each client.",
     "options": "Each option's gain over the one on the line at 0, and its traffic.",
+    "reliability": "Held-out rows in equal parts, with 95% intervals. On the line is right.",
     "client_gains": "Each client's gain over training alone. It is clear if its bar leaves out 0.",
     "answer": "A width meets the bound if its gap's whole interval is in the shaded area.",
 }
@@ -267,10 +270,33 @@ def draw_answer(answer: Conclusions) -> Iterator[tuple[str, Figure]]:
     """Each figure of an answer, with its name among `CAPTIONS`."""
     if len(answer.options) > 1:
         yield "options", _options(answer)
+    if found := answer.reliability:
+        yield "reliability", reliability(found)
     if answer.clients:
         yield "client_gains", _clients(answer)
     if answer.verdict.focus:
         yield "answer", _gap_and_bound(answer)
+
+
+def reliability(found: Reliability) -> Figure:
+    figure, (panel,) = panels(1)
+    figure.set_size_inches(5.5, 4.2)
+    ends = np.array([0, 1]) if found.label is not None else np.array([found.raw.bins.min(), 1])
+    ends = ends * min(1.1 * max(found.raw.bins.max(), found.delivered.bins.max()), 1)
+    panel.plot(ends, ends, color="black", linewidth=0.6)
+    if found.corrected:
+        panel.plot(*found.raw.bins.T, "s--", color=GREY, markersize=4, label="uncorrected")
+    predicted, observed = found.delivered.bins.T
+    rows = found.rows // len(predicted)
+    counts = observed * rows + 0.5, (1 - observed) * rows + 0.5
+    low, high = scipy.special.betaincinv(*counts, [[0.025], [0.975]])  # Jeffreys's interval
+    panel.vlines(predicted, low, high, BLUE, linewidth=1)
+    panel.plot(predicted, observed, "o-", color=BLUE, markersize=5, label="as delivered")
+    for axis in (panel.xaxis, panel.yaxis):
+        axis.set_major_formatter(PercentFormatter(1, decimals=0))
+    event = "the likeliest class" if found.label is None else style.drawable(found.label, 0)
+    label(panel, f"predicted probability of {event}", "share of the rows that had it")
+    return figure
 
 
 def _reach(gains: Sequence[Interval]) -> tuple[float, float]:

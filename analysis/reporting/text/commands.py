@@ -192,19 +192,34 @@ def train(run: Run) -> str | None:
     return _line("train", *flags, "--output_dir=runs/recommended")
 
 
-def load(answer: Conclusions) -> str:
-    """The Python that opens the recommended run."""
-    assert answer.recommended
-    arm, run = answer.recommended.arm, answer.recommended.arm.runs[0]
-    arguments = [
-        repr((Path(_folder(answer)) / run.path.relative_to(answer.section.path)).as_posix())
+def uses(answer: Conclusions) -> list[Step]:
+    """The two commands that take the recommended model."""
+    if not (answer.recommended and (run := answer.delivered)):
+        return []
+    study, arm, folder = answer.section.study, answer.recommended.arm, Path(_folder(answer))
+    if not (study and arm.final and answer.problem.complete and len(study.settings) == 1):
+        folder /= run.path.relative_to(answer.section.path)
+    flags = [f"--run={folder.as_posix()}"]
+    flags += [f"--model={run.settings['model']}"] if run.config.needs_its_function else []
+    has_own = arm.way.method is not ways.Method.FEDERATED
+    client = [f"--client={run.config.client_names[0]}"] * has_own
+    routes = has_own and run.settings["partition"] == "natural"
+    ending = Path(run.settings["dataset"]).suffix
+    rows = f"--dataset=new{ending if ending in ('.npz', '.xlsx', '.parquet') else '.csv'}"
+    rows = rows if len(run.config.example_shape or ()) < 2 or ending else "--dataset=new"
+    scoring = _line("apply", *flags, *client * (not routes), rows, "--output=scored.csv")
+    whose, one = (", each by its client's model" * routes), "a client's" if has_own else "the"
+    steps = [
+        Step(f"Score new rows{whose}", scoring),
+        Step(
+            f"Export {one} model as one file",
+            _line("export", *flags, *client, "--output=model.onnx"),
+        ),
     ]
-    if run.config.model_hash and not run.config.keras_model:
-        model = run.settings["model"]
-        arguments.append(f"model={model.strip('<>') if model.startswith('<') else repr(model)}")
-    if arm.way.method is not ways.Method.FEDERATED:
-        arguments.append(f"client={run.config.client_names[0]!r}")
-    return f"analysis.load_model({', '.join(arguments)}).predict(rows)"
+    in_python = Step(
+        f"Open it with analysis.load_model({folder.as_posix()!r}, model=your_function)"
+    )
+    return steps if scoring else [in_python]
 
 
 def _report(answer: Conclusions, *changes: str) -> str | None:

@@ -380,7 +380,10 @@ def findings(section: Section, answered: bool) -> Iterator[str]:
         alone += [run.outputs(personal=True) for run in runs if run.solved]
         own = [held.score(units.metric) for held in alone if held]  # each row by its client's model
         score = units.score(sum(own) / len(own) if own else gaps.mean_score(runs, column))
-        yield f"{about}: The final test {units.metric.title} is {score}."
+        if runs[0].config.test_examples == 0:
+            yield f"{about}: All rows trained the model, so it has no test score."
+        else:
+            yield f"{about}: The final test {units.metric.title} is {score}."
 
 
 def shortfall(section: Section) -> Iterator[str]:

@@ -274,6 +274,22 @@ def test_a_small_table_is_cross_validated(world, unsplit, values, seeds, replica
     assert advice.widths[0].seeds == len({seed for seed, _ in replicates})
 
 
+def test_the_final_fit_takes_all_rows_any_correction_and_a_rate_that_holds(world, unsplit):
+    world.diverges = lambda cell: not cell.test_fraction and cell.learning_rate > 0.3
+    table = Table(world, unsplit, NARROW | {"width_factor": [16], "personalize": ["none"]})
+    chosen = table.finish().recommendation
+    diverged, kept = (cell for cell in table.results if cell.sweep == "final")
+    assert (chosen.rate, diverged.settings.learning_rate, kept.settings.learning_rate) == (
+        1,
+        1,
+        0.3,
+    )
+    assert chosen.model == f"final/{kept.name}" and chosen.calibration.corrected
+    assert float(kept.settings.calibration[0]) > 2  # its outputs of 0 and 1 are far too modest
+    assert "--test_fraction=0" in chosen.command and "--calibration=" in chosen.command
+    assert "--folds" not in chosen.command and "--validation_fraction" not in chosen.command
+
+
 def test_part_steps_and_mu_are_chosen_on_validation_rows(world, blobs):
     def bonus(cell):
         personal = 0.05 * (cell.personalize == "head") + 0.01 * (cell.personalize_steps == 30)

@@ -118,7 +118,7 @@ class Table:
 
     @property
     def trained(self):
-        return [cell.settings for cell in self.results]
+        return [cell.settings for cell in self.results if cell.sweep != "final"]
 
     def advice(self):
         decided = self.plan().decided

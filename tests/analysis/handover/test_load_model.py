@@ -97,7 +97,7 @@ def test_a_run_with_the_users_parts_loads_and_runs_none_of_them(blobs, tmp_path,
     parts = {flag: f"parts.py:{flag}" for flag in flags}
     analysis.train(Settings(dataset=blobs, clients=3, rounds=2, personalize="all", **parts), "run")
     Path("ran").unlink()
-    probabilities = analysis.load_model("run").predict_proba(np.load(blobs)["x_test"])
+    probabilities = analysis.load_model("run").shared.predict_proba(np.load(blobs)["x_test"])
     expected = scipy.special.softmax(stored_outputs(Path("run")), axis=1)
     np.testing.assert_allclose(probabilities, expected, atol=1e-6)
     assert len(analysis.load_model("run", client=1).classes) == 3
@@ -110,10 +110,12 @@ def test_a_run_with_the_users_parts_loads_and_runs_none_of_them(blobs, tmp_path,
 def test_clients_that_trained_alone_are_loaded_by_name(tmp_path):
     analysis.train(SPECIES.replace(algorithm="local"), tmp_path)
     with pytest.raises(UserError, match=r"client=.*Biscoe"):
-        analysis.load_model(tmp_path)
+        analysis.load_model(tmp_path).predict(rows := TEST.drop(columns="island"))
+    with pytest.raises(UserError, match="no model serves them"):
+        analysis.load_model(tmp_path).predict(TEST.assign(island="Anvers"))
     only_adelie = analysis.load_model(tmp_path, client="Torgersen")
-    assert set(only_adelie.predict(TEST[TEST["species"] != "Gentoo"])) == {"Adelie"}
-    assert "Chinstrap" in analysis.load_model(tmp_path, client="Dream").predict(TEST)
+    assert set(only_adelie.predict(rows[rows["species"] != "Gentoo"])) == {"Adelie"}
+    assert "Chinstrap" in analysis.load_model(tmp_path, client="Dream").predict(rows)
     with pytest.raises(UserError, match="client=1 is no client's id"):
         analysis.load_model(tmp_path, client=1)
 
@@ -125,7 +127,7 @@ def test_a_client_is_named_by_its_id_and_by_nothing_else(ids, tmp_path):
     settings = Settings(dataset=table, partition="natural", model="linear", rounds=1)
     analysis.train(settings.replace(personalize="all", personalize_rate=1), tmp_path)
     for client in (ids[1], 2, np.int64(2)):
-        assert set(analysis.load_model(tmp_path, client=client).predict(table)) == {"two"}
+        assert set(analysis.load_model(tmp_path, client=client).predict(table[["x"]])) == {"two"}
     with pytest.raises(UserError, match="client=0 is no client's id"):
         analysis.load_model(tmp_path, client=0)
 

@@ -1,0 +1,1 @@
+"""A trained model in use: loading it, scoring files, new clients, and export."""
