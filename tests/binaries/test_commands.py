@@ -16,7 +16,7 @@ TINY = ["--rounds=4", "--eval_every=2", "--threads=1", "--workers=1"]
 @pytest.mark.parametrize("name", COMMANDS)
 def test_help_needs_neither_tensorflow_nor_pandas(name):
     result = run_binary(name, "--help", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
-    assert "--output_dir" in result.stdout
+    assert ("--output " if name in ("apply", "export") else "--output_dir") in result.stdout
     assert "numpy" in result.stderr
     assert "tensorflow" not in result.stderr and "pandas" not in result.stderr
 

@@ -66,7 +66,10 @@ def test_its_models_load_and_predict_the_same(cases):
         model = analysis.load_model(
             folder, client="coast" if "algorithm=local" in folder or folder == "local" else None
         )
-        found = model.predict_proba(pd.read_csv(config["dataset"]).head(6))[:, 0]
+        rows = pd.read_csv(config["dataset"]).head(6)
+        found = model.predict_proba(
+            rows.drop(columns=config["client_column"] or "client", errors="ignore")
+        )[:, 0]
         np.testing.assert_allclose(found, expected, rtol=0, atol=1e-10)
 
 

@@ -39,7 +39,8 @@ def answer_in(folder):
 
 def first_probabilities(folder, client, **given):
     model = analysis.load_model(folder, client=client, **given)
-    return model.predict_proba(pd.read_csv("stays.csv").head(6))[:, 0]
+    rows = pd.read_csv("stays.csv").head(6).drop(columns="hospital")
+    return (model.shared if client is None else model).predict_proba(rows)[:, 0]
 
 
 def study(cases, folder):
@@ -74,6 +75,8 @@ def test_a_study_gives_the_same_answer(name, cases):
     commands = [sorted(shlex.split(a["recommendation"].pop("command") or "")) for a in (now, then)]
     kept = ["--input_scaling=standardize", "--min_category_rows=1", "--standardize_targets=False"]
     assert commands[0] == sorted(commands[1] + kept * bool(commands[1]))
+    added = {field: now["recommendation"].pop(field) for field in ("model", "calibration", "use")}
+    assert added["model"] is None and f"--run={name}/trials/" in added["use"]
     assert now.pop("recommendation") == pytest.approx(
         within_range(then.pop("recommendation")), abs=1e-12
     )

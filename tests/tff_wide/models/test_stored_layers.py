@@ -107,9 +107,10 @@ def edited(trained, tmp_path, monkeypatch):
 
 def test_the_model_that_a_folder_names_is_not_run(edited, blobs):
     folder, x = edited(model="marking.py:build"), np.load(blobs)["x_test"]
-    found = analysis.load_model(folder).predict_proba(x)
+    found = analysis.load_model(folder).shared.predict_proba(x)
     assert not Path("ran").exists()
-    assert np.array_equal(found, analysis.load_model(folder, "marking.py:build").predict_proba(x))
+    built = analysis.load_model(folder, "marking.py:build")
+    assert np.array_equal(found, built.shared.predict_proba(x))
     assert Path("ran").exists()
 
 
