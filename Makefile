@@ -4,7 +4,7 @@ UV := $(or $(shell command -v uv),.tools/bin/uv)
 ENV := $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),.venv,.venv-portable)
 BIN := $(ENV)/bin
 NUMERICAL := tests/tff_wide tests/test_extending.py tests/analysis/theory tests/analysis/runs/test_infinite_width.py \
-  tests/analysis/handover tests/tasks tests/release/test_format_1.py tests/test_stacks.py
+  tests/analysis/handover tests/analysis/runs/test_privacy.py tests/tasks tests/release/test_format_1.py tests/test_stacks.py
 
 .PHONY: demo test test-slow test-portable test-wheel check setup benchmark lock
 

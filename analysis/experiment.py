@@ -62,6 +62,8 @@ class Experiment:
     def __init__(self, settings: Settings, *, memory_budget: int = DEFAULT_BUDGET) -> None:
         if settings.solves:
             raise UserError("--solver=newton takes no steps to measure. Give --solver=descent.")
+        if settings.epsilon:
+            raise UserError("An Experiment measures the round without noise. Leave --epsilon out.")
         if settings.infinite:
             raise UserError(
                 "--width_factor=inf has no network to measure. At any finite width, the limit "
@@ -364,6 +366,7 @@ def beyond_theory(settings: Settings, data: FederatedData) -> list[str]:
         "class_weight": settings.class_weight,
         "weight_decay": settings.weight_decay,
         "clip_norm": settings.clip_norm,
+        "epsilon": settings.epsilon,
         "augment": settings.augment,
         "message": settings.compresses,
         "momentum": settings.momentum,

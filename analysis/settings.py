@@ -92,6 +92,10 @@ class Settings(TaskSettings):
             if name not in skipped and value != theirs[name]
         }
 
+    def repeatable(self) -> "Settings":
+        """With noise from the seed, as the runs of sweeps and studies have it."""
+        return self.replace(noise_seed=self.seed) if self.has_secret else self
+
     def keeping_personal(self, config: RunConfig | None) -> "Settings":
         """With a stored run's personal models, unless these settings say otherwise."""
         if self.personalize or not (config and config.settings.get("personalize")):
@@ -138,6 +142,8 @@ def effective(config: RunConfig) -> dict[str, Stored]:
         values["folds"] = None
     else:
         values["test_seed"] = _test_seed(values)
+    if values["noise_seed"] == values["seed"]:
+        values["noise_seed"] = None
     left_out = {*READER_SETTINGS, *_EFFORT, "model_args"}
     values = {name: value for name, value in values.items() if name not in left_out}
     values |= {flag: ",".join([*_built_in(values[flag]), h]) for flag, h in config.parts.items()}

@@ -54,7 +54,7 @@ _ONLY = flags.DEFINE_list("cases", list(CASES)[:-1], "What to time. CNN32 takes 
 _SIDES = flags.DEFINE_list(
     "sides",
     ["graph", "stock", "native"],
-    "Which TFF sides to time. There are also top_k, outputs, median, own_median and tf_sort.",
+    "Which TFF sides to time. There are also private, top_k, outputs, median, own_median, tf_sort.",
 )
 _CLOCK = flags.DEFINE_enum(
     "clock",
@@ -166,6 +166,7 @@ def milliseconds(case: Case, loops: Mapping[str, tuple[str, Path]]) -> dict[str,
         "stock": stock(settings, data),
         "native": ours(dataclasses.replace(settings, runtime="native"), data),
         **{m: ours(dataclasses.replace(settings, message=m), data) for m in ("top_k", "outputs")},
+        "private": ours(dataclasses.replace(settings, epsilon=1), data),
         **{name: ours(dataclasses.replace(settings, aggregator=a), data) for name, a in medians_by},
     }
     with contextlib.ExitStack() as stack:

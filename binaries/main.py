@@ -21,6 +21,7 @@ COMMANDS = {
     "linearization": "Fig. 4: networks against their linear models",
     "fedavg_vs_centralized": "Fig. 5: FedAvg, centralized GD and their predictions",
     "scaling_laws": "fitted width exponents, against the paper's −½",
+    "width_vs_privacy": "accuracy and the gap against width, at ε = 1, at 4 and without privacy",
     "width_vs_bytes": "accuracy against traffic, with weights, top-k or outputs as the message",
 }
 

@@ -17,6 +17,7 @@ from tff_wide.settings import TrainingSettings
 
 # The built-in splits. Any other value of `--partition` is a user's function.
 PARTITIONS = ("iid", "dirichlet", "dirichlet_per_client", "shards", "class_exclusive", "natural")
+DATASETS = ("dataset", "test_dataset", "public_dataset")
 FEWEST_ROWS = 3  # what fewer rows have in common is nearly one person's, and is kept nowhere
 CLIENT_GROUPS = 5  # of --new_clients
 _OF_CLASSES = ("classes", "train_per_class", "test_per_class", "class_weight", "calibration")
@@ -31,6 +32,12 @@ class ReadSettings(fields.Checked):
     test_dataset: str | None = setting(
         None,
         "The test set, in a form like that of --dataset. Default: see --test_fraction.",
+        objects=True,
+    )
+    public_dataset: str | None = setting(
+        None,
+        "Public or made-up rows in the data's form. The categories, fill values and scaling are "
+        "taken from these, as --epsilon needs.",
         objects=True,
     )
     data_dir: str | None = setting(None, "TFDS's folder. Default: ~/tensorflow_datasets.")
@@ -95,7 +102,7 @@ class ReadSettings(fields.Checked):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("dataset", "test_dataset", "data_dir"):
+        for name in (*DATASETS, "data_dir"):
             _require_local(name, getattr(self, name))
         for name in forms.REFUSED.get(forms.form_of(self.dataset), ()):
             if getattr(self, name):
@@ -131,19 +138,20 @@ class ReadSettings(fields.Checked):
         return any(
             forms.form_of(given) in (Form.PUBLIC, Form.REGISTERED, Form.FUNCTION)
             or (isinstance(given, InMemory) and callable(given.value))
-            for given in filter(None, (self.dataset, self.test_dataset))
+            for name in DATASETS
+            if (given := getattr(self, name))
         )
 
     @property
     def read_by_code(self) -> list[str]:
-        """Those of `dataset` and `test_dataset` that are Python objects, or name code to run.
+        """Those of `DATASETS` that are Python objects, or name code to run.
 
         TFDS imports the classes that its folder names, so only its usual folder is trusted.
         """
         code = [Form.FUNCTION, Form.REGISTERED, *([Form.PUBLIC] if self.data_dir else [])]
         return [
             name
-            for name in ("dataset", "test_dataset")
+            for name in DATASETS
             if (given := getattr(self, name))
             if given.startswith("<") or forms.form_of(given) in code
         ]
@@ -198,8 +206,9 @@ class SplitSettings(fields.Checked):
     input_scaling: str | None = setting(
         None,
         "Scaling of the inputs, from training statistics only. Default: robust, which is "
-        "standardize without a few wild cells; for images, standardize.",
-        choices=("robust", "standardize", "unit_interval", "unit_norm", "none"),
+        "standardize without a few wild cells; for images, standardize, or under --epsilon pixels, "
+        "which divides by 255.",
+        choices=("robust", "standardize", "unit_interval", "unit_norm", "pixels", "none"),
     )
     min_category_rows: int | None = setting(
         None,
@@ -294,6 +303,20 @@ class TaskSettings(SplitSettings, ReadSettings, TrainingSettings):
                 raise UserError(f"--loss={self.loss} needs classes, but the task is regression.")
         if self.task == "classification" and self.standardize_targets:
             raise UserError("--standardize_targets needs regression, but the labels are classes.")
+
+    def voids_privacy(self) -> dict[str, str]:
+        causes, public = super().voids_privacy(), self.public_dataset
+        if self.class_weight == "balanced":
+            causes["class_weight"] = "which counts the rows with no noise. Give fixed weights"
+        if self.calibration:
+            causes["calibration"] = "which is fitted with no noise"
+        if self.sends_outputs and self.anchors == "validation":
+            causes["anchors"] = "whose rows would enter the model with no noise"
+        if isinstance(public, InMemory):
+            is_the_data = public == self.dataset and public.value is not None
+        else:
+            is_the_data = bool(public) and forms.place(str(public)) == forms.place(self.dataset)
+        return causes | ({"public_dataset": "which is the protected data"} if is_the_data else {})
 
     def with_defaults(self, defaults: Mapping[str, object]) -> Self:
         """A copy in which those of these settings that are open have these values."""

@@ -108,6 +108,14 @@ def _for_keras(shape: tuple[int, ...], sequences: bool) -> tuple[tuple[int, ...]
     return shape, False
 
 
+class Public(NamedTuple):
+    """The rows of `--public_dataset`, as a `Source` with this `schema` would hold them."""
+
+    x: np.ndarray
+    schema: Schema | None
+    targets: np.ndarray | None  # [rows, outputs], if it has labels that are numbers
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Source:
     """Examples in the order in which they were read. It can be pickled with all that it caches.
@@ -137,6 +145,7 @@ class Source:
     # The `row_numbers` that a stored run held out, under `test` and `validation`, to use again.
     held_out: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
     copies: np.ndarray | None = None  # a number that equal training rows share, if they matter
+    public: Public | None = None
     notes: tuple[str, ...] = ()  # for the summary, on how the data was taken
 
     @classmethod
@@ -226,6 +235,9 @@ class Source:
         for name in ("groups", "times"):
             if (numbers := getattr(self, name)) is not None:
                 arrays += [np.array([name]), numbers.astype(np.int64)]
+        if public := self.public:
+            levels = json.dumps(public.schema.levels if public.schema else None)
+            arrays += [np.array([levels]), public.x, public.targets]
         return self.hash_of(arrays)
 
     def hash_of(self, arrays: Iterable[np.ndarray | None]) -> str:

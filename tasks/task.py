@@ -161,13 +161,19 @@ def _defaults(settings: TaskSettings, source: Source) -> dict[str, Stored]:
     has_its_clients = source.clients and settings.clients in (None, source.default_clients)
     return {
         "partition": "natural" if has_its_clients and not settings.protocol else "iid",
-        "input_scaling": "standardize"
-        if source.x_train.ndim == 4 or settings.protocol
-        else "robust",
+        "input_scaling": default_scaling(settings, source),
         "min_category_rows": FEWEST_ROWS,
         "standardize_targets": settings.task == "regression",
         "loss": losses.default_for(settings.task).name,
     }
+
+
+def default_scaling(settings: TaskSettings, source: Source) -> str:
+    if not (source.x_train.ndim == 4 or settings.protocol):
+        return "robust"
+    has_pixels = source.x_train.dtype == np.uint8 or (source.layout and source.layout.decoded)
+    is_fixed = settings.epsilon and has_pixels and not (source.public or settings.protocol)
+    return "pixels" if is_fixed else "standardize"
 
 
 def _test_rows(source: Source, test: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

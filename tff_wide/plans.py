@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tff_wide import streams
-from tff_wide.data import FederatedData, batch_sizes, cohort, step_counts
+from tff_wide import privacy, streams
+from tff_wide.data import FederatedData, batch_sizes, cohort, cohort_size, step_counts
 from tff_wide.settings import TrainingSettings
 
 NO_EXAMPLE = -1
@@ -97,6 +97,51 @@ class Planner:
         for place, stride in zip(places, strides, strict=True):
             chosen = self._shuffle[firsts + (place + stride * chosen) % examples]
         return np.where(positions < examples, self._members[firsts + chosen], np.int32(NO_EXAMPLE))
+
+
+class PrivatePlanner:
+    """Poisson samples of the examples or of the clients, and seeds for noise, from a secret."""
+
+    def __init__(self, data: FederatedData, settings: TrainingSettings, secret: bytes) -> None:
+        self._data, self._settings, self._secret = data, settings, secret
+        self._sizes, self._steps = batch_sizes(data, settings), step_counts(data, settings)
+        self._plain = Planner(data, settings) if settings.protects == "client" else None
+
+    def __call__(self, rounds: range) -> Plans:
+        plans = [plan for round_ in rounds for plan in self._plans(round_)]
+        starts = np.cumsum([0, *(len(plan.rows) for plan in plans)])
+        for plan, start in zip(plans, starts, strict=False):
+            plan.table[..., 4] += start
+        table = np.concatenate([plan.table[0] for plan in plans]).reshape(len(rounds), -1, 7)
+        return Plans(table, np.concatenate([plan.rows for plan in plans]))
+
+    def _plans(self, round_: int) -> list[Plans]:
+        if not self._plain:
+            clients = cohort(self._data, self._settings, round_).tolist()
+            return [self._of_examples(round_, client) for client in clients]
+        rng, holders = privacy.generator(self._secret, round_), np.flatnonzero(self._data.sizes)
+        expected = cohort_size(self._data, self._settings)
+        count = rng.binomial(len(holders), expected / len(holders))
+        clients = rng.choice(holders, room := privacy.room_for(expected, len(holders)), False)
+        assert count <= room
+        plan = self._plain(range(round_, round_ + 1), clients)
+        plan.table[0, count:, 1] = 0  # those who only fill the round up take no step
+        return [plan]
+
+    def _of_examples(self, round_: int, client: int) -> Plans:
+        """Each row is in each batch with the chance expected size / rows, whatever else is."""
+        rng, members = privacy.generator(self._secret, round_, client), self._data.members[client]
+        steps, expected, batches = self._steps[client], self._sizes[client], members[np.newaxis]
+        if expected < len(members):
+            chances = steps * len(members)
+            drawn = rng.choice(chances, rng.binomial(chances, expected / len(members)), False)
+            step, row = np.divmod(np.sort(drawn), len(members))
+            sizes = np.bincount(step, minlength=steps)
+            assert sizes.max() <= privacy.room_for(expected, len(members))
+            batches = np.full((steps, max(sizes.max(), 1)), NO_EXAMPLE)
+            batches[_repeated(sizes)] = members[row]
+        entry = [client, steps, *batches.shape, 0, *privacy.seeds(rng)]
+        return Plans(np.array([[entry]], np.int64), batches.astype(np.int32).ravel())
 
 
 def plan_round(

@@ -294,6 +294,40 @@ class PersonalSettings(Checked):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class PrivacySettings(Checked):
+    """Differential privacy (docs/privacy.md)."""
+
+    epsilon: float | None = setting(
+        None, "ε of differential privacy, for the whole run. The noise is set to meet it.", above=0
+    )
+    delta: float = setting(1e-5, "δ of that budget.", above=0, below=1)
+    privacy_unit: str = setting(
+        "example",
+        "example: each client protects each of its rows, from the server too. client: the server "
+        "protects each client as a whole.",
+        choices=("example", "client"),
+    )
+    privacy_clip: float = setting(
+        1.0, "The largest norm of an example's gradient, or of a client's change.", above=0
+    )
+    noise_seed: int | None = setting(
+        None,
+        "Makes the noise and the sampling repeatable, and so voids the guarantee. Default: a "
+        "secret from the operating system; in a sweep, the seed.",
+        at_least=0,
+    )
+
+    @property
+    def protects(self) -> str | None:
+        """The unit, if the run adds noise."""
+        return self.privacy_unit if self.epsilon else None
+
+    @property
+    def has_secret(self) -> bool:
+        return bool(self.epsilon) and self.noise_seed is None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class EffortSettings(Checked):
     """What a run spends on its way. It makes no other run of it, so it can change on resuming."""
 
@@ -330,7 +364,13 @@ _OF_STEPS = (
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainingSettings(
-    EffortSettings, PersonalSettings, Schedule, AlgorithmSettings, StepSettings, ModelSettings
+    EffortSettings,
+    PrivacySettings,
+    PersonalSettings,
+    Schedule,
+    AlgorithmSettings,
+    StepSettings,
+    ModelSettings,
 ):
     """All parts of training, with the rules that join them. `part()` gives one of them."""
 
@@ -348,6 +388,11 @@ class TrainingSettings(
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        for name, cause in self.voids_privacy().items() if self.epsilon else ():
+            value = ",".join(v) if isinstance(v := getattr(self, name), tuple) else v
+            raise UserError(
+                f"--epsilon does not go with --{name}={value}, {cause}.", "voids_privacy"
+            )
         if self.solves:
             self._require_solvable()
             return
@@ -368,6 +413,20 @@ class TrainingSettings(
             )
         if self.method.pools and self.clients_per_round is not None:
             raise UserError(f"--clients_per_round does not apply to --algorithm={self.algorithm}.")
+
+    def voids_privacy(self) -> dict[str, str]:
+        """The settings with which no guarantee would hold, and why."""
+        causes = {"solver": "whose sums get no noise"} if self.solves else {}
+        causes |= {"width_factor": "whose landmarks are training rows"} if self.infinite else {}
+        if self.privacy_unit == "client":
+            unknown = {
+                "algorithm": self.method.sums_gradients or not self.method.federates,
+                "aggregator": self.aggregator != "mean",
+                "message": self.compresses,
+            }
+            reason = "as --privacy_unit=client needs a plain mean of the clients' changes"
+            causes |= {name: reason for name, applies in unknown.items() if applies}
+        return causes
 
     def _require_solvable(self) -> None:
         if not (self.model == "linear" or (self.infinite and self.has_analytic_kernel)):
@@ -428,6 +487,7 @@ class TrainingSettings(
         """Why these settings have no infinite-width limit, whatever their own width."""
         flags = {
             "clip_norm": self.clip_norm,
+            "epsilon": self.epsilon,
             "client_optimizer": self.adam,
             "algorithm": not self.method.linear,
             "aggregator": self.aggregator != "mean" and self.method.federates,
@@ -453,6 +513,8 @@ class TrainingSettings(
             causes |= dict.fromkeys(PERSONAL, f"under --algorithm={self.algorithm}")
         elif not self.personalizes:
             causes |= dict.fromkeys(PERSONAL[1:], "without --personalize")
+        if not self.epsilon:
+            causes |= dict.fromkeys(names(PrivacySettings)[1:], "without --epsilon")
         if self.solves:
             causes |= dict.fromkeys((*_OF_STEPS, "kernel_rank"), "under --solver=newton")
         if self.infinite:

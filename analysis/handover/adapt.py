@@ -8,12 +8,11 @@ import numpy as np
 from analysis.handover.stored import Arrays, StoredRun
 from analysis.runs import solve
 from analysis.theory.limit import SolverBasis
-from tasks.read import columns, numerals, roles
+from tasks.read import columns, targets
 from tasks.read.dispatch import read_part
 from tasks.read.reading import Examples, Reading
 from tasks.read.rows_to_predict import Rows
-from tasks.read.table import Table, distinct, require_sound
-from tasks.source import Column, Numbered, number
+from tasks.read.table import Table
 from tasks.wording import listed
 from tff_wide import limit_model
 from tff_wide.data import FederatedData
@@ -26,67 +25,40 @@ from tff_wide.storage import run_folder
 from tff_wide.training.personal import PersonalModels
 from tff_wide.training.trainer import Trainer
 
+_OF_LABELS = ("label_column", "missing_values")
 _OF_THE_SERVER = ("algorithm", "aggregator", "message", *OPTION_NAMES)
 
 
 def read_labelled(given: object, run: StoredRun, reading: Reading) -> tuple[Rows, np.ndarray]:
     """The rows, and their class numbers or their targets [rows, outputs]."""
-    label: Any = run.config.settings.get("label_column")
-    labelled = Reading(dataclasses.replace(reading.settings, label_column=label))
-    part = read_part(given, labelled)
-    if not isinstance(part, Table | Examples):
+    stored: Any = {k: v for k, v in run.config.settings.items() if k in _OF_LABELS}
+    settings = dataclasses.replace(reading.settings, **stored)
+    if not isinstance(part := read_part(given, Reading(settings)), Table | Examples):
         raise UserError("adapt takes one set of labelled rows, and no training and test set.")
-    rows, names = run.encoding.read(part, reading), run.config.class_names
-    y = _of_table(part, rows, labelled, run) if isinstance(part, Table) else _of_arrays(part, run)
-    if len(y.numbers if isinstance(y, Numbered) else y) != len(rows.x):
+    rows, known = run.encoding.read(part, reading), run.config.class_names
+    if run.encoding.classes:
+        numbers, names = targets.classes(part, settings)
+        y = (positions := columns.positions(names, known))[numbers]
+        if unknown := [repr(names[i]) for i in np.flatnonzero(positions < 0)]:
+            raise UserError(
+                f"{part.where} has the labels {listed(unknown)}, but the model's classes are "
+                f"{listed(known)}. Mend those rows, or leave them out."
+            )
+    else:
+        decimal = rows.schema.decimal if rows.schema else None
+        y = targets.numbers(part, settings, run.network.outputs, decimal)
+    if len(y) != len(rows.x):
         raise UserError(f"{part.where} does not have one label for each row.")
-    if not isinstance(y, Numbered):
-        return rows, y
-    classes = columns.positions(y.names, names)
-    if unknown := [repr(name) for name, known in zip(y.names, classes, strict=True) if known < 0]:
-        raise UserError(
-            f"{part.where} has the labels {listed(unknown)}, but the model's classes are "
-            f"{listed(names)}. Mend those rows, or leave them out."
-        )
-    return rows, classes[y.numbers]
-
-
-def _of_table(table: Table, rows: Rows, reading: Reading, run: StoredRun) -> Numbered | np.ndarray:
-    wanted = [table.label] if table.label else reading.labels
-    names = list(dict.fromkeys(name for label in wanted for name in table.find(label)))
-    if len(names) != (1 if run.encoding.classes else run.network.outputs):
-        raise UserError(f"{table.where} needs its labels, under {' or '.join(map(repr, wanted))}.")
-    if run.encoding.classes:
-        codes, texts = distinct(table.cells(names[0]))
-        return Numbered(codes, tuple(texts))
-    decimal = rows.schema.decimal if rows.schema else None
-    decimal = decimal or numerals.decimal_mark(table, names)
-    given: Any = run.config.settings.get("missing_values") or ()
-    markers = roles.markers(dataclasses.replace(table, problems=[]), given)
-    labels = [Column(name, markers=markers[name]) for name in names]
-    y = [columns.read_labels(table, label, decimal, "regression") for label in labels]
-    require_sound(table)
-    return np.column_stack(y)
-
-
-def _of_arrays(examples: Examples, run: StoredRun) -> Numbered | np.ndarray:
-    if (y := examples.arrays.get("y_train")) is None:
-        raise UserError(f"{examples.where} has no y_train, and adapt needs labels.")
-    y = y.reshape(len(y), -1)
-    if run.encoding.classes:
-        return number(y.argmax(axis=1) if y.shape[1] > 1 else y[:, 0])
-    if y.dtype.kind == "U" or y.shape[1] != run.network.outputs or not np.isfinite(y).all():
-        raise UserError(f"Each row of y_train needs {run.network.outputs} finite numbers.")
-    return y.astype(float)
+    return rows, y
 
 
 def train(run: StoredRun, rows: Rows, y: np.ndarray, loss: object) -> Arrays:
     """The weights that a client with these rows would have got, had it changed nothing else."""
     settings = _settings(run, loss)
-    x, targets = run.encoding.encode(*rows[:2]), run.encoding.encode_targets(y, settings.criterion)
+    x, y = run.encoding.encode(*rows[:2]), run.encoding.encode_targets(y, settings.criterion)
     weights = run.config.class_weights
     data = FederatedData(
-        *(x, targets, x[:0], targets[:0], np.zeros(len(x), int), 1, bool(run.encoding.classes)),
+        *(x, y, x[:0], y[:0], np.zeros(len(x), int), 1, bool(run.encoding.classes)),
         class_weights=None if weights is None else np.array(weights, settings.dtype),
     )
     arrays = (_solved if settings.solves else _descended)(run, data, settings)
@@ -104,8 +76,11 @@ def _settings(run: StoredRun, loss: object) -> TrainingSettings:
             else f"The run's loss {run.config.settings['loss']} is code, and no code that a folder "
             "names is run. If you trust it, pass it: adapt(rows, loss=...)."
         )
-    changes = {name: getattr(AlgorithmSettings, name) for name in _OF_THE_SERVER}
-    changes |= {"algorithm": "local"} if run.settings.method.isolates else {}
+    changes: dict[str, Any] = {name: getattr(AlgorithmSettings, name) for name in _OF_THE_SERVER}
+    if run.settings.method.isolates:
+        changes["algorithm"] = "local"
+    else:
+        changes["epsilon"] = None
     changes |= {"loss": loss or run.settings.loss, "clients_per_round": None, "runtime": "graph"}
     return dataclasses.replace(run.settings, **changes)
 

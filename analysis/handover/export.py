@@ -7,6 +7,7 @@ import logging
 import os
 import tempfile
 import warnings
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -95,7 +96,8 @@ def _onnx(predictor: Predictor, path: Path, given: _Columns) -> _Columns:
         graph.node.append(node)
         value.name, value.type.tensor_type.shape.dim[0].dim_param = name, "rows"
     graph.output.reverse()
-    onnx.helper.set_model_props(proto, {"classes": json.dumps(classes)} if classes else {})
+    facts = {"classes": classes and json.dumps(classes), "privacy": predictor.privacy}
+    onnx.helper.set_model_props(proto, {name: text for name, text in facts.items() if text})
     onnx.save(proto, path)
     options = runtime.SessionOptions()
     options.log_severity_level = 4
@@ -118,6 +120,9 @@ def _keras(predictor: Predictor, path: Path, given: _Columns) -> _Columns:
             outputs[PREDICTION]
         )
     keras.Model(inputs, outputs).save(path)
+    if predictor.privacy:
+        with zipfile.ZipFile(path, "a") as archive:
+            archive.writestr("privacy.txt", predictor.privacy)
     results = keras.models.load_model(path)({name: tf.constant(a) for name, a in given.items()})
     return {name: np.asarray(tensor) for name, tensor in results.items()}
 

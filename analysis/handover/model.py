@@ -52,8 +52,12 @@ class TrainedModel:
     @functools.cached_property
     def keras_model(self) -> Model:
         """The client's model or the shared one, as its function built it. It takes `inputs`."""
-        run, arrays, _ = self._one
-        return run.build(arrays).model
+        return self._one.run.build(self._one.arrays).model
+
+    @property
+    def privacy(self) -> str:
+        """What it guarantees under `--epsilon`, in a paragraph; and otherwise no text."""
+        return self._chosen.privacy if self._chosen else self._run.config.statement
 
     @property
     def classes(self) -> np.ndarray:

@@ -15,7 +15,7 @@ from analysis.theory.limit import Basis, SolverBasis, analytic_kernel
 from tasks.encode.encoding import Encoding
 from tasks.source import Schema
 from tasks.task import Task, load_task, read_source
-from tff_wide import fields, limit_model
+from tff_wide import fields, limit_model, privacy
 from tff_wide.backend import tf
 from tff_wide.calibration import Correction
 from tff_wide.errors import DivergedError, UserError
@@ -40,6 +40,7 @@ class Predictor(NamedTuple):
     run: "StoredRun"
     arrays: Arrays
     correction: Correction | None
+    privacy: str = ""  # what it guarantees, if its run had a budget
 
     def outputs(self, x: np.ndarray, schema: Schema | None, rows: np.ndarray) -> np.ndarray:
         """[rows, outputs]. Only a batch at a time is encoded, which may take far more memory."""
@@ -100,14 +101,17 @@ class StoredRun:
     def shared(self) -> Predictor | None:
         """The model for all. Clients that trained alone have one only if a study has added it."""
         if not self.settings.method.isolates:
-            return Predictor(self, self._final, self.config.correction(fitted=not self.has_own))
+            correction = self.config.correction(fitted=not self.has_own)
+            return Predictor(self, self._final, correction, self.config.statement)
         if (path := self.folder.path / run_folder.SHARED).exists():
             return StoredRun(path, self._model, self._dataset).shared
         return None
 
     def own(self, arrays: Arrays) -> Predictor:
         """A client's model with these weights."""
-        return Predictor(self, arrays, self.config.correction())
+        statement, is_fine_tuned = self.config.statement, self.settings.personalizes
+        statement = privacy.NO_GUARANTEE if statement and is_fine_tuned else statement
+        return Predictor(self, arrays, self.config.correction(), statement)
 
     def of(self, client: int) -> Predictor | None:
         """The model of the client at this position, or None if it had no rows to train one on."""

@@ -118,9 +118,21 @@ class Conclusions:
 
     @property
     def delivered(self) -> Run | None:
-        """The run that holds the recommended model."""
-        chosen = self.recommended
-        return chosen.arm.final or chosen.arm.runs[0] if chosen else None
+        """The run that holds the recommended model. One with repeatable noise is not handed on."""
+        if not (chosen := self.recommended):
+            return None
+        return chosen.arm.final or (None if chosen.arm.clip else chosen.arm.runs[0])
+
+    @functools.cached_property
+    def without_privacy(self) -> Option | None:
+        """The recommendation with no budget, and its gain over that with one."""
+        if not (self.recommended and (runs := self.problem.without_privacy)):
+            return None
+        arm, metric = self.recommended.arm, self.question.metric
+        if (arm.width_factor, arm.runs[0].algorithm) != (runs[0].width_factor, runs[0].algorithm):
+            return None  # as under another --metric
+        plain = Arm(arm.width_factor, runs[0].rate, runs, way=arm.way)
+        return next((o for o in options.compare([plain, arm], arm, metric) if plain.runs), None)
 
     @property
     def reliability(self) -> reliability.Reliability | None:

@@ -52,6 +52,7 @@ def tables(section: Section, target: float | None = None) -> dict[str, pd.DataFr
         "slopes": slope_table(section, summary),
         "centralized": centralized_table(section),
         "traffic": traffic_table(section),
+        "privacy": privacy_table(section),
         "authors": authors_table(section, gap_rows),
         "costs": cost_table(section),
         "targets": _table(() if target is None else _target_rows(section, target)),
@@ -234,6 +235,27 @@ def traffic_table(section: Section) -> pd.DataFrame:
             | {c: gaps.mean_cost(arm.runs, c) for c in ("bytes_communicated", "train_flops")}
         )
     return pd.DataFrame(rows)
+
+
+def privacy_table(section: Section) -> pd.DataFrame:
+    """Where some runs are private: each width's score and gap, with a rate for each side."""
+    rows, metric, has_budget = [], section.metric, any(r.config.privacy for r in section.finished)
+    best = contenders(section) if has_budget and not section.study else {}
+    for key, arm in best.items():
+        if arm.runs[0].is_control:
+            continue
+        shuffled = section.variants.key(arm.runs[0], shuffle_clients=True).split
+        control = best.get(key._replace(split=shuffled)) or best.get(key._replace(split="IID"))
+        both = dataclasses.replace(arm, controls=control.runs if control else ())
+        by_seed = arms.by_seed(gaps.gaps_of(gaps.paired_scores(both, metric.column()), metric))
+        scores = seed_means(arm.runs, metric.column())
+        rows.append(
+            key._replace(variant=key.variant or "no privacy")._asdict()
+            | {"rate": arm.rate, "control_rate": control and control.rate, "seeds": len(scores)}
+            | mean_columns("score", scores, metric.scores)
+            | mean_columns("gap", by_seed.values(), metric.gaps)
+        )
+    return _table(rows)
 
 
 def _target_rows(section: Section, target: float) -> Iterator[dict[str, object]]:

@@ -55,6 +55,7 @@ class OptionResult:
         gain, gain_low, gain_high: Over the user's own training at the answer's width, or else at
             the widest. The intervals allow for the number of options.
         bytes, flops: Of one run.
+        clip: Its `--privacy_clip`, under a budget.
         run: The first replicate's folder, for `load_model`, under the study's or the sweep's.
     """
 
@@ -70,6 +71,7 @@ class OptionResult:
     flops: float | None
     run: str | None
     solver: str | None
+    clip: float | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,6 +93,16 @@ class Calibration:
 
 
 @dataclasses.dataclass(frozen=True)
+class PrivacyCost:
+    """The `score` of the same choice with no budget, and its lead with a 95% interval."""
+
+    score: float | None
+    cost: float | None
+    low: float | None
+    high: float | None
+
+
+@dataclasses.dataclass(frozen=True)
 class Recommendation(OptionResult):
     """The option to use.
 
@@ -99,6 +111,7 @@ class Recommendation(OptionResult):
         model: The folder of its fit on all rows, under the study's, if it has one.
         command: Makes that fit, or else its `run`. None if the data or model was a Python object.
         calibration: For classes.
+        privacy_cost: Under a budget.
         use: What its model was fitted on, and a line for each command that takes it.
     """
 
@@ -106,6 +119,7 @@ class Recommendation(OptionResult):
     model: str | None
     command: str | None
     calibration: Calibration | None
+    privacy_cost: PrivacyCost | None
     use: str
 
 
@@ -210,14 +224,17 @@ def advise(answer: Conclusions) -> Advice:
 
 
 def _recommendation(answer: Conclusions) -> Recommendation | None:
-    if not ((chosen := answer.recommended) and (run := answer.delivered)):
+    if not (chosen := answer.recommended):
         return None
-    found, final = answer.reliability, chosen.arm.final
+    found, final, plain = answer.reliability, chosen.arm.final, answer.without_privacy
     return Recommendation(
         **vars(_option(chosen, answer)),
-        text=" ".join(sentences.recommendation(answer)),
+        text=" ".join(
+            [*sentences.recommendation(answer), of_the_model.cost_of_privacy(answer)]
+        ).strip(),
         model=f"{FINAL}/{final.path.name}" if final else None,
-        command=commands.train(run),
+        command=commands.train(answer.delivered) if answer.delivered else None,
+        privacy_cost=plain and PrivacyCost(*_or_none(plain.score, *plain.gain)),
         calibration=found and Calibration(found.label, *found.delivered[:3], found.corrected),
         use="\n".join([of_the_model.fit(answer), *map(str, commands.uses(answer))]),
     )
@@ -251,4 +268,5 @@ def _option(option: Option, answer: Conclusions) -> OptionResult:
         *(score, gain, low, high, traffic, flops),
         run=run.path.relative_to(answer.section.path).as_posix() if is_run else None,
         solver=run.settings["solver"] if is_run else None,
+        clip=arm.clip,
     )

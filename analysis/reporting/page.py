@@ -151,13 +151,21 @@ def _part(
             name: image(name + ending, f) for name, f in gallery.draw_answer(answer)
         }
         add_coefficients(answer.delivered, ending)
-    findings = [] if section.study else list(sentences.findings(section, answered=bool(drawn)))
+    findings = (
+        []
+        if section.study
+        else list(sentences.findings(section, answered=bool(drawn) or "privacy" in numbers))
+    )
     if not answers:  # an answer has these among its cautions
         findings += [sentences.MIRRORED] * any(run.config.mirrors_labels for run in section.runs)
         findings += sentences.shortfall(section)
     for name in ("gaps", "clients", "costs", "traffic") if section.study else ():
         numbers.pop(name, None)  # its answers show these
+    for name in ("gaps", "costs") if "privacy" in numbers else ():
+        numbers.pop(name, None)  # which have a line for each rate
     images = {name: image(name, figure) for name, figure in gallery.draw(section, numbers)}
+    statements = (run.config.statement for run in section.finished if not section.study)
+    findings += of_the_model.privacy_of(list(dict.fromkeys(filter(None, statements))))
     if run := section.only_run:
         add_coefficients(run)
         if found := reliability.assess([run], bool(run.outputs(personal=True)), may_fit=False):

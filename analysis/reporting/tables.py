@@ -22,6 +22,7 @@ HEADINGS = {
     "gaps": "The gap in the final rounds, with the seeds' noise only",
     "authors": "Fig. 1's drop in accuracy, as its authors measure it",
     "traffic": "The final score and its price, each with its best rate",
+    "privacy": "The final score and the gap under each budget, each side with its best rate",
     "slopes": "Exponents of the width",
     "centralized": "FedAvg against centralized training",
     "costs": "Test score at equal cost, each with its best rate",
@@ -29,8 +30,8 @@ HEADINGS = {
     "clients": "The final model on each client's own test rows",
 }
 MOST_INPUTS, MOST_CLIENTS = 200, 12  # in a page's table of coefficients
-_KEYS = ["setting", "variant", "split", "measure", "quantity", "width_factor", "rate", "seeds"]
-_KEYS += ["seed", "client"]
+_KEYS = ["setting", "variant", "split", "measure", "quantity", "width_factor", "rate"]
+_KEYS += ["control_rate", "seeds", "seed", "client"]
 
 
 def readable(table: pd.DataFrame, units: Units) -> pd.DataFrame:
@@ -97,7 +98,8 @@ def _rate(arm: Arm) -> str:
     if not arm.rate:
         return MISSING
     is_scaled = arm.way is not ways.PERSONAL and any(run.settings["eta0"] for run in arm.splits)
-    return f"η₀ = {arm.rate:g}" if is_scaled else f"{arm.rate:g}"
+    clip = f", clip {arm.clip:g}" if arm.clip else ""
+    return f"{'η₀ = ' * is_scaled}{arm.rate:g}{clip}"
 
 
 def _seeds(finished: int, diverged: int) -> str:

@@ -53,6 +53,13 @@ class Arm:
         return [(controls[run.replicate], run) for run in self.runs if run.replicate in controls]
 
     @property
+    def clip(self) -> float | None:
+        """Its `--privacy_clip`, if it has a budget."""
+        return next(
+            (r.settings["privacy_clip"] for r in self.splits if r.settings["epsilon"]), None
+        )
+
+    @property
     def diverged(self) -> int:
         """The number of seeds for which a run or its control diverged."""
         return len({r.seed for r in (*self.splits, *self.controls) if r.state is State.DIVERGED})
@@ -67,6 +74,7 @@ class Problem:
         others: The other ways of training.
         stored: What a study says of it, if it is a study's.
         newcomers: Runs whose test rows are of clients that took no part.
+        without_privacy: Under a budget, the runs of the recommendation with none.
     """
 
     name: str
@@ -75,6 +83,7 @@ class Problem:
     stored: StoredProblem | None = None
     complete: bool = True
     newcomers: Sequence[Run] = ()
+    without_privacy: Sequence[Run] = ()
 
     @property
     def runs(self) -> list[Run]:
@@ -140,8 +149,9 @@ def of_study(stored: StoredProblem, runs: Mapping[str, Run], name: str) -> Probl
     arms = [of_stored(arm, runs) for arm in stored.arms]
     widths = sorted((arm for arm in arms if arm.way is ways.OWN), key=lambda arm: arm.width_factor)
     others = [arm for arm in arms if arm not in widths]
-    newcomers = [runs[cell] for cell in stored.newcomers if cell in runs]
-    return Problem(name, widths, others, stored, stored.complete, newcomers)
+    beside = stored.newcomers, stored.without_privacy
+    newcomers, plain = ([runs[cell] for cell in cells if cell in runs] for cells in beside)
+    return Problem(name, widths, others, stored, stored.complete, newcomers, plain)
 
 
 def of_stored(arm: StoredArm, runs: Mapping[str, Run]) -> Arm:

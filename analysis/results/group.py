@@ -151,7 +151,8 @@ def _study(
 ) -> Section:
     arms = [arm for problem in study.settings for arm in problem.arms]
     way_of = {path / RUNS / cell: arm.way for arm in arms for cell in arm.cells}
-    way_of |= {path / RUNS / cell: "" for problem in study.settings for cell in problem.newcomers}
+    apart = (cell for p in study.settings for cell in (*p.newcomers, *p.without_privacy))
+    way_of |= {path / RUNS / cell: "" for cell in apart}
     way_of |= {path / FINAL / arm.final: "" for arm in arms if arm.final}
     widths = [run for run in runs if way_of.get(run.path) == ways.OWN.id]
     beside = [run for run in runs if way_of.get(run.path, ways.OWN.id) != ways.OWN.id]

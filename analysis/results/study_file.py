@@ -40,6 +40,7 @@ class StoredProblem:
         data: What reading the data said of it.
         differences: For labels, inputs and rule, how unlike the clients are, and the control's.
         newcomers: The runs under `RUNS` that score clients which took no part.
+        without_privacy: Those that repeat the recommendation with no budget.
         skipped: By a way's id, the flag that ruled it out.
         no_limit: Why infinite width was left out, if it was.
         failures: By cell, why it crashed twice.
@@ -56,6 +57,7 @@ class StoredProblem:
     rounds: int = 0
     arms: list[StoredArm] = dataclasses.field(default_factory=list)
     newcomers: list[str] = dataclasses.field(default_factory=list)
+    without_privacy: list[str] = dataclasses.field(default_factory=list)
     skipped: dict[str, str] = dataclasses.field(default_factory=dict)
     no_limit: str = ""
     failures: dict[str, str] = dataclasses.field(default_factory=dict)

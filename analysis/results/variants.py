@@ -99,4 +99,5 @@ class Variants:
 
 def _used(run: Run) -> dict[str, object]:
     idle = {*(() if math.isinf(run.width_factor) else KERNEL), *_NOT_READ[run.settings["message"]]}
+    idle |= set() if run.settings["epsilon"] else {"delta", "privacy_unit", "privacy_clip"}
     return {k: hashable(value) for k, value in effective(run.config).items() if k not in idle}

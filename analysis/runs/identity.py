@@ -54,6 +54,13 @@ def check_same_run(settings: Settings, folder: RunFolder) -> RunConfig | None:
             f"{folder.path} holds a run with other settings: {'; '.join(differences)}. "
             "Choose another --output_dir."
         )
+    if settings.epsilon and settings.rounds != stored.rounds:
+        raise UserError(
+            f"The noise of {folder.path} was set for {stored.rounds} rounds, which spend all of "
+            f"its --epsilon. For --rounds={settings.rounds}, choose another --output_dir: that run "
+            "spends a budget of its own.",
+            "budget_spent",
+        )
     is_shorter = settings.rounds < stored.rounds and not settings.solves
     if is_shorter and settings.rounds <= (reached := folder.reached()):
         raise UserError(

@@ -13,7 +13,7 @@ from analysis.experiment import Experiment, with_compiled_loss
 from analysis.runs import identity, infinite_width, probes
 from analysis.settings import Settings
 from tasks.task import Task
-from tff_wide import backend, limit_model
+from tff_wide import backend, limit_model, privacy
 from tff_wide.errors import DamagedError, UserError
 from tff_wide.models.assembly import Assembled
 from tff_wide.settings import FAMILIES
@@ -131,7 +131,8 @@ def _finite(
     if task.settings.personalizes and task.settings.model not in FAMILIES:
         personal.trained_part(network, task.settings.personalize)  # refuses before any training
     with _computing(task.settings):  # as it traces a user's parts
-        trainer = Trainer(network, task.data, task.settings, architecture=experiment.architecture)
+        kept: dict = {"architecture": experiment.architecture, "secret": stored and folder.secret()}
+        trainer = Trainer(network, task.data, task.settings, **kept)
     config = dataclasses.replace(
         _with_model(config, experiment.assembled),
         width=network.width,
@@ -139,11 +140,18 @@ def _finite(
         rate=task.settings.rate(network.width),
         trainable_arrays=network.trainable_arrays,
         fast_convolutions=network.fast_convolutions,
+        privacy=_privacy(trainer) if task.settings.epsilon else None,
         algorithm_title=trainer.problem.parts.algorithm.title
         if "algorithm" in config.parts
         else None,
     )
     return PreparedRun(task, config, lambda _: (trainer, {}), probes.build_probes(experiment))
+
+
+def _privacy(trainer: Trainer) -> files.Json:
+    settings = trainer.settings
+    budget = {"unit": settings.privacy_unit, "epsilon": settings.epsilon, "delta": settings.delta}
+    return budget | trainer.problem.account._asdict() | {"statement": privacy.statement(settings)}
 
 
 def _infinite(

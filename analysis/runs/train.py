@@ -13,7 +13,7 @@ from analysis.settings import Settings
 from tasks.source import DEFAULT_CLIENTS, Source
 from tasks.task import Task, load_task, read_source
 from tff_wide import machine
-from tff_wide.errors import DamagedError, DivergedError
+from tff_wide.errors import DamagedError, DivergedError, UserError
 from tff_wide.storage import files
 from tff_wide.storage.config import RunConfig
 from tff_wide.storage.run_folder import RunFolder, State
@@ -65,6 +65,7 @@ def train_from(
     for sentence in settings.idle_flags():
         _LOG.warning(sentence)
     may_lower_rate &= not (settings.learning_rate or settings.eta0 or settings.own_parts)
+    may_lower_rate &= not settings.epsilon  # each start would spend the budget again
     may_lower_rate &= not stored or stored.checked
     settings = settings.keeping_personal(stored).beside([stored]).at_the_rate_of(stored)
     if settings.own_parts or (source is None and settings.may_start_tensorflow):
@@ -146,10 +147,30 @@ def _require_trainable(folder: RunFolder, settings: Settings, config: RunConfig)
     identity.require_same_hashes(folder, stored, settings, identity.stored_hashes(config))
     if stored.parts.keys() != config.parts.keys():  # a model's compile() has come or gone
         raise identity.changed("loss", folder, stored, settings)
+    if settings.has_secret and folder.reached() and folder.outcome().state is not State.DIVERGED:
+        _require_same_steps(folder, stored, config)
     if stored.parts != config.parts:
         _LOG.warning("Your code has changed. No round of it was kept, so the run starts again.")
     elif (status := folder.outcome(settings.rounds)).state is State.DIVERGED:
         raise DivergedError(status.message)
+
+
+def _require_same_steps(folder: RunFolder, stored: RunConfig, config: RunConfig) -> None:
+    """The same noise on other gradients would give those away, and new noise costs more budget."""
+    if folder.is_whole() or ((last := folder.load()) and last.round == stored.rounds):
+        return
+    then, now = (
+        [*_conditions(run), *map(" ".join, run.versions.items())] for run in (stored, config)
+    )
+    causes = [f"it began with {before}" for before in then if before not in now]
+    causes += ["your code has changed"] * (stored.parts != config.parts)
+    causes += ["its secret is gone"] * (folder.secret() is None)
+    if causes:
+        raise UserError(
+            f"The private run in {folder.path} can repeat a step only exactly, and {causes[0]}. "
+            "Restore that, or choose another --output_dir: that run spends a budget of its own.",
+            "budget_spent",
+        )
 
 
 def thread_plan(settings: Settings, stored: RunConfig | None) -> tuple[int, int]:
@@ -168,18 +189,18 @@ def thread_plan(settings: Settings, stored: RunConfig | None) -> tuple[int, int]
     return threads, threads if settings.method.pools else max(1, threads // clients)
 
 
+def _conditions(run: RunConfig) -> list[str]:
+    return [
+        f"tff-wide {run.versions.get('tff-wide')}",
+        f"--runtime={run.settings['runtime']}",
+        f"the {run.device.partition(':')[0]}",
+        f"{run.settings['threads']} threads ({run.threads_per_operation} for each operation)",
+    ]
+
+
 def _warn_if_digits_differ(stored: RunConfig | None, config: RunConfig) -> None:
     """Resuming is bit for bit only with the same version, runtime, device and threads."""
-
-    def conditions(run: RunConfig) -> list[str]:
-        return [
-            f"tff-wide {run.versions.get('tff-wide')}",
-            f"--runtime={run.settings['runtime']}",
-            f"the {run.device.partition(':')[0]}",
-            f"{run.settings['threads']} threads ({run.threads_per_operation} for each operation)",
-        ]
-
-    for before, now in zip(conditions(stored or config), conditions(config), strict=True):
+    for before, now in zip(_conditions(stored or config), _conditions(config), strict=True):
         if before != now:
             _LOG.warning(
                 "The run was trained with %s and goes on from its weights with %s, so its digits "

@@ -84,8 +84,8 @@ def _outline(request: Request, length: int, most: bool) -> Iterator[PlannedArm]:
 def _searches(arm: PlannedArm, most: bool) -> int:
     """The runs of its search: 3 rates on one replicate, or 5 on all, and its other values."""
     rates = len(arm.given_rates) or (5 if most else 3)
-    values = arm.request.values_of(arm.way).items()
-    tried = rates + sum((len(v) - 1) * (rates if k == arm.way.own_rates else 1) for k, v in values)
+    values, apart = arm.searched
+    tried = rates + sum((len(v) - 1) * (rates if k == apart else 1) for k, v in values.items())
     if arm.way is ways.TREES or arm.way.solves or tried == len(arm.request.lengths) == 1:
         return 0
     return tried * (len(arm.search_cells()) if most else 1)

@@ -83,6 +83,23 @@ class PlannedArm:
         return self.request.allowed.get(self.rate_flag, ())
 
     @property
+    def searched(self) -> tuple[dict[str, Sequence[object]], str | None]:
+        """The values to search beside its rate, and the one of them that needs a rate for each."""
+        values = self.request.values_of(self.way)
+        if "epsilon" in self.values:
+            values.pop("privacy_clip", None)
+        return values, "privacy_clip" if "privacy_clip" in values else self.way.own_rates
+
+    @property
+    def _has_gap(self) -> bool:
+        return self.way is ways.OWN and self.values.keys().isdisjoint(("new_clients", "epsilon"))
+
+    def without_privacy(self) -> Self:
+        """To be searched anew."""
+        values = {name: value for name, value in self.values.items() if name != "privacy_clip"}
+        return self.but(values=values | {"epsilon": "none"}, tried=(), final=None)
+
+    @property
     def expected_refusal(self) -> str | None:
         """The code of a refusal that only says that this arm does not suit the data or model."""
         if self.way in ways.MESSAGES:
@@ -106,7 +123,7 @@ class PlannedArm:
     def cells(self) -> list[Cell]:
         """Its runs, replicate by replicate. The user's own way has a control for each."""
         sweep = REFERENCES if self.way is ways.TREES else RUNS
-        sides = (False, True) if self.way is ways.OWN else (False,)
+        sides = (False, True) if self._has_gap else (False,)
         replicates = self.request.replicates(self.count)
         return [self._cell(sweep, replicate, side) for replicate in replicates for side in sides]
 
@@ -129,6 +146,7 @@ class PlannedArm:
     def _on_all_rows(self) -> dict[str, object]:
         request = self.request
         changes = self._cell(RUNS, request.replicates(1)[0]).changes | {"probes": ()}
+        changes.pop("noise_seed", None)
         changes |= dict.fromkeys(("folds", "test_seed", "test_per_class", "final_eval_every"))
         changes |= {} if self.way.solves else {"eval_every": self.rounds}
         changes |= {} if request.task.has_test_set else {"test_fraction": 0}
@@ -163,17 +181,20 @@ class PlannedArm:
             if math.isinf(self.width_factor) and request.limit_rank:
                 named["kernel_rank"] = request.limit_rank
             # The runs that choose the length have none in their name, and are extended.
-            if sweep == RUNS or "rounds" in request.fixed or self.way is not ways.OWN:
+            is_fixed = "rounds" in request.fixed or request.settings.epsilon
+            if sweep == RUNS or is_fixed or self.way is not ways.OWN:
                 named["rounds"] = rounds
         named |= {"folds": request.folds, "fold": replicate.fold} if request.folds > 1 else {}
         named |= {"seed": replicate.seed} | ({"shuffle_clients": True} if control else {})
         changes = {"learning_rate": None, "eta0": None, "rounds": rounds, **self._measures(sweep)}
+        if request.settings.has_secret and "epsilon" not in self.values:
+            changes["noise_seed"] = replicate.seed
         name = grid.name_of({k: v for k, v in named.items() if v is not None and k not in _UNNAMED})
         return Cell(sweep, grid.joined(request.prefix, name), rounds, self, changes | named)
 
     def _measures(self, sweep: str) -> dict[str, object]:
         """Only the user's own way is probed, and judged by its curves. A search reads their end."""
-        rounds, is_own = self.rounds, self.way is ways.OWN and "new_clients" not in self.values
+        rounds, is_own = self.rounds, self._has_gap
         if self.way.solves:
             return {}
         if not is_own:

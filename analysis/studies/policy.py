@@ -32,9 +32,7 @@ _NO_WIDER = (
     "Width factor {} was not tried, as a solved model beats the widest network even without its "
     "gap. --grid=width_factor=... runs any."
 )
-_NO_FINAL = (
-    "On all rows the recommended model diverged, also at lower rates, so it has no final fit."
-)
+_NO_FINAL = "On all rows the recommended model diverged, so it has no final fit."
 _MOST_RETREATS = 3
 _MOST_ANCHORS = 1000  # a round factors their kernel
 
@@ -61,6 +59,7 @@ def plan(request: Request, results: Results) -> Plan:
         rounds=policy.length,
         arms=[arm.stored() for arm in policy.ordered],
         newcomers=[cell.name for cell in policy.newcomers],
+        without_privacy=[cell.name for cell in policy.without_privacy],
         skipped=request.skipped,
         no_limit=policy.no_limit,
         notes=[*_unsolved(request), *policy.notes.values()],
@@ -102,6 +101,7 @@ class _Policy(Standings):
         self.no_limit: str = request.no_limit
         self.notes: dict[object, str] = {}
         self.newcomers: list[Cell] = []
+        self.without_privacy: list[Cell] = []
 
     def follow(self) -> None:
         self._solved(*ways.SOLVED_LINEAR)
@@ -121,8 +121,8 @@ class _Policy(Standings):
         self._widths()
         self._messages()  # if the second look has made the choice a wide one
         self._finalists()
-        last = self._final_fit, self._new_clients, lambda: self._infinite_width(first[-1])
-        each(lambda step: step(), last)
+        last = self._final_fit, self._cost_of_privacy, self._new_clients
+        each(lambda step: step(), [*last, lambda: self._infinite_width(first[-1])])
 
     def _solved(self, *wanted: Way) -> None:
         def look(way: Way) -> PlannedArm:
@@ -300,16 +300,27 @@ class _Policy(Standings):
         if not (recommended := self.recommended()):
             return
         arm, runs = recommended
-        found = reliability.assess(runs, arm.way.method is ways.Method.PERSONALIZED, may_fit=True)
+        is_personal = arm.way.method is ways.Method.PERSONALIZED
+        found = reliability.assess(runs, is_personal, may_fit=not self.request.settings.epsilon)
         calibration = found.fitted.texts if found and found.fitted else ()
-        fit, shared = arm, self._best_shared() if arm.way.method is ways.Method.ALONE else None
-        for _ in range(_MOST_RETREATS):
+        # A second fit on the same rows would spend a budget again.
+        is_private = bool(self.request.settings.epsilon)
+        is_alone = arm.way.method is ways.Method.ALONE and not is_private
+        fit, shared = arm, self._best_shared() if is_alone else None
+        for _ in range(1 if is_private else _MOST_RETREATS):
             cells = fit.final_cells(calibration, shared)
             if all(run.finished and not run.reason for run in need(cells, self.results)):
                 self.keep(arm.but(final=cells[0].name))
                 return
             fit, shared = _slower(fit), shared and _slower(shared)
         self.notes[FINAL] = _NO_FINAL
+
+    def _cost_of_privacy(self) -> None:
+        if self.request.settings.epsilon and (recommended := self.recommended()):
+            arm, runs = recommended
+            start = rate_search.first_rate(self.request.settings)
+            plain = rate_search.search(arm.without_privacy(), start, self.results)
+            self.without_privacy = self._measured(plain, len(runs)).cells()
 
     def _best_shared(self) -> PlannedArm | None:
         shared = [arm for arm in self.ordered if arm.way.method is ways.Method.FEDERATED]
@@ -319,7 +330,7 @@ class _Policy(Standings):
         """Scores the model that a new client would get: the choice's shared one, or the best."""
         chosen = self.choice(self.ordered, options.choose)
         if chosen and chosen.way.method is ways.Method.ALONE:
-            chosen = self._best_shared()
+            chosen = None if self.request.settings.epsilon else self._best_shared()
         if not chosen or np.count_nonzero(self.request.task.data.sizes) < new_client.FEWEST_CLIENTS:
             return
         arm = chosen.base or chosen

@@ -49,6 +49,8 @@ def _stage(cell: Cell) -> str:
     arm, at = cell.arm, phrases.factors([cell.arm.width_factor])
     if cell.sweep == FINAL:
         return "Fitting the recommended model on all rows."
+    if "epsilon" in arm.values:
+        return "Training the recommended model without privacy, to compare."
     if "new_clients" in arm.values:
         return "Scoring clients that take no part."
     if arm.way is not ways.OWN:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from analysis import ways
 from analysis.inference import convergence
@@ -27,7 +28,7 @@ def first_rate(settings: Settings) -> float:
 
 def search(arm: PlannedArm, start: float, results: Results) -> PlannedArm:
     """Returns the arm at its best rate and values. Where every rate diverges, it has the lowest."""
-    values, apart = arm.request.values_of(arm.way), arm.way.own_rates
+    values, apart = arm.searched
     arm = arm.but(values=arm.values | {name: options[0] for name, options in values.items()})
 
     def varied(arm: PlannedArm, name: str) -> list[PlannedArm]:
@@ -36,7 +37,13 @@ def search(arm: PlannedArm, start: float, results: Results) -> PlannedArm:
     sets_length = arm.way is ways.OWN and len(arm.request.lengths) > 1
     if not sets_length and all(len(one) == 1 for one in (arm.given_rates, *values.values())):
         return arm.but(rate=arm.given_rates[0])
-    tuned = each(lambda one: _climb(one, start, results), varied(arm, apart) if apart else [arm])
+
+    def climb(one: PlannedArm) -> PlannedArm:
+        """A step's size is about the rate times the clip."""
+        clip: Any = one.values["privacy_clip"] if apart == "privacy_clip" else 1
+        return _climb(one, start / clip, results)
+
+    tuned = each(climb, varied(arm, apart) if apart else [arm])
     arm = _race(tuned, results) or tuned[0]
     for name in (name for name in values if name != apart):
         rivals = varied(arm, name)

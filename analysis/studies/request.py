@@ -14,7 +14,7 @@ from analysis.settings import Settings
 from analysis.sweeps import grid as grids
 from analysis.theory import limit
 from tasks.source import Source
-from tasks.task import Task, load_task
+from tasks.task import Task, default_scaling, load_task
 from tff_wide import fields
 from tff_wide.errors import UserError
 from tff_wide.settings import PERSONAL
@@ -27,12 +27,13 @@ FEWEST_SEEDS, MOST_SEEDS = 3, 48
 # Settings that a study would change, so that giving one at its default still fixes it.
 DECIDED = {"width_factor", "rounds", "local_steps", "algorithm", "partition", "alpha"}
 DECIDED |= {"validation_fraction", "eval_every", "test_fraction", "personalize_steps"}
-DECIDED |= {"message", "message_size", "solver", "kernel_rank"}
+DECIDED |= {"message", "message_size", "solver", "kernel_rank", "privacy_clip"}
 _SEARCHED = (*RATES, *PERSONAL)
 _FOLDS, _MOST_ROWS_FOR_FOLDS = 5, 10_000
 _VALIDATION_ROWS, _FEW_VALIDATION_ROWS = 2000, 500
 _MANY_ROWS = 10_000  # beyond which measuring costs as much as training
 _LIMIT_RANK = 256
+_CLIPS = (1.0, 0.2, 5.0)
 _MOST_WORK = 5 * 10**9  # multiplications in a round of the solver, which take about a second
 
 
@@ -44,6 +45,8 @@ class Request:
             cell = cell.replace(score_local_models=True)
         self.settings, self.task, self.question = cell, task, question  # that its cells share
         self.fixed, self.lengths = given.fixed, given.lengths
+        if cell.epsilon and "rounds" not in self.fixed:  # more rounds need more noise
+            self.lengths = self.lengths[:1]
         self.memo: dict = {}  # the cells that have been made from it
         data = task.data
         if data.x_validation is None:
@@ -93,6 +96,8 @@ class Request:
         is_personal = way.method is ways.Method.PERSONALIZED
         if (is_personal or way.method is ways.Method.ALONE) and not self.has_known_clients:
             return "group_column"
+        if way is ways.PERSONAL and self.settings.epsilon:
+            return "epsilon"
         if is_personal and given.values.get("personalize") == ["none"]:
             return "personalize"
         return min(self.fixed & {*way.ruled_out_by}, default=None)
@@ -104,7 +109,7 @@ class Request:
             return cell.model == "linear" or is_solved
         if way in ways.KERNELS:
             return math.inf not in self.widths or not cell.has_analytic_kernel
-        return way is ways.TREES and len(self.task.data.input_shape) > 1
+        return way is ways.TREES and bool(len(self.task.data.input_shape) > 1 or cell.epsilon)
 
     def _changes(self, way: ways.Way) -> dict[str, object]:
         """What a way changes of these settings. It is refused if it does not go with them."""
@@ -172,7 +177,9 @@ class Request:
 
     def values_of(self, way: ways.Way) -> dict[str, Sequence[object]]:
         """Returns the values to search beside a way's rate."""
-        return {name: self.allowed.get(name, usual) for name, usual in way.values.items()}
+        values = {name: self.allowed.get(name, usual) for name, usual in way.values.items()}
+        searches_clip = self.settings.epsilon and "privacy_clip" not in self.fixed
+        return values | ({"privacy_clip": _CLIPS} if searches_clip else {})
 
 
 class Given:
@@ -201,6 +208,10 @@ class Given:
             raise UserError("A study tries --solver=newton by itself. Leave the flag out.")
         if "new_clients" in self.fixed:
             raise UserError("A study scores new clients by itself, so it takes no --new_clients.")
+        if any(self.values.get("epsilon", ())) and {*self.values.get("personalize", ())} - {"none"}:
+            raise UserError(
+                "--personalize takes no noise, so a study with --epsilon cannot use it."
+            )
         if "calibration" in self.fixed:
             raise UserError(
                 "A study corrects probabilities by itself, so it takes no --calibration."
@@ -280,6 +291,8 @@ class Given:
         if "validation_fraction" not in self.fixed:
             share = 1 if cell.train_per_class else round(_VALIDATION_ROWS / rows, 2)
             changes["validation_fraction"] = min(max(share, 0.05), 0.2)
+        if cell.epsilon:  # the runs without it are to have the same inputs
+            changes["input_scaling"] = cell.input_scaling or default_scaling(cell, source)
         cell = cell.replace(**changes)
         chosen = self.fixed & {"folds", "test_fraction", "time_column", "test_per_class"}
         if not chosen and source.x_test is None and rows < _MOST_ROWS_FOR_FOLDS and folds != 1:

@@ -31,6 +31,7 @@ class Sweep(NamedTuple):
     grid: Grid
     seeds: int
     predict: bool = False
+    may_diverge: bool = False
 
 
 def make_sweep(values: Mapping[str, Any], folder: Path, grid: Grid, seeds: int) -> Sweep:
@@ -68,7 +69,11 @@ def preset_sweeps(
         folder = root / name if in_subfolders else root
         for drawn, models in _by_start(values, changes, grid):
             sweep = make_sweep(drawn | dict(changes), folder, axes | dict(grid) | models, count)
-            sweeps.append(sweep._replace(predict=part.predict))
+            sweep = sweep._replace(predict=part.predict, may_diverge=bool(part.without_privacy))
+            sweeps.append(sweep)
+            if part.without_privacy and "epsilon" not in {*changes, *grid}:
+                rates = _without({"learning_rate": part.without_privacy}, {*changes, *grid})
+                sweeps.append(sweep._replace(grid={**sweep.grid, **rates, "epsilon": [None]}))
         other_model = changes.get("model", "fnn") != "fnn" or "model" in grid
         if part.limit and not (
             other_model or {"width_factor", "learning_rate"} & {*changes, *grid}

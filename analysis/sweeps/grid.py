@@ -12,6 +12,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from analysis.settings import Settings
+from tasks.settings import DATASETS
 from tff_wide import fields
 from tff_wide.errors import UserError
 from tff_wide.methods import method_of
@@ -125,7 +126,7 @@ def checked_axes(settings: Settings, grid: Grid, seeds: int) -> dict[str, list[A
 def _listed(name: str, values: Any) -> Sequence[Any]:
     """An axis's values. Text, a number, or a table given as the data is one value."""
     is_table = hasattr(values, "columns") or isinstance(values, Mapping)
-    is_one = is_table and name in ("dataset", "test_dataset", "model_args")
+    is_one = is_table and name in (*DATASETS, "model_args")
     if is_one or isinstance(values, str | bytes | os.PathLike) or not isinstance(values, Iterable):
         return [values]
     return values if isinstance(values, Sequence) else list(values)

@@ -9,7 +9,9 @@ from analysis.sweeps.grid import Grid
 class Part(NamedTuple):
     """One sweep of an experiment.
 
-    `predict` adds the kernel's curves to its FedAvg runs, and `limit` adds infinite width.
+    `predict` adds the kernel's curves to its FedAvg runs, and `limit` adds infinite width. With
+    `without_privacy`, the grid runs again with no budget and at these rates, and as both search
+    for a rate, some of their runs may diverge.
     """
 
     settings: Mapping[str, Any]
@@ -17,6 +19,7 @@ class Part(NamedTuple):
     seeds: int = 1
     predict: bool = False
     limit: bool = False
+    without_privacy: tuple[float, ...] = ()
 
 
 def _widths(*factors: int, against: str = "") -> dict[str, Any]:
@@ -58,6 +61,10 @@ _PROBED = {"probes": "ntk,linearization", "eval_every": 5}
 # Not in the paper. The validation rows choose the rates, and stand in for public data.
 _SENT = {"partition": "dirichlet", "validation_fraction": 1 / 6}
 _MESSAGES = {"message": ("weights", "top_k", "outputs"), "anchors": ("noise", "validation")}
+
+# The control keeps the clients' sizes, on which their noise depends.
+_PRIVATE = _SENT | {"validation_fraction": 0.1, "input_scaling": "pixels"}
+_BUDGETS = {"epsilon": (1, 4), "shuffle_clients": (False, True)}
 
 PRESETS: dict[str, dict[str, dict[str, Part]]] = {
     "demo": {
@@ -150,6 +157,23 @@ PRESETS: dict[str, dict[str, dict[str, Part]]] = {
             "fnn": Part(
                 _SENT | _MNIST | {"rounds": 200, "eval_every": 20, "final_eval_every": 5},
                 _widths(1, 16, 64) | _MESSAGES | {"learning_rate": (0.03, 0.1, 0.3)},
+            )
+        },
+    },
+    "width_vs_privacy": {
+        "quick": {
+            "fnn": Part(
+                _PRIVATE | {"rounds": 20, "eval_every": 5},
+                _widths(1, 4) | _BUDGETS | {"learning_rate": (0.1, 0.3, 1)},
+                without_privacy=(0.1, 0.3),
+            )
+        },
+        "paper": {
+            "fnn": Part(
+                _PRIVATE | _MNIST | {"rounds": 50, "batch_size": 256, "eval_every": 25},
+                _widths(1, 4, 16, 64) | _BUDGETS | {"learning_rate": (0.5, 1, 2, 4, 8)},
+                3,
+                without_privacy=(0.1, 0.2, 0.4, 0.8),
             )
         },
     },

@@ -12,7 +12,7 @@ import cloudpickle
 
 from analysis.runs import train
 from analysis.settings import Settings
-from tasks.settings import READER_SETTINGS
+from tasks.settings import DATASETS, READER_SETTINGS
 from tasks.source import Source
 from tasks.task import read_source
 from tff_wide import machine
@@ -72,7 +72,7 @@ class Sources:
 def pack(work: Work, source: Source, settings: Settings, folder: Path) -> Job:
     """Returns a job that calls `work(source, settings, folder)` in a worker."""
     # The source stands in for data in memory, which may be large or not pickle.
-    for name in ("dataset", "test_dataset"):
+    for name in DATASETS:
         if isinstance(data := getattr(settings, name), InMemory):
             settings = settings.replace(**{name: data.emptied()})
     for flag, references in {"model": (settings.model,), **settings.own_parts}.items():

@@ -1,5 +1,6 @@
 """What `apply` and `export` share: the flags that choose a model, and loading it."""
 
+import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -33,4 +34,6 @@ def load(values: flags.FlagValues, *required: str) -> tuple["TrainedModel", Path
         raise UserError(f"{' and '.join(given)} each choose a model. Give one of them.")
     model = analysis.load_model(values.run, values.model, client=values.client)
     model = model.adapt(values.adapt) if values.adapt else model.shared if values.shared else model
+    if model.privacy:
+        print(textwrap.fill(model.privacy, 100))
     return model, Path(values.output).expanduser()

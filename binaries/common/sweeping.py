@@ -105,7 +105,8 @@ def run(sweeps: Sequence[from_flags.Sweep], root: Path, values: flags.FlagValues
                 rows += dry_run.plan_runs(cells, sweep.folder, as_sweep=True)
                 continue
             states = run_cells(cells, sweep.folder, pool, progress=True)
-            failed += sum(state != State.FINISHED for state in states.values())
+            expected = (State.FINISHED, *[State.DIVERGED] * sweep.may_diverge)
+            failed += sum(state not in expected for state in states.values())
             if sweep.predict:
                 from_flags.add_predictions(sweep.folder, states)
     if values.dry_run:

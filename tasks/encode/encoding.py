@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tasks.encode.inputs import Features, Scaling, with_tuples
+from tasks.checks import asking
+from tasks.encode.inputs import FIXED_SCALINGS, Features, Scaling, with_tuples
 from tasks.read import rows_to_predict
 from tasks.read.reading import Reading
 from tasks.read.rows_to_predict import Rows
@@ -42,29 +43,39 @@ class Encoding:
         """Fits on the rows `train` of the source, whose targets under regression are `y`.
 
         Folds share the rows `used` out. One that lacks a rare level gets a blank input in its
-        place, so that all have one model, which is compiled once.
+        place, so that all have one model, which is compiled once. Public rows replace them all.
         """
-        x, features = source.x_train[train], None
-        layout = source.layout or Layout(x.shape[1:], x.shape[1:])
-        width = x[0].size
-        if source.schema is not None:
+        x, schema, targets = source.public or (source.x_train[train], source.schema, y)
+        layout, width, features = source.layout or Layout(x.shape[1:], x.shape[1:]), x[0].size, None
+        if settings.epsilon and not source.public:
+            _require_fixed(source, settings)
+        if schema and (source.public or settings.epsilon):
+            features = Features.fit(schema, x.reshape(len(x), -1)[: None if source.public else 0])
+        elif schema:
             features = _features_of(source, train, settings)
             if settings.fold_count > 1 and source.needs_encoding:
                 features = features.as_wide_as(_features_of(source, used, settings))
-            width = len(features.binary)
+        width = len(features.binary) if features else width
         # Categories are encoded in float64, and then scaled in the precision of training.
         size = np.dtype(settings.dtype).itemsize + (8 if source.needs_encoding else 0)
         remedy = "Lower --train_per_class."
-        machine.require_memory(2.5 * len(x) * width * size, f"--dataset={settings.dataset}", remedy)
+        machine.require_memory(
+            2.5 * len(train) * width * size, f"--dataset={settings.dataset}", remedy
+        )
         if settings.protocol:
             scaling = Scaling.of_authors(x)
-        elif features and source.schema and source.needs_encoding:
-            scaling = Scaling.fit(settings.input_scaling, features.apply(x, source.schema))
+        elif features and schema and (source.needs_encoding or (source.public and x.ndim == 2)):
+            scaling = Scaling.fit(settings.input_scaling, features.apply(x, schema))
             scaling = scaling.sparing(features.binary)
         else:
             scaling = Scaling.fit(settings.input_scaling, x)
         scheme = "standardize" if settings.standardize_targets else "none"
-        target_scaling = None if classes else Scaling.fit(scheme, y)
+        if settings.standardize_targets and targets is None:
+            raise UserError(
+                "--public_dataset has no labels, by which to scale the targets. Add typical ones, "
+                "or give --standardize_targets=false."
+            )
+        target_scaling = None if classes else Scaling.fit(scheme, y if targets is None else targets)
         return cls(layout, features, scaling, settings.dtype, classes, target_scaling)
 
     def encode(self, x: np.ndarray, schema: Schema | None) -> np.ndarray:
@@ -157,6 +168,24 @@ class Encoding:
         if x.ndim and shape in (x.shape[1:], (*x.shape[1:], 1)):
             return x.reshape(len(x), *shape)
         raise UserError(f"{needed}, not one of shape {x.shape}.")
+
+
+def _require_fixed(source: Source, settings: TaskSettings) -> None:
+    """The encoding is part of the model, so it must not be fitted on protected rows."""
+    is_fitted = settings.input_scaling not in FIXED_SCALINGS and not settings.protocol
+    fixes = {
+        "--input_scaling=none": is_fitted,
+        "--standardize_targets=false": settings.standardize_targets,
+    }
+    if not (source.needs_encoding or any(fixes.values())):
+        return
+    answers = {"--public_dataset=FILE": "with public or made-up rows of the same columns"}
+    what = "categories, fill values and scaling" if source.needs_encoding else "scaling"
+    if not source.needs_encoding:
+        flags = "\t".join(flag for flag, applies in fixes.items() if applies)
+        answers[flags] = "if the numbers are of about size 1 already"
+    text = f"Under --epsilon the model's {what} must not come from the protected rows."
+    asking.refuse((), [asking.question("fitted_encoding", text, answers)])
 
 
 def _features_of(source: Source, rows: np.ndarray, settings: TaskSettings) -> Features:

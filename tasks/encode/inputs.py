@@ -13,6 +13,7 @@ from tff_wide import authors
 from tff_wide.errors import UserError
 from tff_wide.storage.files import Json
 
+FIXED_SCALINGS = ("none", "pixels", "unit_norm")  # which take no statistics of the rows
 _VALUES_PER_BLOCK = 200_000
 _ROWS_PER_SUM = 256  # keeps the float64 copy small
 _WILD = 10  # times the distance from the median within which nine tenths of the other cells lie
@@ -226,7 +227,7 @@ def _statistics(scheme: str | None, x: np.ndarray) -> tuple[np.ndarray, np.ndarr
         return per_position.reshape(-1, x.shape[-1]).astype(np.float64)
 
     if scheme not in ("standardize", "unit_interval"):
-        return np.zeros(1), np.ones(1)
+        return np.zeros(1), np.array([255.0 if scheme == "pixels" else 1.0])
     low, high = by_channel(rows.min(axis=0)).min(axis=0), by_channel(rows.max(axis=0)).max(axis=0)
     if scheme == "unit_interval":
         return low, _nonzero(high - low)

@@ -19,6 +19,7 @@ from tasks.read import (
     dataframes,
     folders,
     images,
+    public_rows,
     public_sets,
     roles,
     sites,
@@ -46,6 +47,12 @@ _FILE_READERS = {
 def read_source(settings: ReadSettings) -> Source:
     """Returns the examples that `settings.dataset` and `settings.test_dataset` stand for."""
     source = _read(settings)
+    if settings.public_dataset:
+        names = tuple(column.name for column in source.schema.columns) if source.schema else ()
+        is_a_set = forms.form_of(settings.public_dataset) in forms.PUBLIC_SETS
+        reading = Reading(settings, "public_dataset", predicting=not is_a_set, inputs=names)
+        public = public_rows.like(source, read_part(settings.public_dataset, reading), reading)
+        source = dataclasses.replace(source, public=public)
     is_public = forms.form_of(settings.dataset) in forms.PUBLIC_SETS
     return source if is_public or settings.rows_are_separate else repeats.held_together(source)
 

@@ -67,6 +67,7 @@ def test_a_study_gives_the_same_answer(name, cases):
     assert f"--output_dir={name}_2" in now.pop("text") and then.pop("text")
     assert now.pop("new_client") is None
     for option in (*now["options"], now["recommendation"]):
+        assert option.pop("clip") is None
         assert option.pop("solver") == ("descent" if option["run"] else None)
     for field in ("widths", "options"):
         assert now.pop(field) == [
@@ -75,6 +76,7 @@ def test_a_study_gives_the_same_answer(name, cases):
     commands = [sorted(shlex.split(a["recommendation"].pop("command") or "")) for a in (now, then)]
     kept = ["--input_scaling=standardize", "--min_category_rows=1", "--standardize_targets=False"]
     assert commands[0] == sorted(commands[1] + kept * bool(commands[1]))
+    assert now["recommendation"].pop("privacy_cost") is None
     added = {field: now["recommendation"].pop(field) for field in ("model", "calibration", "use")}
     assert added["model"] is None and f"--run={name}/trials/" in added["use"]
     assert now.pop("recommendation") == pytest.approx(

@@ -26,12 +26,15 @@ class Batches:
     """A client's batch for each step of a round.
 
     With `fixed_shape`, a short batch is filled up with examples of weight 0. That is only
-    right for a model whose examples do not interact.
+    right for a model whose examples do not interact. A `summed` batch has any size, even 0, and
+    its weights are not divided by that.
     """
 
-    def __init__(self, data: ClientData, settings: StepSettings, fixed_shape: bool) -> None:
-        self._data, self._fixed_shape = data, fixed_shape
-        self._may_be_short = bool(settings.local_epochs)
+    def __init__(
+        self, data: ClientData, settings: StepSettings, fixed_shape: bool, summed: bool = False
+    ) -> None:
+        self._data, self._fixed_shape, self._summed = data, fixed_shape, summed
+        self._may_be_short = bool(settings.local_epochs) or summed
         self._draws, self._black = None, bool(settings.protocol)
         if settings.augment:  # a full batch is augmented afresh for each step
             self._draws = draw_augmentations([data.steps, tf.shape(data.batches)[1]], data.seed - 1)
@@ -41,14 +44,16 @@ class Batches:
         rows = tf.gather(data.batches, step % tf.shape(data.batches)[0])
         real = rows != NO_EXAMPLE
         if self._fixed_shape:
-            rows = tf.where(real, rows, rows[0])
+            rows = tf.where(real, rows, tf.maximum(rows[0], 0))
         elif self._may_be_short:
-            rows, real = rows[real], real[real]
+            count = tf.math.count_nonzero(real, dtype=tf.int32)  # which come first
+            rows, real = rows[:count], real[:count]
         x = tf.gather(data.x, rows)
         if self._draws is not None:
             x = flip_and_crop(x, self._draws[step, : tf.size(rows)], self._black)
         counted = tf.cast(real, data.y.dtype)
-        weights = tf.gather(data.factors, rows) * counted / tf.reduce_sum(counted)
+        weights = tf.gather(data.factors, rows) * counted
+        weights /= 1 if self._summed else tf.reduce_sum(counted)
         return Batch(x, tf.gather(data.y, rows), weights)
 
 

@@ -57,7 +57,9 @@ class LocalTraining:
     def __init__(self, side: ClientSide, sent: Broadcast, data: ClientData) -> None:
         self._side, self._settings, self._data = side, side.settings, data
         self._transform, self._sent = side.parts.algorithm.client, sent.weights.trainable
-        self._batches = Batches(data, side.settings, side.fixed_shape)
+        self._batches = Batches(
+            data, side.settings, side.fixed_shape, bool(side.parts.private_gradient)
+        )
         self._trained = side.only or range(len(self._sent))
         start = sent.weights._replace(trainable=tuple(self._sent[i] for i in self._trained))
         self._client = data.view(
@@ -101,6 +103,9 @@ class LocalTraining:
         """∇Φᵢ, Φᵢ with the model's own penalties, and BatchNorm's next statistics."""
         trained = dict(zip(self._trained, theta, strict=True))
         weights = Weights(tuple(trained.get(i, w) for i, w in enumerate(self._sent)), statistics)
+        if private := self._side.parts.private_gradient:
+            gradient = private(weights, batch, self._client._replace(seed=seed), self._data)
+            return self._vector.checked(gradient), 0 * self.rate, statistics
         with tf.GradientTape() as tape:
             tape.watch(theta.tensors)
             forward = self._side.network.train(weights, batch.x, None if self._side.only else seed)

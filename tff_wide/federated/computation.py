@@ -113,6 +113,8 @@ class Round:
         memory = Memory(at_clients, transform)
         self.state_spec = values.specs_of(state)
         self.data_spec = data_spec(self._network)._replace(memory=values.specs_of(memory))
+        if self._parts.private_gradient:
+            self.data_spec = self.data_spec._replace(noise=(self.data_spec.share,))
         return state, memory
 
     def computation(self, clients: int) -> tff.Computation:

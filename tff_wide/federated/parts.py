@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tff_wide import user_code
-from tff_wide.algorithms import MEAN, Aggregator, Algorithm, Client
+from tff_wide.algorithms import MEAN, Aggregator, Algorithm, Client, Vector
 from tff_wide.backend import tf
 from tff_wide.errors import UserError
 from tff_wide.federated import robust
@@ -29,11 +29,14 @@ class Parts:
         loss: Each example's loss.
         sources: For each of `algorithm`, `aggregator` and `loss` that is the user's, the flag and
             the value that gave it.
+        private_gradient: (weights, batch, client, data) → what replaces the gradient of the batch's
+            mean loss. The batch is then a Poisson sample, and its weights are not divided.
     """
 
     algorithm: Algorithm
     loss: ExampleLoss
     sources: Mapping[str, tuple[str, str]] = dataclasses.field(default_factory=dict)
+    private_gradient: Callable[..., Vector] | None = None
 
     def blaming(self, part: str) -> contextlib.AbstractContextManager[None]:
         """In this scope, an error becomes a message that names the part, if it is the user's."""
@@ -85,6 +88,12 @@ def loss_of(settings: TrainingSettings) -> ExampleLoss:
         return lambda targets, outputs, _: criterion.of_examples(tf, outputs, targets)
     function = _loss_function(_load(settings.loss or "", "loss"), reference, criterion)
     takes_client = "client" in inspect.signature(function).parameters
+    if takes_client and settings.protects == "example":
+        raise UserError(
+            f"--epsilon does not go with --loss={reference}, whose `client` counts the rows with "
+            "no noise. Use fixed numbers in its place.",
+            "voids_privacy",
+        )
 
     def loss(targets: tf.Tensor, outputs: tf.Tensor, client: Client) -> tf.Tensor:
         with user_code.calling(reference, "loss"):

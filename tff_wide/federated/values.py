@@ -55,6 +55,7 @@ class ClientData(NamedTuple):
     steps: tf.Tensor
     seed: tf.Tensor  # two int64s, for dropout, augmentation and a part's own noise
     memory: Memory = Memory()
+    noise: Tensors = ()  # its noise multiplier, if it protects its examples
 
     def view(self, sent: Broadcast, steps: tf.Tensor, state: State, received: State) -> Client:
         """The client as a round begins. `steps` is aᵢ."""

@@ -6,13 +6,15 @@ other weight takes a backward pass for each example and output. The model runs a
 """
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from tff_wide.backend import tf
 from tff_wide.models.adapters import Layer, keras_2
 from tff_wide.models.layer_hooks import observed, swapped
 from tff_wide.models.layer_kinds import is_a
 from tff_wide.models.network import Network, Tensors, Weights
+
+_ByLayer = dict[Layer, tf.Tensor]
 
 
 def push_forward(
@@ -44,6 +46,21 @@ def unfactored(network: Network, layers: list[Layer]) -> list[int]:
     return [i for i in range(len(network.spec.trainable)) if i not in covered]
 
 
+@contextlib.contextmanager
+def recording(layers: list[Layer], tape: tf.GradientTape) -> Iterator[tuple[_ByLayer, _ByLayer]]:
+    """Gathers these layers' inputs, and their pre-activations, which the tape watches."""
+    inputs, preactivations = {}, {}
+
+    def record(layer: Layer, h: tf.Tensor, call: Callable[[], tf.Tensor]) -> tf.Tensor:
+        with swapped(layer, activation=None):
+            inputs[layer], preactivations[layer] = h, call()
+        tape.watch(preactivations[layer])
+        return layer.activation(preactivations[layer])
+
+    with observed(layers, record):
+        yield inputs, preactivations
+
+
 def factors(
     network: Network, weights: Weights, x: tf.Tensor, directions: tf.Tensor
 ) -> tuple[list[tuple[tf.Tensor, tf.Tensor]], list[tf.Tensor]]:
@@ -56,14 +73,8 @@ def factors(
         directions: [count, outputs]. Δ and the rows are [examples, count, ...], and are those of
             the outputs' product with each direction.
     """
-    layers, inputs, preactivations = network.plain_layers, {}, {}
+    layers = network.plain_layers
     others = [weights.trainable[i] for i in unfactored(network, layers)]
-
-    def record(layer: Layer, h: tf.Tensor, call: Callable[[], tf.Tensor]) -> tf.Tensor:
-        with swapped(layer, activation=None):
-            inputs[layer], preactivations[layer] = h, call()
-        tape.watch(preactivations[layer])
-        return layer.activation(preactivations[layer])
 
     def of_example(example: tf.Tensor) -> list[tf.Tensor]:
         with tf.GradientTape(persistent=True) as tape:
@@ -71,9 +82,10 @@ def factors(
             outputs = network.predict(weights, example[tf.newaxis])[0]
         return _backward(tape, outputs, others, directions)
 
-    with tf.GradientTape(persistent=True) as tape, observed(layers, record):
+    with tf.GradientTape(persistent=True) as tape, recording(layers, tape) as recorded:
         # Examples are independent in inference mode, so the sum's Jacobian holds each one's.
         total = tf.reduce_sum(network.predict(weights, x), axis=0)
+    inputs, preactivations = recorded
     dense, dtypes = [], [source.dtype for source in others]
     rows = tf.map_fn(of_example, x, fn_output_signature=dtypes) if others else []
     deltas = _backward(tape, total, [preactivations[layer] for layer in layers], directions)

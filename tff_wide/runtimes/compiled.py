@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tff_wide import backend
+from tff_wide import backend, privacy
 from tff_wide.algorithms import Aggregator
 from tff_wide.backend import tf
 from tff_wide.data import FederatedData, batch_sizes, step_counts
@@ -53,6 +53,8 @@ def batch_shape(data: FederatedData, settings: TrainingSettings) -> tuple[int, i
     usual = Schedule.local_steps  # so that fewer steps share its trace
     count = rounded_up(steps) if settings.local_epochs else max(steps, usual)
     size = size if size == settings.batch_size else rounded_up(size)
+    if settings.protects == "example" and settings.batch_size:
+        size = privacy.room_for(size, rounded_up(int(data.sizes.max())))
     return count if settings.batch_size else 1, size
 
 

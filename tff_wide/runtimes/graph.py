@@ -82,13 +82,14 @@ def planned_client(
         batches = tf.where(size > columns, tf.gather(rows, places), NO_EXAMPLE)
     else:
         batches = tf.reshape(rows[start : start + count * size], [count, size])
-    totals = (tf.gather(by_client, client) for by_client in resident[3:])
-    return ClientData._make((*resident[:3], *totals, batches, steps, entry[5:], memory))
+    totals = [tf.gather(by_client, client) for by_client in resident[3:]]
+    planned = batches, steps, entry[5:], memory, tuple(totals[3:])
+    return ClientData._make((*resident[:3], *totals[:3], *planned))
 
 
 def resident_spec(data: ClientData) -> Tensors:
     """The specs of `Trainer.resident`."""
-    return *data[:3], *stacked_spec(data[3:6], None)
+    return *data[:3], *stacked_spec((data[3:6], data.noise), None)
 
 
 def stacked_spec(specs: object, count: int | None) -> Tensors:

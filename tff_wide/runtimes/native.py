@@ -36,14 +36,15 @@ class NativeRuntime:
     block = 1
 
     def __init__(self, problem: Problem, start: Start, context: tff.framework.SyncContext) -> None:
-        self._data, self._context, self.round = problem.data, context, start.round
+        self._problem, self._context, self.round = problem, context, start.round
         self._run = self.round.computation(problem.cohort)
 
     def __call__(self, state: ServerState, plans: Plans, memory: Tables) -> Advance:
         plan, spec = plans.first(), self.round.data_spec.memory
+        held = client_arrays(self._problem.data, plan, self._problem.totals)
         data = [
             arrays._replace(memory=tf.nest.pack_sequence_as(spec, [kept[c] for kept in memory]))
-            for c, arrays in zip(plan.clients, client_arrays(self._data, plan), strict=True)
+            for c, arrays in zip(plan.clients, held, strict=True)
         ]
         with tff.framework.get_context_stack().install(self._context):
             output = self._run(state, data)

@@ -2,14 +2,15 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from tff_wide import streams
+from tff_wide import privacy, streams
 from tff_wide.backend import tf
 from tff_wide.data import FederatedData, cohort_size
+from tff_wide.federated import private
 from tff_wide.federated.computation import Round
 from tff_wide.federated.messages import Outputs, TopK, message_of
 from tff_wide.federated.parts import Parts, load_parts
@@ -53,6 +54,7 @@ class Problem:
     data: FederatedData
     settings: TrainingSettings
     architecture: str | None = None
+    secret: bytes = dataclasses.field(default=b"", repr=False)  # of a private run
 
     @functools.cached_property
     def message(self) -> TopK | Outputs | None:
@@ -60,18 +62,46 @@ class Problem:
 
     @functools.cached_property
     def parts(self) -> Parts:
-        return load_parts(self.settings, self.message.aggregator if self.message else None)
+        settings = self.settings
+        parts = load_parts(settings, self.message.aggregator if self.message else None)
+        if not settings.protects:
+            return parts
+        private.require_no_statistics(self.network)
+        if settings.protects == "example":
+            return private.for_examples(parts, self.network, settings)
+        expected, (multiplier,) = cohort_size(self.data, settings), self.account.noise_multipliers
+        noise = multiplier * settings.privacy_clip / expected
+        return private.for_clients(parts, settings, noise, self.cohort / expected)
+
+    @functools.cached_property
+    def account(self) -> privacy.Account:
+        return privacy.account(self.data, self.settings)
 
     @property
     def cohort(self) -> int:
-        """The number of clients in a round."""
-        return int(cohort_size(self.data, self.settings))
+        """The number of clients in a round, with those that only fill up a Poisson sample."""
+        count, holders = (
+            int(cohort_size(self.data, self.settings)),
+            np.count_nonzero(self.data.sizes),
+        )
+        return privacy.room_for(count, holders) if self.settings.protects == "client" else count
+
+    @functools.cached_property
+    def totals(self) -> tuple[np.ndarray, ...]:
+        """The data's, but with equal shares for protected clients, or with each one's noise."""
+        shares, *others = self.data.totals
+        if self.settings.protects == "client":
+            return np.full_like(shares, self.account.sampling_rates[0] / self.cohort), *others
+        noise = [self.account.noise_multipliers] if self.settings.protects else []
+        return shares, *others, *np.array(noise, shares.dtype)
 
     def start(self, fixed_shape: bool = False) -> Start:
         settings, network = self.settings, self.network
         steps, decay = settings.part(StepSettings), settings.learning_rate_decay
         round_ = Round(network, steps, self.parts, decay, fixed_shape)
         seed = streams.generator(settings.seed, streams.Stream.SERVER).integers(2**62, size=2)
+        if settings.protects == "client":
+            seed = privacy.seeds(privacy.generator(self.secret, "server"))
         with GraphContext():
             return Start(round_, *round_.initial(settings.rate(network.width), tuple(seed)))
 
@@ -92,7 +122,8 @@ class Problem:
         if self.parts.sources:
             return trace()
         algorithm = dataclasses.replace(self.settings.part(AlgorithmSettings), prox_mu=None)
-        steps = self.settings.part(StepSettings), self.settings.criterion.name
+        steps: tuple = self.settings.part(StepSettings), self.settings.criterion.name
+        steps += self.settings.protects, self.settings.protects and self.settings.privacy_clip
         shapes = specs_of(start.state.aggregator), self.message and self.message.shape
         return self.shared(trace, algorithm, *steps, *shapes, self.cohort, *details)
 
@@ -116,12 +147,15 @@ class Runtime(Protocol):
         """Trains the planned rounds, or up to one that diverges. `memory` is updated in place."""
 
 
-def client_arrays(data: FederatedData, plan: Plan) -> list[ClientData]:
+def client_arrays(
+    data: FederatedData, plan: Plan, totals: Sequence[np.ndarray] = ()
+) -> list[ClientData]:
     """Each planned client's data as arrays, with only the examples that it uses in the round."""
     clients = []
     for client, seed, steps, batches in zip(*plan, strict=True):
         used = np.unique(batches[batches != NO_EXAMPLE])
         rows = np.where(batches == NO_EXAMPLE, NO_EXAMPLE, np.searchsorted(used, batches))
-        held = [array[used] for array in data.examples] + [array[client] for array in data.totals]
-        clients.append(ClientData._make([*held, rows.astype("i"), np.int32(steps), seed, Memory()]))
+        own = [array[client] for array in totals or data.totals]
+        planned = rows.astype("i"), np.int32(steps), seed, Memory(), tuple(own[3:])
+        clients.append(ClientData._make([*(a[used] for a in data.examples), *own[:3], *planned]))
     return clients

@@ -43,6 +43,7 @@ class RunConfig:
         target_spread: The factor from the stored targets and outputs to the targets' own units.
         class_weights: The factors of `--class_weight`, by class.
         own_penalties: Of a solved run: those on a client's own intercept and on its slopes.
+        privacy: Under `--epsilon`: the budget, the noise and its `statement`.
         held_out: A sentence on what the test rows are, and so on what a score means.
         constant_scores: By metric name, the test score of the best guess that ignores the inputs.
         warnings: What a reader of the results must know about the data.
@@ -74,6 +75,7 @@ class RunConfig:
     target_spread: Sequence[float] | None = None
     class_weights: Sequence[float] | None = None
     own_penalties: Sequence[float] | None = None
+    privacy: Json | None = None
     empty_clients: int = 0
     data_hash: str
     test_hash: str | None = None
@@ -110,6 +112,11 @@ class RunConfig:
     def criterion(self) -> Loss:
         """The built-in loss by which its outputs are scored."""
         return scoring_loss(str(self.settings["loss"]), str(self.settings["task"]))
+
+    @property
+    def statement(self) -> str:
+        """What privacy it guarantees, or no text if it had no budget."""
+        return self.privacy["statement"] if self.privacy else ""
 
     @property
     def needs_its_function(self) -> bool:

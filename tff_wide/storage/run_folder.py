@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from tff_wide.errors import DamagedError, UserError
+from tff_wide.errors import BusyError, DamagedError, UserError
 from tff_wide.settings import PERSONAL, TrainingSettings
 from tff_wide.storage import checkpoints, csv_files, files
 from tff_wide.storage.checkpoints import Checkpoint
@@ -28,6 +28,7 @@ INITIAL_WEIGHTS, FINAL_WEIGHTS = "initial_weights.npz", "final_weights.npz"
 TEST_OUTPUTS, VALIDATION_OUTPUTS = "test_outputs.npz", "validation_outputs.npz"
 PARTITION, FEATURES, PERSONAL_WEIGHTS = "partition.npz", "features.npz", "personal_weights.npz"
 OUTPUTS = {"test": TEST_OUTPUTS, "validation": VALIDATION_OUTPUTS}
+SECRET = "secret.key"  # of a private run, until its last round
 SHARED = "shared"  # in a run whose clients trained alone: the run whose model serves the others
 EVENTS = "events.out.tfevents.*.tff-wide"
 
@@ -215,6 +216,21 @@ class RunFolder:
             kept = [line for line in lines[1:] if keeps_row(int(line.partition(b",")[0]))]
             files.write_bytes(self.path / name, b"".join(lines[:1] + kept))
 
+    def secret(self) -> bytes | None:
+        with contextlib.suppress(FileNotFoundError):
+            return key if len(key := (self.path / SECRET).read_bytes()) == 32 else None
+        return None
+
+    def keep_secret(self, secret: bytes) -> None:
+        if self.secret() not in (None, secret):
+            raise BusyError(f"Another process has begun {self.path}. Run the same command again.")
+        with files.replacing(self.path / SECRET, durable=True) as file:
+            Path(file.name).chmod(0o600)
+            file.write(secret)
+
+    def forget_secret(self) -> None:
+        (self.path / SECRET).unlink(missing_ok=True)
+
     def finish(self, round_: int, message: str = "") -> None:
         self.write_status(Status(State.FINISHED, round_, message))
         for name in (checkpoints.PREVIOUS, ERROR):
@@ -255,6 +271,7 @@ class RunFolder:
         """Moves a run whose settings are lost into a folder inside this one, and returns that."""
         kept = Path(tempfile.mkdtemp(prefix=f"{_SET_ASIDE}-", dir=self.path))
         shutil.rmtree(self.extension.path, ignore_errors=True)
+        self.forget_secret()
         for name in (*_OWN, INITIAL_WEIGHTS, CONFIG):
             with contextlib.suppress(FileNotFoundError):
                 (self.path / name).replace(kept / name)

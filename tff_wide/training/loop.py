@@ -42,6 +42,8 @@ def train_in_folder(
     """
     settings = trainer.settings
     _resume(trainer, folder)
+    if settings.has_secret and trainer.round < settings.rounds:
+        folder.keep_secret(trainer.problem.secret)
     events = EventFile(folder.path, folder.rows())
 
     def record() -> None:
@@ -82,6 +84,7 @@ def train_in_folder(
                 saved = time.monotonic()
             if late:
                 return False
+    folder.forget_secret()  # the last checkpoint is saved, so no step will be taken again
     holders = meter.in_groups(np.flatnonzero(trainer.data.sizes))
     alone = ((clients, trainer.alone(clients)) for clients in holders)
     if meter.has_collapsed(alone if settings.method.isolates else None):
@@ -135,5 +138,6 @@ def _diverge(trainer: Trainer, folder: RunFolder, cause: str) -> NoReturn:
     )
     if parts := [f"--{flag}={name}" for flag, name in set(trainer.problem.parts.sources.values())]:
         message += f" The cause may also lie in {' or '.join(sorted(parts))}."
+    folder.forget_secret()
     folder.write_status(Status(State.DIVERGED, trainer.round, message))
     raise DivergedError(message)

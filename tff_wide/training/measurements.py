@@ -163,7 +163,7 @@ class Meter:
     def _local_columns(self) -> Columns:
         """For each client of the last round: its distance from the aggregate, and its scores."""
         trainer, last = self._trainer, self._trainer.last
-        if last is None or trainer.settings.method.pools:
+        if last is None or trainer.settings.method.pools or trainer.settings.protects == "client":
             return {}
         aggregate, start = as_stack(trainer.state.weights._replace(statistics=())), last.start
         cheap = [metric for metric in metrics.OF_LOCAL_MODELS if metric in self.metrics]

@@ -67,6 +67,7 @@ class PersonalModels:
             trainer.settings,
             client_optimizer="sgd",
             momentum=0,
+            epsilon=None,
             local_epochs=None,
             local_steps=trainer.settings.personalize_steps,
         )

@@ -5,17 +5,19 @@ import functools
 import logging
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 import numpy as np
 
+from tff_wide import privacy
 from tff_wide.backend import tf
 from tff_wide.data import FederatedData, round_examples
+from tff_wide.errors import UserError
 from tff_wide.federated.parts import mixes_examples, require_free_of_origin
 from tff_wide.federated.values import ServerState, norm, size_in_bytes
 from tff_wide.models.network import Network, Tensors, Weights
-from tff_wide.plans import Planner
+from tff_wide.plans import Planner, Plans, PrivatePlanner
 from tff_wide.runtimes import compiled as xla
 from tff_wide.runtimes.graph import GraphRuntime
 from tff_wide.runtimes.problem import Advance, Problem, Runtime, as_tensor, client_arrays
@@ -41,6 +43,7 @@ class Trainer:
         settings: How to train.
         compiled: Whether rounds run under XLA. By default the model's size decides.
         architecture: A name that only models with the same graph have, so that they trace once.
+        secret: That of a private run which has begun. By default it gets a new one.
 
     Attributes:
         round: The rounds done.
@@ -59,15 +62,20 @@ class Trainer:
         *,
         compiled: bool | None = None,
         architecture: str | None = None,
+        secret: bytes | None = None,
     ) -> None:
         self.network, self.data, self.settings = network, data, settings
         held = data.pooled() if settings.method.pools else data
-        self.problem = problem = Problem(network, held, settings, architecture)
+        secret = secret or privacy.new_secret(settings)
+        self.problem = problem = Problem(network, held, settings, architecture, secret)
         self.size = problem.shared(lambda: network.size, "size")
         self.compiled = (
             xla.suits(problem, self.size.forward_flops) if compiled is None else compiled
         )
-        self._start, self._plan = problem.start(self.compiled), Planner(held, settings)
+        self._start = problem.start(self.compiled)
+        self._plan: Callable[[range], Plans] = Planner(held, settings)
+        if settings.epsilon:
+            self._plan = PrivatePlanner(held, settings, secret)
         self.state, self.initial = self._start.state, self._start.state.weights
         self.round, self.cohort = 0, np.zeros(0, int)
         self.last: Advance | None = None
@@ -92,7 +100,7 @@ class Trainer:
         """The one copy of the data's `examples`, and then of its `totals`, as tensors."""
         data = self.problem.data
         examples = xla.filled_examples(data) if self.compiled else data.examples
-        return tuple(map(as_tensor, (*examples, *data.totals)))
+        return tuple(map(as_tensor, (*examples, *self.problem.totals)))
 
     @functools.cached_property
     def _lowered(self) -> Runtime:
@@ -123,6 +131,9 @@ class Trainer:
         client = first.view(sent, tf.ones_like(first.share), kept, heard.nested(sent.received))
         some = data.y_train[:: max(len(data.y_train) // 16, 1)]
         if mixes_examples(self.problem.parts.loss, some, client):
+            if self.settings.protects == "example":
+                text = "--epsilon needs a loss for each example alone, and yours looks across them."
+                raise UserError(text, "voids_privacy")
             self._leave_xla("Your loss looks across its batch, which XLA would fill up")
         if getattr(self.settings, "standardize_targets", False):
             require_free_of_origin(self.problem.parts.loss, some, client)
@@ -151,23 +162,24 @@ class Trainer:
         self.last = None  # frees the last round's clients first
         plans = self._plan(range(self.round + 1, self.round + 1 + min(most, runtime.block)))
         self.last = last = runtime(self.state, plans, self._memory)
-        self.state, self.cohort = last.state, plans.table[last.rounds - 1, :, 0]
+        cohorts = [table[table[:, 1] > 0, 0] for table in plans.table[: last.rounds]]
+        self.state, self.cohort = last.state, cohorts[-1]
         self.measured = dict(
             zip(runtime.round.aggregation.measured, last.measurements, strict=True)
         )
-        self._count_costs(runtime, plans.table[: last.rounds, :, 0])
+        self._count_costs(runtime, cohorts)
         self.spent["train_seconds"] += time.perf_counter() - started
         statistics = self.state.weights.statistics
         return math.isfinite(self.divergence) and all(np.isfinite(s).all() for s in statistics)
 
-    def _count_costs(self, runtime: Runtime, cohorts: np.ndarray) -> None:
+    def _count_costs(self, runtime: Runtime, cohorts: list[np.ndarray]) -> None:
         """Moves on by these rounds, and adds their traffic and arithmetic (docs/messages.md)."""
         side, message = runtime.round.side, self.problem.message
         theta, statistics = map(size_in_bytes, self.network.spec)
         sent = size_in_bytes(runtime.round.aggregation.message.specs) if message else theta
         extra = size_in_bytes((*side.received.specs, *side.report.specs))
-        traffic = cohorts.size * (2 * (sent + statistics) + extra)
-        flops = self._step_flops[cohorts].sum()
+        traffic = len(turns := np.concatenate(cohorts)) * (2 * (sent + statistics) + extra)
+        flops = self._step_flops[turns].sum()
         for clients in cohorts:
             if message:  # a client fetches the messages that it missed, or the smaller state
                 missed = self.round - self._last_rounds[clients]
@@ -203,7 +215,7 @@ class Trainer:
 
     def wildest_client(self) -> int | None:
         """The last round's first client that is not finite, or else the one that moved farthest."""
-        if self.last is None or self.settings.method.pools:
+        if self.last is None or self.settings.method.pools or not len(self.cohort):
             return None
         results = (self.last.clients[i] for i in range(len(self.cohort)))
         lengths = [float(norm((*r.change, *r.statistics))) for r in results]
@@ -221,12 +233,15 @@ class Trainer:
             for i, (now, first) in enumerate(pairs)
             if i < weights or keeps_first or not np.array_equal(now, first)
         }
+        # Who took part, and what they kept, is no longer needed and has no noise.
+        forgets = self.settings.protects == "client" and self.round == self.settings.rounds
+        last_rounds = self._last_rounds * (not forgets)
         for i, (table, first) in enumerate(zip(self._memory, self._first_memory, strict=True)):
-            rows = ((c, table[c]) for c in np.flatnonzero(self._last_rounds))
+            rows = ((c, table[c]) for c in np.flatnonzero(last_rounds))
             arrays |= {f"client/{c}/{i}": row for c, row in rows if not np.array_equal(row, first)}
             arrays |= {f"client/first/{i}": first} if keeps_first else {}
         progress = {"round": self.round, "rate": float(self.state.rate)}
-        return Checkpoint(progress | self.spent, arrays | {"last_rounds": self._last_rounds.copy()})
+        return Checkpoint(progress | self.spent, arrays | {"last_rounds": last_rounds})
 
     def restore(self, checkpoint: Checkpoint) -> None:
         (progress, arrays), first = checkpoint, self._start.state

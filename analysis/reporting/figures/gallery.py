@@ -44,6 +44,7 @@ CAPTIONS = {
     "probes": "What your probes and aggregator measured along training.",
     "probes_by_width": "The same in the last 5% of rounds, with 95% intervals over the seeds.",
     "traffic": "Each width and message at its best rate.",
+    "privacy": "Each width and budget at its best rate, with 95% intervals over the seeds.",
     "curves": "Means and ranges over seeds. A thin line that ends in × is an unfinished run.",
     "costs": "Each width and variant at its best rate, against rounds, traffic and compute.",
     "splits": "Examples of each class at each client.",
@@ -72,6 +73,8 @@ def draw(section: Section, tables: Mapping[str, pd.DataFrame]) -> Iterator[tuple
         yield "probes_by_width", _probes_by_width(section, list(probed))
     if "traffic" in tables:
         yield "traffic", _in_its_form(_traffic(section, tables["traffic"]), metric)
+    if "privacy" in tables:
+        yield "privacy", _privacy(_with_lines(tables["privacy"]), metric)
     if section.has(metric.column()):
         whose = "aggregate", "last_client" if "authors" in tables else "local"
         names = {metric.column(MEASURES[m]): f"test {metric.title}, {_MODELS[m]}" for m in whose}
@@ -178,6 +181,18 @@ def _traffic(section: Section, table: pd.DataFrame) -> Figure:
     table = _with_lines(table)
     against_width(panel, table, "score", table["line"])
     label(panel, "width factor", f"final test {section.metric.title}")
+    return figure
+
+
+def _privacy(table: pd.DataFrame, metric: Metric) -> Figure:
+    figure, axes = panels(2)
+    table = table.assign(**{column: 100 * table[column] for column in with_ends("gap")})
+    table = table.assign(**{column: metric.scale * table[column] for column in with_ends("score")})
+    names = {"score": f"test {metric.title}, {metric.unit}", "gap": f"gap, {metric.gap_unit}"}
+    for panel, (column, name) in zip(axes, names.items(), strict=True):
+        against_width(panel, table, column, table["line"])
+        label(panel, "width factor", name.rstrip(", "))
+    axes[1].axhline(0, color="black", linewidth=0.6)
     return figure
 
 

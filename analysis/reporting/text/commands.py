@@ -23,7 +23,7 @@ from tff_wide import fields, metrics
 from tff_wide.settings import EffortSettings
 
 _DEFAULTS = {name: hashable(value) for name, value in Settings().resolved().items()}
-_OF_A_CELL = {"width_factor", "seed", "fold", "shuffle_clients", *KERNEL}
+_OF_A_CELL = {"width_factor", "seed", "noise_seed", "fold", "shuffle_clients", *KERNEL}
 _OF_A_CELL |= {*fields.names(EffortSettings)}
 _MAY_BE_OBJECTS = {
     field.name for field in dataclasses.fields(Settings) if field.metadata["objects"]

@@ -2,6 +2,7 @@
 
 from analysis.inference.conclusions import Conclusions
 from analysis.inference.reliability import Rates, Reliability
+from analysis.reporting.text.phrases import Units
 
 _PERCENT = "{:.1%}".format
 
@@ -33,11 +34,31 @@ def fit(answer: Conclusions) -> str:
         return ""
     if not (final := chosen.arm.final):
         waits = answer.problem.stored and not answer.problem.complete
+        if not answer.delivered:
+            return (
+                "Its runs so far have no privacy guarantee. Only a complete study's last fit has."
+            )
         later = " A complete study fits it again on all rows." * bool(waits)
         return f"This is the first of its runs, which held some rows out.{later}"
     rows = f"all {final.config.train_examples:,} rows"
     rows += " outside the test set" * bool(final.config.test_examples)
     return (
         f"The recommended model has been fitted again on {rows}. The scores are those of held-out "
-        "rows, from the runs before that."
+        f"rows, from the runs before that. {final.config.statement}"
+    ).strip()
+
+
+def cost_of_privacy(answer: Conclusions) -> str:
+    if not (plain := answer.without_privacy):
+        return ""
+    units = Units.of(answer.question)
+    return (
+        f"Privacy costs {units.interval(units.gain(plain.gain))}: with no budget, and at its own "
+        f"rate, the same choice has a test {units.metric.title} of {units.score(plain.score)}."
     )
+
+
+def privacy_of(statements: list[str]) -> list[str]:
+    """What some runs guarantee, given each one's paragraph."""
+    several = "A sweep's runs have repeatable noise, so they measure a cost and guarantee nothing."
+    return [several] if statements[1:] else statements

@@ -52,6 +52,7 @@ _RULED_OUT = {
     "message": "Other messages",
     "personalize": "Personal models",
     "solver": "Solved models",
+    "epsilon": "Personal models, which are fine-tuned without noise,",
 }
 _OF_WIDTHS = {
     Caution.DIVERGED: "Training diverged or collapsed for some seeds at {at}, so no verdict "
@@ -467,7 +468,7 @@ def left_out(answer: Conclusions) -> Iterator[str]:
             "was tried."
             if flag == "group_column"
             else f"{_RULED_OUT.get(flag, 'Fewer local steps')} were not tried, since --{flag} was "
-            f"given.{f' --grid={flag}=... compares several.' * (flag != 'solver')}"
+            f"given.{f' --grid={flag}=... compares several.' * (flag not in ('solver', 'epsilon'))}"
         )
     if stored.no_limit:
         yield f"Infinite width was skipped: {stored.no_limit.rstrip('.')}."
