@@ -1,4 +1,4 @@
-"""Our round against stock TFF, the native runtime, PyTorch, JAX and FedJAX."""
+"""Our round against stock TFF, the native runtime, PyTorch, JAX, FedJAX and pfl."""
 
 import contextlib
 import dataclasses
@@ -50,6 +50,7 @@ _RATE = 1e-3
 _TORCH = flags.DEFINE_string("torch_python", None, "A Python with torch, to add the PyTorch loop.")
 _JAX = flags.DEFINE_string("jax_python", None, "A Python with jax, to add the JAX loop.")
 _FEDJAX = flags.DEFINE_string("fedjax_python", None, "A Python with fedjax, to add it for FNNs.")
+_PFL = flags.DEFINE_string("pfl_python", None, "A Python with pfl and torch, to add its simulator.")
 _ONLY = flags.DEFINE_list("cases", list(CASES)[:-1], "What to time. CNN32 takes minutes.")
 _SIDES = flags.DEFINE_list(
     "sides",
@@ -185,6 +186,7 @@ def main(_: Sequence[str]) -> None:
             ("torch", _TORCH.value),
             ("jax", _JAX.value),
             ("fedjax", _FEDJAX.value),
+            ("pfl", _PFL.value),
         )
         if python
     }

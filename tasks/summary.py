@@ -83,8 +83,9 @@ def _bounded_and_pooled(source: Source, data: FederatedData, encoding: Encoding)
             yield f"{counted(wild, 'wild number')} cut off at the bound"
     if source.schema and encoding.features:
         kept = encoding.features.schema.levels
-        if rare := sum(len(levels) - len(kept[i]) for i, levels in source.schema.levels.items()):
-            yield f"Categories too rare for an input of their own: {rare:,}"
+        if rare := sum(len({*levels} - {*kept[i]}) for i, levels in source.schema.levels.items()):
+            why = "not in the public rows, and so with no" if source.public else "too rare for an"
+            yield f"Categories {why} input of their own: {rare:,}"
 
 
 def _inputs(source: Source, data: FederatedData) -> str:

@@ -10,6 +10,7 @@ import numpy as np
 from tasks import forms, summary
 from tasks.encode import labels
 from tasks.encode.encoding import Encoding
+from tasks.read import public_rows
 from tasks.read.dispatch import read_source
 from tasks.settings import FEWEST_ROWS, TaskSettings
 from tasks.source import Source
@@ -54,6 +55,8 @@ def load_task(settings: _S, source: Source | None = None) -> Task[_S]:
         source: What `read_source` gave for these settings, which saves reading it again.
     """
     source = source or read_source(settings)
+    if settings.epsilon and source.public and not settings.keeps("*"):
+        public_rows.require_other_rows(source)
     y, all_classes = labels.encode_labels(source, settings)
     given_loss, settings = bool(settings.loss), _with_task(settings, source, bool(all_classes))
     defaults = _defaults(settings, source)

@@ -100,7 +100,7 @@ def seeds(rng: np.random.Generator) -> np.ndarray:
     return rng.integers(-(2**63), 2**63, size=2, dtype=np.int64)
 
 
-def statement(settings: TrainingSettings) -> str:
+def statement(data: FederatedData, settings: TrainingSettings) -> str:
     """The paragraph that goes with the model."""
     budget = f"ε = {settings.epsilon:g} and δ = {settings.delta:g} for each {settings.privacy_unit}"
     if settings.noise_seed is not None:
@@ -109,16 +109,20 @@ def statement(settings: TrainingSettings) -> str:
             f"repeated. It only measures what {budget} would cost."
         )
     whose = "The shared model" if settings.personalizes else "This model"
-    how = (
-        "Each client added noise to protect each of its training rows, from the server too. A "
-        "person with several rows is protected less."
-        if settings.protects == "example"
-        else "The server added noise to protect each client as a whole, and must be trusted."
+    said, units = [f"{whose} is differentially private, with {budget}."], data.sizes.max()
+    if settings.protects == "client":
+        units = np.count_nonzero(data.sizes)
+        said += ["The server added noise to protect each client as a whole, and must be trusted."]
+    elif settings.method.pools:
+        said += ["The rows were pooled, so whoever trained it must be trusted."]
+    else:
+        said += ["Each client added noise to protect each of its rows, from the server too."]
+    said += ["A person with several rows is protected less."] * (settings.protects == "example")
+    said += [f"This δ is weak, as it is not under 1/{units:,}."] * int(settings.delta * units >= 1)
+    said.append(
+        "The guarantee is for the training rows. Outside it are the names of the classes, the "
+        "choice of the input columns, the clients' sizes, the choice of any held-out rows, the "
+        "run's metrics and other files, and any search for a rate or other settings. Each further "
+        "run on the same rows spends a budget of its own."
     )
-    return (
-        f"{whose} is differentially private, with {budget}. {how} Outside the guarantee are the "
-        "names of the classes and columns, the clients' sizes, which rows were held out, the run's "
-        "metrics and the other files of its folder, and any search for a rate or other settings. "
-        "Each further run on the same rows spends a budget of its own."
-        f"{f' {NO_GUARANTEE}' * settings.personalizes}"
-    )
+    return " ".join(said + [NO_GUARANTEE] * settings.personalizes)

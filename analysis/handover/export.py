@@ -27,7 +27,7 @@ _OPSET, _MADE_UP_ROWS, _MOST_ERROR = 18, 16, 1e-3
 _Columns = dict[str, np.ndarray]
 
 
-def write(predictor: Predictor, path: Path) -> None:
+def write(predictor: Predictor, path: Path, client: str | None) -> None:
     """Writes nothing, unless the file predicts as the run does."""
     run, suffix = predictor.run, path.suffix.lower()
     if suffix not in (".onnx", ".keras"):
@@ -40,11 +40,14 @@ def write(predictor: Predictor, path: Path) -> None:
         )
     if suffix == ".keras" and run.config.needs_its_function:
         raise UserError("The model has code of yours, which a .keras file cannot hold. Use .onnx.")
+    facts = {
+        k: text for k, text in {"client": client, "privacy": predictor.privacy}.items() if text
+    }
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         partial, (given, x) = Path(scratch) / f"model{suffix}", _made_up(run.encoding)
         with _converting(suffix):
-            results = (_onnx if suffix == ".onnx" else _keras)(predictor, partial, given)
+            results = (_onnx if suffix == ".onnx" else _keras)(predictor, partial, given, facts)
         _require_same(predictor, x, results, suffix)
         partial.replace(path)
 
@@ -66,7 +69,7 @@ def _converting(suffix: str) -> Iterator[None]:
         logging.disable(before)
 
 
-def _onnx(predictor: Predictor, path: Path, given: _Columns) -> _Columns:
+def _onnx(predictor: Predictor, path: Path, given: _Columns, facts: dict[str, str]) -> _Columns:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     try:
         onnx, runtime, tf2onnx = map(importlib.import_module, ("onnx", "onnxruntime", "tf2onnx"))
@@ -96,8 +99,9 @@ def _onnx(predictor: Predictor, path: Path, given: _Columns) -> _Columns:
         graph.node.append(node)
         value.name, value.type.tensor_type.shape.dim[0].dim_param = name, "rows"
     graph.output.reverse()
-    facts = {"classes": classes and json.dumps(classes), "privacy": predictor.privacy}
-    onnx.helper.set_model_props(proto, {name: text for name, text in facts.items() if text})
+    onnx.helper.set_model_props(
+        proto, facts | ({"classes": json.dumps(classes)} if classes else {})
+    )
     onnx.save(proto, path)
     options = runtime.SessionOptions()
     options.log_severity_level = 4
@@ -105,7 +109,7 @@ def _onnx(predictor: Predictor, path: Path, given: _Columns) -> _Columns:
     return dict(zip(outputs, session.run(outputs, given), strict=True))
 
 
-def _keras(predictor: Predictor, path: Path, given: _Columns) -> _Columns:
+def _keras(predictor: Predictor, path: Path, given: _Columns, facts: dict[str, str]) -> _Columns:
     """In the version that `import keras` gives, which need not be the one that trained it."""
     keras: Any = importlib.import_module("keras")
     encoding = predictor.run.encoding
@@ -120,9 +124,9 @@ def _keras(predictor: Predictor, path: Path, given: _Columns) -> _Columns:
             outputs[PREDICTION]
         )
     keras.Model(inputs, outputs).save(path)
-    if predictor.privacy:
-        with zipfile.ZipFile(path, "a") as archive:
-            archive.writestr("privacy.txt", predictor.privacy)
+    with zipfile.ZipFile(path, "a") as archive:
+        for name, text in facts.items():
+            archive.writestr(f"{name}.txt", text)
     results = keras.models.load_model(path)({name: tf.constant(a) for name, a in given.items()})
     return {name: np.asarray(tensor) for name, tensor in results.items()}
 

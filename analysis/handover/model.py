@@ -106,12 +106,12 @@ class TrainedModel:
             rows: That client's labelled rows, in any form of `dataset`.
             loss: The run's loss, if that was your own.
         """
-        if not self._run.has_own:
-            self._require_a_study()
-            _LOG.warning("The study chose one model for all clients, so that is the new one's too.")
-            return self
+        self._require_own_or_a_study()
         reading = self.reading(rows)
         labelled, y = adapt.read_labelled(rows, self._run, reading)
+        if not self._run.has_own:
+            _LOG.warning("The study chose one model for all clients, so that is the new one's too.")
+            return self
         ids = self._clients_of(labelled, reading)
         if len(named := [name for name in (ids.names if ids else ()) if name]) > 1:
             raise UserError(f"adapt takes one client's rows, and these are of {listed(named)}.")
@@ -128,7 +128,7 @@ class TrainedModel:
 
         if not self._chosen:
             raise self._asking("Each client has its own model, and a file holds one.")
-        export.write(self._chosen, Path(path).expanduser())
+        export.write(self._chosen, Path(path).expanduser(), self._client)
 
     def reading(self, rows: object, client_column: str | None = None, **flags: object) -> Reading:
         """How `score` is to read the rows.
@@ -224,8 +224,8 @@ class TrainedModel:
         ids = listed(self._run.config.client_names)
         return UserError(f"{cause} Give --client or client=, one of {ids}.{shared}", "which_client")
 
-    def _require_a_study(self) -> None:
-        if not self._of_a_study:
+    def _require_own_or_a_study(self) -> None:
+        if not (self._run.has_own or self._of_a_study):
             raise UserError(
                 f"Under --algorithm={self._run.settings.algorithm} all clients share one model. "
                 "Run the same command with --personalize to give each its own."
@@ -265,10 +265,10 @@ def load_model(
     loaded = TrainedModel(run, is_study, None if run.has_own else run.shared)
     if client is None:
         return loaded
-    if not run.has_own:
-        loaded._require_a_study()
-        return loaded
+    loaded._require_own_or_a_study()
     number = number_of(client, run.config.client_names, "client")
+    if not run.has_own:
+        return loaded
     if own := run.of(number):
         return dataclasses.replace(loaded, _chosen=own, _client=run.config.client_names[number])
     _LOG.warning("The client %r had no training rows, so it gets the shared model.", client)

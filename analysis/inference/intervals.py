@@ -91,6 +91,11 @@ def _gamma_limit(mean: float, half: float, count: int, tail: float) -> float:
     return float(mean * shape / special.gammaincinv(shape, tail))
 
 
+def with_ends(name: str) -> list[str]:
+    """The columns of an estimate and of its interval's ends."""
+    return [name, f"{name}_low", f"{name}_high"]
+
+
 def log_log_slope(widths: ArrayLike, values: ArrayLike) -> Interval:
     """The exponent of a power law, from positive values[seed, width].
 

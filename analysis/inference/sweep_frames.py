@@ -11,6 +11,8 @@ import pandas as pd
 
 from analysis.inference import gaps, intervals
 from analysis.inference.clients import same_clients
+from analysis.inference.exponents import QUANTITIES, slope_table
+from analysis.inference.intervals import with_ends
 from analysis.results import arms
 from analysis.results.group import Section, grouped
 from analysis.results.load import Run
@@ -26,21 +28,6 @@ from tff_wide.storage.run_folder import CLIENT_SCORES, FINAL_WEIGHTS
 
 BUDGETS = {"rounds": "round", "bytes": "bytes_communicated", "compute": "train_flops"}
 LOSSES = ("train_loss", "test_loss")
-# The quantities that Theorems 1 and 2 bound, and their companions.
-QUANTITIES = {
-    "model_divergence": "model divergence",
-    "parameter_drift": "parameter drift",
-    "client_disagreement": "client disagreement in outputs",
-    "ntk_drift_absolute": "global NTK drift, absolute",
-    "ntk_drift": "global NTK drift, relative",
-    "local_ntk_drift_absolute": "local NTK drift, absolute",
-    "local_ntk_drift": "local NTK drift, relative",
-    "linearization_gap": "linearization gap",
-    "local_linearization_gap": "local linearization gap",
-    "width_error": "width error",
-    "local_step_error": "local-step error",
-    "residual_decay": "decay rate of the residual",
-}
 
 
 def tables(section: Section, target: float | None = None) -> dict[str, pd.DataFrame]:
@@ -59,11 +46,6 @@ def tables(section: Section, target: float | None = None) -> dict[str, pd.DataFr
         "clients": _table(_client_rows(section)),
     }
     return {name: table for name, table in named.items() if table.size}
-
-
-def with_ends(name: str) -> list[str]:
-    """The columns of an estimate and of its interval's ends."""
-    return [name, f"{name}_low", f"{name}_high"]
 
 
 def mean_columns(
@@ -161,26 +143,6 @@ def authors_table(section: Section, gap_rows: pd.DataFrame) -> pd.DataFrame:
                 | dict(measured[*key, "aggregate"][with_ends("gap")])
             )
     return _table(rows)
-
-
-def power_laws(summary: pd.DataFrame) -> Iterator[tuple[dict[str, str], pd.DataFrame]]:
-    """For each variant, split and quantity with three widths: those, and values[seed, n]."""
-    for (variant, split), runs in summary.dropna(subset="width").groupby(["variant", "split"]):
-        for quantity in runs.filter(QUANTITIES):
-            values = runs[runs[quantity] > 0].pivot_table(quantity, "seed", "width").dropna()
-            if len(values) and values.shape[1] >= 3:
-                yield {"variant": variant, "split": split, "quantity": quantity}, values
-
-
-def slope_table(section: Section, summary: pd.DataFrame) -> pd.DataFrame:
-    """For probed runs, the log-log slope against n of each quantity's largest value."""
-    rows, is_probed = [], section.has("ntk_drift") or section.has("linearization_gap")
-    for names, values in power_laws(summary) if is_probed and summary.size else ():
-        slope = intervals.log_log_slope(values.columns.to_numpy(), values.to_numpy())
-        narrowest, widest = np.exp(np.log(values).mean()).iloc[[0, -1]]
-        row = names | {"seeds": len(values)} | dict(zip(with_ends("slope"), slope, strict=True))
-        rows.append(row | {"narrowest": narrowest, "widest": widest})
-    return pd.DataFrame(rows)
 
 
 def contenders(section: Section) -> dict[Key, arms.Arm]:
@@ -296,19 +258,32 @@ def _client_rows(section: Section) -> Iterator[dict[str, object]]:
 class Twins(NamedTuple):
     """A FedAvg run, with its centralized twin and its predicted curves where they exist."""
 
-    label: str
+    setting: str  # what sets it apart, beside its width
     fedavg: Run
     centralized: Run | None
     prediction: pd.DataFrame | None  # indexed by round
+
+    @property
+    def label(self) -> str:
+        size = self.fedavg.config.limit_kernel or f"n = {self.fedavg.config.width}"
+        return ", ".join(filter(None, (size, self.setting)))
+
+    @property
+    def distances(self) -> tuple[float, float]:
+        """From its twin at the end: ‖θ − θ_cen‖ of Eq. 42, and the RMS over the test outputs."""
+        assert self.centralized
+        ours, theirs = self.fedavg.outputs(), self.centralized.outputs()
+        apart = ours.outputs - theirs.outputs.astype(float) if ours and theirs else np.zeros(0)
+        rms = math.sqrt(np.square(apart).mean()) if apart.size else math.nan
+        return _distance(self.fedavg, self.centralized), rms
 
 
 def twins_of(section: Section) -> Iterator[Twins]:
     """Each finished FedAvg run that has a centralized twin or a prediction (Fig. 5)."""
 
     def key(run: Run) -> tuple[float, tuple[int, int], str]:
-        size = run.config.limit_kernel or f"n = {run.config.width}"
-        label = ", ".join(filter(None, (size, *section.key(run, ["algorithm"])[:2])))
-        return run.width_factor, run.replicate, label
+        setting = ", ".join(filter(None, section.key(run, ["algorithm"])[:2]))
+        return run.width_factor, run.replicate, setting
 
     pooled = {key(run): run for run in section.finished if run.algorithm == "centralized"}
     for run in sorted((run for run in section.finished if run.algorithm == "fedavg"), key=key):
@@ -339,8 +314,9 @@ def prediction_of(run: Run) -> pd.DataFrame | None:
 def centralized_table(section: Section) -> pd.DataFrame:
     """The twins' final losses, and the distance ‖θ − θ_cen‖ between their weights (Eq. 42)."""
     rows = []
-    for label, fedavg, centralized, prediction in twins_of(section):
-        row = {"setting": label, "seed": fedavg.seed, "round": int(fedavg.cost("round"))}
+    for twins in twins_of(section):
+        _, fedavg, centralized, prediction = twins
+        row = {"setting": twins.label, "seed": fedavg.seed, "round": int(fedavg.cost("round"))}
         for loss in LOSSES:
             row[f"fedavg_{loss}"] = fedavg.cost(loss)
             if centralized:
@@ -348,7 +324,7 @@ def centralized_table(section: Section) -> pd.DataFrame:
             if prediction is not None:
                 row[f"predicted_{loss}"] = prediction[f"fedavg_{loss}"].get(row["round"], math.nan)
         if centralized:
-            row["parameter_distance"] = _distance(fedavg, centralized)
+            row["parameter_distance"], row["output_distance"] = twins.distances
         rows.append(row | {"parameter_drift": fedavg.cost("parameter_drift")})
     return pd.DataFrame(rows)
 

@@ -47,12 +47,18 @@ class Report:
         findings: Its findings as sentences, beginning with the answers.
         gaps: Its main tables as plain text, such as the gaps and the options.
         answers: The content of answer.json.
+        tables: Its CSV files as DataFrames, by name: `tables["gaps"]` has the gaps.
+        notes: How to read the tables of `gaps`.
     """
 
     path: Path
     findings: list[str]
     gaps: str
     answers: Sequence[Advice] = ()
+    tables: dict[str, pd.DataFrame] = dataclasses.field(
+        default_factory=dict, compare=False, repr=False
+    )
+    notes: Sequence[str] = ()
 
     def _repr_html_(self) -> str:
         page = html.escape(self.path.read_text("utf-8"))
@@ -103,8 +109,9 @@ def report(
     runs, sections = group.sections(
         root, metric, gap_of in (None, question.AGGREGATE) and not target
     )
-    contents = {"results.csv": _as_csv(load.tidy(runs))} if runs else {}
-    parts = [_part(s, conclude(s, max_gap, gap_of), target, contents) for s in sections]
+    frames, contents = {"results": load.tidy(runs)} if runs else {}, dict[str, bytes]()
+    parts = [_part(s, conclude(s, max_gap, gap_of), target, frames, contents) for s in sections]
+    contents |= {f"{name}.csv": _as_csv(table) for name, table in frames.items()}
     answers = [advise(answer) for part in parts for answer in part.answers]
     if answers:
         content = {"answers": [answer.to_json() for answer in answers]}
@@ -116,7 +123,9 @@ def report(
     path = publish.publish(root, contents | {"report.html": page.encode()})["report.html"]
     findings = [_led_by(a.setting if len(answers) > 1 else "", a.text) for a in answers]
     findings += [sentence for part in parts for sentence in _sentences(part)]
-    return Report(path, findings, "\n\n".join(t for p in parts for t in _printed(p)), answers)
+    notes = [text for name, text in tables.NOTES.items() if any(name in p.tables for p in parts)]
+    printed = "\n\n".join(text for part in parts for text in _printed(part))
+    return Report(path, findings, printed, answers, frames, notes)
 
 
 def _as_csv(table: pd.DataFrame) -> bytes:
@@ -127,9 +136,13 @@ def _as_csv(table: pd.DataFrame) -> bytes:
 
 
 def _part(
-    section: group.Section, answers: list[Conclusions], target: float | None, contents: dict
+    section: group.Section,
+    answers: list[Conclusions],
+    target: float | None,
+    frames: dict,
+    contents: dict,
 ) -> Part:
-    """Returns a section's part of the page, and adds its files to `contents`."""
+    """Returns a section's part of the page, and adds its tables and its files to those."""
     prefix = section.name.replace("/", "_") + "_" if section.name else ""
 
     def image(stem: str, figure: Figure) -> str:
@@ -139,10 +152,10 @@ def _part(
 
     def add_coefficients(run: load.Run | None, ending: str = "") -> None:
         if run and (table := coefficients.table(run)) is not None:
-            contents[f"{prefix}coefficients{ending}.csv"] = _as_csv(table)
+            frames[f"{prefix}coefficients{ending}"] = table
 
     numbers = sweep_frames.tables(section, target)
-    contents.update({f"{prefix}{name}.csv": _as_csv(table) for name, table in numbers.items()})
+    frames.update({prefix + name: table for name, table in numbers.items()})
     drawn = [answer for answer in answers if answer.runs][:_MOST_DRAWN]
     pictures: dict[Conclusions, dict[str, str]] = {answer: {} for answer in answers}
     for i, answer in enumerate(drawn):
@@ -151,11 +164,9 @@ def _part(
             name: image(name + ending, f) for name, f in gallery.draw_answer(answer)
         }
         add_coefficients(answer.delivered, ending)
-    findings = (
-        []
-        if section.study
-        else list(sentences.findings(section, answered=bool(drawn) or "privacy" in numbers))
-    )
+    is_of_theory = "gaps" not in numbers and numbers.keys() & {"slopes", "centralized"}
+    said = sentences.findings(section, answered=bool(drawn) or "privacy" in numbers)
+    findings = [] if section.study or is_of_theory else list(said)
     if not answers:  # an answer has these among its cautions
         findings += [sentences.MIRRORED] * any(run.config.mirrors_labels for run in section.runs)
         findings += sentences.shortfall(section)

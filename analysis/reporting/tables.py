@@ -7,9 +7,10 @@ import pandas as pd
 
 from analysis import ways
 from analysis.inference.conclusions import Conclusions
-from analysis.inference.intervals import Interval
+from analysis.inference.exponents import QUANTITIES
+from analysis.inference.intervals import Interval, with_ends
 from analysis.inference.options import Option
-from analysis.inference.sweep_frames import BUDGETS, QUANTITIES, with_ends
+from analysis.inference.sweep_frames import BUDGETS
 from analysis.reporting.text import phrases
 from analysis.reporting.text.phrases import MISSING, Units, bracketed, shown
 from analysis.results import coefficients as linear
@@ -29,6 +30,14 @@ HEADINGS = {
     "targets": "The first evaluated round that reaches the target, if any does",
     "clients": "The final model on each client's own test rows",
 }
+NOTES = {
+    "gaps": "The gap is the IID score minus the non-IID one. `aggregate` scores the server's "
+    "model. `local` is the mean score of the clients' models just before they are averaged, and "
+    "`last_client` is that of the last client's model, which the paper's Fig. 1 shows.",
+    "slopes": "A slope is the exponent of the width n. The theorems bound it by −½ at equal "
+    "rounds. But a wider network has learnt less by then. The slope at equal training loss "
+    "compares the widths at the same progress.",
+}
 MOST_INPUTS, MOST_CLIENTS = 200, 12  # in a page's table of coefficients
 _KEYS = ["setting", "variant", "split", "measure", "quantity", "width_factor", "rate"]
 _KEYS += ["control_rate", "seeds", "seed", "client"]
@@ -44,7 +53,8 @@ def readable(table: pd.DataFrame, units: Units) -> pd.DataFrame:
         "drop": ("last client's drop, points", units.number),
         "gap": (f"{'aggregate ' * ('drop' in table)}gap, {metric.gap_unit}", units.number),
         "relative": ("relative, %", units.number),
-        "slope": ("slope", "{:z.2f}".format),
+        "slope": ("slope at equal rounds", "{:z.2f}".format),
+        "equal_loss_slope": ("at equal loss", "{:z.2f}".format),
         "score": (metric.title, units.score),
         "target": ("target", units.score),
         "best": (f"best {metric.title}", units.score),
@@ -54,7 +64,10 @@ def readable(table: pd.DataFrame, units: Units) -> pd.DataFrame:
         "compute_budget": ("budget of FLOPs", "{:.2g}".format),
         **{f"equal_{budget}": (f"at equal {budget}", units.score) for budget in BUDGETS},
         **{n: (n, whole) for n in ("round", "rounds_budget", "train_examples", "test_examples")},
-        **{n: (n, digits) for n in table.filter(regex="_loss$|^parameter_|^narrowest|^widest")},
+        **{
+            n: (n, digits)
+            for n in table.filter(regex="_loss$|^parameter_|_distance$|^narrowest|^widest")
+        },
     }
     table = _supported(table)
     cells = table.filter(_KEYS).astype(str).replace({"quantity": QUANTITIES})
@@ -65,7 +78,7 @@ def readable(table: pd.DataFrame, units: Units) -> pd.DataFrame:
     if "slope" in table:
         bounded = table[table["quantity"] != "residual_decay"][with_ends("slope")]
         verdicts = {i: slope_verdict(Interval(*slope)) for i, slope in bounded.iterrows()}
-        cells["which is"] = [verdicts.get(i, "") for i in table.index]
+        cells["at equal rounds it is"] = [verdicts.get(i, "") for i in table.index]
     return cells.loc[:, (cells != "").any()].rename(columns=lambda name: name.replace("_", " "))
 
 
@@ -81,7 +94,7 @@ def _supported(table: pd.DataFrame) -> pd.DataFrame:
         has_interval = table[f"{column}_low"].notna()
         rivals = has_interval.groupby(table["split"]).transform("sum")
         table.loc[~has_interval | (rivals < 2), with_ends(column)] = math.nan
-    compared = table.filter(like="equal_")
+    compared = table.filter([f"equal_{budget}" for budget in BUDGETS])
     return table[compared.notna().any(axis=1)] if compared.size else table
 
 

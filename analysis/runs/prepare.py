@@ -151,7 +151,8 @@ def _finite(
 def _privacy(trainer: Trainer) -> files.Json:
     settings = trainer.settings
     budget = {"unit": settings.privacy_unit, "epsilon": settings.epsilon, "delta": settings.delta}
-    return budget | trainer.problem.account._asdict() | {"statement": privacy.statement(settings)}
+    statement = privacy.statement(trainer.problem.data, settings)
+    return budget | trainer.problem.account._asdict() | {"statement": statement}
 
 
 def _infinite(

@@ -142,12 +142,16 @@ PRESETS: dict[str, dict[str, dict[str, Part]]] = {
     "fedavg_vs_centralized": {
         "quick": {
             "fnn": Part(
-                MINI_MNIST | _FIG5, _widths(64) | {"local_steps": (2, 5)} | _TWINS, predict=True
+                MINI_MNIST | _FIG5,
+                _widths(1, 8, 64) | {"local_steps": (2, 5)} | _TWINS,
+                predict=True,
             )
         },
         "paper": {
             "fnn": Part(
-                _MINI_CIFAR | _FIG5, _widths(512) | {"local_steps": (2, 5)} | _TWINS, predict=True
+                _MINI_CIFAR | _FIG5,
+                _widths(1, 16, 512) | {"local_steps": (2, 5)} | _TWINS,
+                predict=True,
             )
         },
     },

@@ -37,6 +37,8 @@ def print_report(result: "Report") -> None:
                 print(f"   {start}{command}")
     if result.gaps:
         print(f"\n{result.gaps}")
+    for note in result.notes:
+        print(f"\n{textwrap.fill(note, 100)}")
     print()
     for sentence in result.findings[count:]:
         print(textwrap.fill(f"- {sentence}", 100, subsequent_indent="  ", break_on_hyphens=False))

@@ -1,6 +1,8 @@
 """The way from a user's raw rows to a model's inputs, and back from its outputs."""
 
 import dataclasses
+import logging
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,10 +15,14 @@ from tasks.read.reading import Reading
 from tasks.read.rows_to_predict import Rows
 from tasks.settings import TaskSettings
 from tasks.source import Label, Layout, Schema, Source
+from tasks.wording import counted
 from tff_wide import machine
 from tff_wide.errors import DamagedError, UserError
 from tff_wide.losses import Loss
 from tff_wide.storage.files import Json
+
+_LOG = logging.getLogger(__name__)
+_ROWS_FOR_A_MEAN, _FAR = 20, 3  # deviations
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -108,6 +114,8 @@ class Encoding:
             read = rows_to_predict.read_examples(rows, self.layout, reading)
         else:
             read = rows_to_predict.read_rows(rows, self.features.schema, reading)
+            for doubt in () if shaped else _doubts(read.x, self.features, self.scaling):
+                _LOG.warning("%s", doubt)
         return read._replace(x=self._examples(read.x)) if shaped or not read.schema else read
 
     def encode_targets(self, y: np.ndarray, loss: Loss) -> np.ndarray:
@@ -168,6 +176,27 @@ class Encoding:
         if x.ndim and shape in (x.shape[1:], (*x.shape[1:], 1)):
             return x.reshape(len(x), *shape)
         raise UserError(f"{needed}, not one of shape {x.shape}.")
+
+
+def _doubts(x: np.ndarray, features: Features, scaling: Scaling) -> Iterator[str]:
+    """Columns that are unlike the training rows', as a changed unit or an empty one makes them."""
+    for i, (column, span) in enumerate(zip(features.schema.columns, features.spans, strict=True)):
+        cells, name = x[:, i][~np.isnan(x[:, i])], f"The column {column.name!r}"
+        is_empty = not len(cells) and len(x) >= _ROWS_FOR_A_MEAN
+        if is_empty or (len(cells) < len(x) and not features.indicators[i]):
+            stand_in = "no category" if column.levels is not None else "the training rows' median"
+            yield f"{name} is empty in {counted(len(x) - len(cells), 'row')}, which get {stand_in}."
+        if not (column.is_numeric and len(cells) and scaling.shift.any()):
+            continue
+        centre, sizes = (
+            scaling.shift[span[0]],
+            (cells - scaling.shift[span[0]]) / scaling.spread[span[0]],
+        )
+        if len(cells) >= _ROWS_FOR_A_MEAN and abs(np.median(sizes)) > _FAR:
+            now = f"{np.median(cells):.3g}"
+            yield f"{name} lies about {now}, and in training about {centre:.3g}. Check its unit."
+        elif scaling.bound is not None and (wild := np.sum(abs(sizes) > scaling.bound[span[0]])):
+            yield f"{name} has {counted(int(wild), 'wild number')} cut off at its bound."
 
 
 def _require_fixed(source: Source, settings: TaskSettings) -> None:

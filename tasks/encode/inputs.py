@@ -105,14 +105,16 @@ class Features:
         widens = schema.levels or self.cycles or any(self.indicators) or self.blanks
         if not (widens or missing.any()):
             return x
-        parts, cycles = [], iter(self.cycles)
+        parts, cycles, levels = [], iter(self.cycles), schema.levels
         for i, column in enumerate(self.schema.columns):
             if column.levels is None:
                 filled = np.where(missing[:, i], self.fills[i], x[:, i])
                 parts.append(_of_dates(filled, next(cycles)) if column.date_order else filled)
             else:
-                codes = {level: code for code, level in enumerate(schema.columns[i].levels or ())}
-                parts.append(x[:, [i]] == [codes.get(level, -1) for level in column.levels])
+                ours = {level: code for code, level in enumerate(column.levels)}
+                codes = np.array([*(ours.get(level, -1) for level in levels[i]), -1])
+                cells = codes[np.where(missing[:, i], -1, x[:, i]).astype(int)]
+                parts.append(cells[:, np.newaxis] == np.arange(len(ours)))
             if self.indicators[i]:
                 parts.append(missing[:, i])
         parts.append(np.zeros((len(x), self.blanks)))

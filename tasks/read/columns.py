@@ -188,8 +188,10 @@ def _quantities(table: Table, column: Column, decimal: str) -> np.ndarray:
         column.name,
         ~np.isfinite(values) & ~missing,
         f"is not a finite number with a decimal {decimal}",
-        "Mend it or add it to --missing_values, or name the column in --categorical_columns or "
-        "--ignore_columns",
+        "The model takes a number, true or false there, or an empty cell"
+        if table.keeps_all
+        else "Mend it or add it to --missing_values, or name the column in --categorical_columns "
+        "or --ignore_columns",
     )
     return values
 

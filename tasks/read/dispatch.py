@@ -51,8 +51,7 @@ def read_source(settings: ReadSettings) -> Source:
         names = tuple(column.name for column in source.schema.columns) if source.schema else ()
         is_a_set = forms.form_of(settings.public_dataset) in forms.PUBLIC_SETS
         reading = Reading(settings, "public_dataset", predicting=not is_a_set, inputs=names)
-        public = public_rows.like(source, read_part(settings.public_dataset, reading), reading)
-        source = dataclasses.replace(source, public=public)
+        source = public_rows.added(source, read_part(settings.public_dataset, reading), reading)
     is_public = forms.form_of(settings.dataset) in forms.PUBLIC_SETS
     return source if is_public or settings.rows_are_separate else repeats.held_together(source)
 

@@ -3,15 +3,60 @@
 import dataclasses
 
 import numpy as np
+import pandas as pd
 
+from tasks.checks import asking
 from tasks.read import columns, images, nested, targets
 from tasks.read.reading import Examples, Pair, Reading
 from tasks.read.table import Table, require_sound
 from tasks.source import Public, Schema, Source
 from tff_wide.errors import UserError
 
+_NEARLY_ALL, _MOST_COMPARED = 0.9, 200
 
-def like(source: Source, part: Table | Examples | Source | Pair, reading: Reading) -> Public:
+
+def added(source: Source, part: Table | Examples | Source | Pair, reading: Reading) -> Source:
+    """The source with its `public` rows, in whose spelling its categories then are."""
+    public = _like(source, part, reading)
+    if source.schema and public.schema:
+        spelt = list(source.schema.columns)
+        for i, levels in source.schema.levels.items():
+            known, places = (
+                public.schema.levels[i],
+                columns.positions(levels, public.schema.levels[i]),
+            )
+            names = (known[at] if at >= 0 else own for own, at in zip(levels, places, strict=True))
+            spelt[i] = dataclasses.replace(spelt[i], levels=tuple(names))
+        source = dataclasses.replace(
+            source, schema=dataclasses.replace(source.schema, columns=tuple(spelt))
+        )
+    return dataclasses.replace(source, public=public)
+
+
+def require_other_rows(source: Source) -> None:
+    """Refuses public rows that are protected ones, where rows seldom repeat by chance."""
+    assert source.public
+    protected, public = _hashes(source.x_train, source.schema), _hashes(*source.public[:2])
+    if (
+        len(set(protected)) > _NEARLY_ALL * len(protected)
+        and np.isin(public, protected).mean() > _NEARLY_ALL
+    ):
+        text = "The public rows are among those that --epsilon protects. Make rows up; or:"
+        answers = {"--keep_columns=*": "if those very rows are public"}
+        asking.refuse((), [asking.question("public_is_protected", text, answers)])
+
+
+def _hashes(x: np.ndarray, schema: Schema | None) -> np.ndarray:
+    rows = x.reshape(len(x), -1)
+    frame = pd.DataFrame(
+        rows[:, :: -(-rows.shape[1] // _MOST_COMPARED)] if not schema else rows, dtype=float
+    )
+    for i, levels in schema.levels.items() if schema else ():
+        frame[i] = frame[i].map(dict(enumerate(levels))).astype(str)
+    return pd.util.hash_pandas_object(frame, index=False).to_numpy()
+
+
+def _like(source: Source, part: Table | Examples | Source | Pair, reading: Reading) -> Public:
     """The rows as `source` holds its own. They need labels only to scale numeric targets."""
     where, schema, layout = reading.named(reading.settings.public_dataset), None, source.layout
     if isinstance(part, Source):
@@ -34,15 +79,19 @@ def like(source: Source, part: Table | Examples | Source | Pair, reading: Readin
 
 
 def _of_table(table: Table, schema: Schema, reading: Reading) -> tuple[np.ndarray, Schema]:
-    """With its own categories alone, so that their order says nothing of the protected ones."""
+    """Its categories, their spelling and their order owe nothing to the other rows."""
     nested.spread_lists(table, table.find(*reading.wanted))
-    x, read = columns.read_like(table, schema, reading.settings.decimal)
+    declared = {*table.declared, *table.find(*reading.settings.categorical_columns)}
+    for column in (schema.columns[position] for position in schema.levels):
+        for name in set(table.find(column.name)) - declared:
+            if columns.kind_of(table.frame[name], column.markers) == "numbers":
+                table.problems.append(
+                    f"the column {name!r} holds numbers here, and categories in --dataset. Write "
+                    "it alike, or name it in --categorical_columns"
+                )
+    bare = tuple(dataclasses.replace(c, levels=c.levels and ()) for c in schema.columns)
+    x, read = columns.read_like(
+        table, dataclasses.replace(schema, columns=bare), reading.settings.decimal
+    )
     require_sound(table)
-    kept = list(read.columns)
-    for position, levels in read.levels.items():
-        present = ~np.isnan(x[:, position])
-        texts, x[present, position] = np.unique(
-            np.array(levels, str)[x[present, position].astype(int)], return_inverse=True
-        )
-        kept[position] = dataclasses.replace(kept[position], levels=tuple(texts.tolist()))
-    return x, dataclasses.replace(read, columns=tuple(kept), separator=table.separator)
+    return x, dataclasses.replace(read, separator=table.separator)

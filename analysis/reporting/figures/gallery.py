@@ -1,24 +1,22 @@
 """The figures of a report: those of a section of stored runs, and those of an answer."""
 
-import itertools
 import math
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import scipy.special
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from analysis.inference import sweep_frames
+from analysis.inference import exponents, sweep_frames
 from analysis.inference.conclusions import Conclusions
-from analysis.inference.intervals import Interval
+from analysis.inference.exponents import QUANTITIES
+from analysis.inference.intervals import Interval, with_ends
 from analysis.inference.reliability import Reliability
-from analysis.inference.sweep_frames import QUANTITIES, mean_columns, with_ends
-from analysis.reporting.figures import style
+from analysis.inference.sweep_frames import mean_columns
+from analysis.reporting.figures import curves, style
 from analysis.reporting.figures.style import BLUE, GREEN, GREY, ORANGE, against_width, label, panels
 from analysis.reporting.tables import traffic
 from analysis.reporting.text import phrases
@@ -32,7 +30,6 @@ from tff_wide.metrics import Metric, own_columns
 _FEW_MAPS, _MOST_MAPS = 4, 24
 _MOST_NAMED, _MOST_CLIENTS = 16, 70  # along an axis, and in the figure of their gains
 _MODELS = {"aggregate": "aggregate", "local": "local models", "last_client": "last client"}
-_COSTS = {"round": "round", "bytes_communicated": "bytes sent", "train_flops": "training FLOPs"}
 _LAZY = ("ntk_drift", "local_ntk_drift", "parameter_drift")
 _LINEAR = ("linearization_gap", "local_linearization_gap")
 CAPTIONS = {
@@ -61,15 +58,15 @@ def draw(section: Section, tables: Mapping[str, pd.DataFrame]) -> Iterator[tuple
     if "gaps" in tables:
         yield "gap", _gap(_with_lines(tables["gaps"]), metric)
     if "slopes" in tables:
-        yield "scaling_laws", _scaling(tables["summary"])
+        yield "scaling_laws", _scaling(tables["summary"], exponents.at_equal_loss(section))
     if "centralized" in tables:
-        yield "fedavg_vs_centralized", _against_centralized(section)
+        yield "fedavg_vs_centralized", curves.against_centralized(section)
     for name, drifts in (("lazy_training", _LAZY), ("linearization", _LINEAR)):
         if section.has(drifts[0]):
-            yield name, _by_round(section, {c: QUANTITIES[c] for c in drifts}, log=True)
+            yield name, curves.drifts(section, drifts, tables.get("slopes"))
     stored = (c for r in section.finished for c in r.metrics if MEASURES["last_client"] not in c)
     if probed := {c: c for c in own_columns(dict.fromkeys(stored)) if section.has(c)}:
-        yield "probes", _by_round(section, probed, log=False)
+        yield "probes", curves.by_round(section, probed, log=False)
         yield "probes_by_width", _probes_by_width(section, list(probed))
     if "traffic" in tables:
         yield "traffic", _in_its_form(_traffic(section, tables["traffic"]), metric)
@@ -78,9 +75,9 @@ def draw(section: Section, tables: Mapping[str, pd.DataFrame]) -> Iterator[tuple
     if section.has(metric.column()):
         whose = "aggregate", "last_client" if "authors" in tables else "local"
         names = {metric.column(MEASURES[m]): f"test {metric.title}, {_MODELS[m]}" for m in whose}
-        yield "curves", _in_its_form(_by_round(section, names, log), metric)
+        yield "curves", _in_its_form(curves.by_round(section, names, log), metric)
     if "costs" in tables:
-        yield "costs", _in_its_form(_by_cost(section), metric)
+        yield "costs", _in_its_form(curves.by_cost(section), metric)
     if runs := [run for run in section.started if run.class_counts is not None]:
         yield "splits", _splits(section, runs)
 
@@ -111,11 +108,14 @@ def _gap(table: pd.DataFrame, metric: Metric) -> Figure:
     return figure
 
 
-def _scaling(summary: pd.DataFrame) -> Figure:
+def _scaling(at_equal_rounds: pd.DataFrame, at_equal_loss: pd.DataFrame) -> Figure:
     """A panel for each quantity, beside the paper's slope."""
     table = pd.DataFrame(
-        names | {"n": n} | {k: np.exp(v) for k, v in mean_columns("y", np.log(values[n])).items()}
-        for names, values in sweep_frames.power_laws(summary)
+        names
+        | {"n": n, "split": f"{names['split']}, at equal {what}"}
+        | {k: np.exp(v) for k, v in mean_columns("y", np.log(values[n])).items()}
+        for what, summary in (("rounds", at_equal_rounds), ("loss", at_equal_loss))
+        for names, values in exponents.power_laws(summary)
         for n in values
     ).pipe(_with_lines, "n")
     quantities = table.groupby("quantity", sort=False)
@@ -143,39 +143,6 @@ def _probes_by_width(section: Section, columns: Sequence[str]) -> Figure:
     return figure
 
 
-class _Curves(NamedTuple):
-    """One panel of measurements along training, with its runs by the name of their line style."""
-
-    title: str
-    x: str
-    y: str
-    y_name: str
-    lines: Mapping[tuple[str, float], Sequence[Run]]  # by (that name, width factor)
-
-
-def _by_round(section: Section, names: Mapping[str, str], log: bool) -> Figure:
-    """A panel for each variant and column. `names` gives each column's name on the axis."""
-    names = {column: name for column, name in names.items() if section.has(column)}
-    cells = [
-        _Curves(variant, "round", column, name, grouped(runs, lambda run: section.key(run)[1:]))
-        for variant, runs in grouped(section.started, lambda run: section.key(run).variant).items()
-        for column, name in names.items()
-    ]
-    return _curves(
-        cells, log, columns=4 if len(names) in (1, 2, 4) and len(cells) > 4 else len(names)
-    )
-
-
-def _by_cost(section: Section) -> Figure:
-    """A row for each split: each contender's test score against rounds, traffic and compute."""
-    metric, splits = section.metric, dict[str, dict[tuple[str, float], Sequence[Run]]]()
-    for (variant, split, factor), arm in sweep_frames.contenders(section).items():
-        splits.setdefault(split, {})[variant, factor] = arm.runs
-    y = metric.column(), f"test {metric.title}"
-    cells = [_Curves(split, cost, *y, lines) for split, lines in splits.items() for cost in _COSTS]
-    return _curves(cells, not metric.higher_is_better, len(_COSTS))
-
-
 def _traffic(section: Section, table: pd.DataFrame) -> Figure:
     figure, (panel,) = panels(1)
     table = _with_lines(table)
@@ -196,67 +163,6 @@ def _privacy(table: pd.DataFrame, metric: Metric) -> Figure:
     return figure
 
 
-def _curves(cells: Sequence[_Curves], log: bool, columns: int) -> Figure:
-    """Colour is the width, and the line style is what else differs within a panel."""
-    figure, axes = panels(len(cells), min(columns, 4))
-    lines = {key: runs[0].config for cell in cells for key, runs in cell.lines.items()}
-    dashes = dict(zip(sorted({name for name, _ in lines}), itertools.cycle(style.DASHES)))
-    colours = dict(zip(sorted({factor for _, factor in lines}), itertools.cycle(style.PALETTE)))
-    for (_, factor), config in sorted(lines.items(), key=lambda item: item[0][1]):
-        name = f"width factor {factor}, n = {config.width}" if config.width else "infinite width"
-        axes[0].plot([], [], color=colours[factor], linewidth=3, label=name)
-    for name in filter(None, dashes):
-        axes[0].plot([], [], color=GREY, linestyle=dashes[name], label=textwrap.fill(name, 70))
-    for panel, cell in zip(axes, cells, strict=True):
-        for (name, factor), runs in cell.lines.items():
-            _band(panel, runs, cell.x, cell.y, log, color=colours[factor], linestyle=dashes[name])
-        panel.set(
-            xscale="linear" if cell.x == "round" else "log", yscale="log" if log else "linear"
-        )
-        drawn = [line.get_xydata() for line in panel.lines if len(line.get_xydata())]
-        if not log and drawn and min(map(len, drawn)) > 12:  # hide the climb from chance level
-            low = min(np.nanmin(xy[xy[:, 0] >= 0.1 * xy[-1, 0], 1]) for xy in drawn)
-            panel.set_ylim(bottom=low - 0.05 * (panel.get_ylim()[1] - low))
-        label(panel, _COSTS[cell.x], cell.y_name, cell.title)
-    return figure
-
-
-def _band(panel: Axes, runs: Sequence[Run], x: str, y: str, log: bool, **look: object) -> None:
-    """The finished runs' mean, geometric on a log axis, in a band from lowest to highest."""
-    runs = [run for run in runs if len(run.curve(y))]
-    for run in (run for run in runs if not run.finished):
-        panel.plot(run.curve(y), linewidth=0.6, marker="x", markevery=[-1], **look)
-    if finished := [run.metrics for run in runs if run.finished]:
-        rows = pd.concat(finished, ignore_index=True).dropna(subset=y)
-        rows = rows[(rows[y] > 0 if log else True) & (rows["round"] >= (x != "round"))]
-        position, values = rows.groupby("round")[x].mean(), rows.groupby("round")[y]
-        mean = np.exp(np.log(rows[y]).groupby(rows["round"]).mean()) if log else values.mean()
-        panel.plot(position, mean, linewidth=1.4, marker="." if len(mean) < 12 else "", **look)
-        panel.fill_between(position, values.min(), values.max(), fc=look["color"], alpha=0.15)
-
-
-def _against_centralized(section: Section) -> Figure:
-    """A row for each pair of the first seed: both losses, and the differences that they hide."""
-    pairs = list(sweep_frames.twins_of(section))
-    pairs = [pair for pair in pairs if pair.fedavg.seed == min(p.fedavg.seed for p in pairs)]
-    figure, axes = panels(3 * len(pairs))
-    for i, (title, fedavg, centralized, prediction) in enumerate(pairs):
-        for panel, loss in zip(axes[3 * i :], sweep_frames.LOSSES, strict=False):
-            others = [(centralized.curve(loss), "--", ORANGE, "centralized")] if centralized else []
-            if prediction is not None:
-                others.append((prediction[f"fedavg_{loss}"], "-", GREY, "predicted FedAvg"))
-                others.append((prediction[f"flow_{loss}"], ":", "black", "Eq. 39"))
-            panel.plot(fedavg.curve(loss), color=style.PALETTE[3], linewidth=4, label="FedAvg")
-            for curve, dashes, colour, name in others:
-                panel.plot(curve, dashes, color=colour, linewidth=1.2, label=name)
-                if loss == "train_loss":
-                    apart = (curve - fedavg.curve(loss)).abs().dropna().iloc[1:]
-                    axes[3 * i + 2].semilogy(apart, dashes, color=colour)
-            label(panel, "round", loss.replace("_", " "), title)
-        label(axes[3 * i + 2], "round", "|train loss − FedAvg's|", title)
-    return figure
-
-
 def _splits(section: Section, runs: list[Run]) -> Figure:
     """Each split's map for its first seed. Other seeds' follow while there is room."""
     maps: dict[tuple[str, bytes], Run] = {}
@@ -274,7 +180,8 @@ def _splits(section: Section, runs: list[Run]) -> Figure:
             names = [style.drawable(name, i) for i, name in enumerate(getattr(run.config, key))]
             step = math.ceil(len(names) / 12)
             turn = 45 if key == "class_names" and max(map(len, names)) > 2 else 0
-            axis.set_ticks(range(0, len(names), step), names[::step], rotation=turn, fontsize=8)
+            look = {"rotation": turn, "ha": "right", "rotation_mode": "anchor"} if turn else {}
+            axis.set_ticks(range(0, len(names), step), names[::step], fontsize=8, **look)
         panel.grid(False)
         groups = "class" if run.settings["task"] == "classification" else "target"
         label(panel, groups, "client", f"{split}, seed {run.seed}")

@@ -5,11 +5,11 @@ import itertools
 import math
 import textwrap
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
-from matplotlib import font_manager
+from matplotlib import colormaps, font_manager
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -31,6 +31,13 @@ def panels(count: int, columns: int = 3) -> tuple[Figure, list[Axes]]:
     return figure, figure.axes
 
 
+def width_colours(factors: Sequence[float]) -> dict[float, object]:
+    """For rising widths, from light to dark. Infinite width is black."""
+    finite = [factor for factor in factors if math.isfinite(factor)]
+    shades = colormaps["viridis"](np.linspace(0.05, 0.78, len(finite))[::-1])
+    return dict(zip(finite, map(tuple, shades), strict=True)) | {math.inf: "black"}
+
+
 def literal(text: str) -> str:
     """Text that matplotlib will not read as mathematics."""
     return text.replace("$", r"\$")
@@ -41,7 +48,7 @@ def drawable(name: str, number: int) -> str:
     font = font_manager.get_font(font_manager.findfont(font_manager.FontProperties()))
     if not all(font.get_char_index(ord(letter)) for letter in name):
         return f"no. {number}"
-    return literal(name if len(name) <= 16 else name[:15] + "…")
+    return literal(name if len(name) <= 16 else f"{name[:8]}…{name[-7:]}")
 
 
 def label(panel: Axes, x: str, y: str, title: str = "") -> None:
@@ -69,7 +76,8 @@ def against_width(panel: Axes, table: pd.DataFrame, y: str, names: Iterable[str]
         value, low, high = rows[[y, f"{y}_low", f"{y}_high"]].to_numpy(float).T
         joined = rows["x"].isin(finite)
         panel.plot(x[joined], value[joined], color=colour, linewidth=1)
-        panel.plot(x, value, marker, color=colour, markersize=5, label=textwrap.fill(name, 70))
+        entry = textwrap.fill(name, 70) if np.isfinite(value).any() else None
+        panel.plot(x, value, marker, color=colour, markersize=5, label=entry)
         panel.vlines(x, low, high, colour, linewidth=1.2)
     panel.set_xticks(list(places.values()), [f"{x:.0f}".replace("inf", "∞") for x in places])
     panel.set_xlim(min(places.values()) - step / 2, max(places.values()) + step / 2)

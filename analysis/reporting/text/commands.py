@@ -72,6 +72,8 @@ def _after_a_study(answer: Conclusions) -> list[Step]:
     more = [] if stored.complete else [f"--minutes={minutes}", *asked.machines]
     if changes:
         text, flags = ". ".join(changes), [flag for flags in changes.values() for flag in flags]
+        if answer.delivered and answer.delivered.config.privacy:
+            text += " (that fits another model, so hand on only one of the two)"
         command = study(answer, *flags, *more, elsewhere=bool(fixes))
         steps.append(Step(text if command else f"{text} ({' '.join(flags)})", command))
     if more and (fixes or not changes):

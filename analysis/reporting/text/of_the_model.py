@@ -40,11 +40,14 @@ def fit(answer: Conclusions) -> str:
             )
         later = " A complete study fits it again on all rows." * bool(waits)
         return f"This is the first of its runs, which held some rows out.{later}"
+    fits = sum(path.is_dir() for path in final.path.parent.glob("*")) * bool(final.config.privacy)
+    spent = f"This study's folder holds {fits} such fits. Their budgets add up if several are used."
+    spent *= fits > 1
     rows = f"all {final.config.train_examples:,} rows"
     rows += " outside the test set" * bool(final.config.test_examples)
     return (
         f"The recommended model has been fitted again on {rows}. The scores are those of held-out "
-        f"rows, from the runs before that. {final.config.statement}"
+        f"rows, from the runs before that. {final.config.statement} {spent}"
     ).strip()
 
 

@@ -12,6 +12,7 @@ from analysis.results.question import Question
 from tff_wide.metrics import Metric
 
 MISSING = "–"
+_FAMILIES = {"fnn": "FNN", "cnn": "CNN", "resnet": "ResNet"}
 
 
 def shown(value: float, form: Callable[[float], str]) -> str:
@@ -70,6 +71,18 @@ def factors(width_factors: Iterable[float]) -> str:
     """Such as "width factors 1 and 4"."""
     names = [str(factor).replace("inf", "∞") for factor in width_factors]
     return f"width factor{'s' * (len(names) > 1)} {joined(names)}"
+
+
+def network(runs: Sequence[Run]) -> str:
+    """The model of some runs of one width: by the paper's name, such as FNN16, if it has one."""
+    run, models = runs[0], {run.settings["model"] for run in runs}
+    if models == {"linear"}:
+        return "linear model"
+    if math.isinf(run.width_factor):
+        return "infinite width"
+    family = _FAMILIES.get(run.settings["model"]) if len(models) == 1 else None
+    size = f", n = {run.config.width}" * (len({run.config.width for run in runs}) == 1)
+    return f"{family or 'width factor '}{run.width_factor}{size}"
 
 
 def part(reference: str) -> str:

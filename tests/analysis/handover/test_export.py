@@ -159,8 +159,8 @@ def test_a_file_holds_one_clients_model_and_nothing_of_the_others(tmp_path):
         False,
     ]
     assert not any(text.encode() in content for text in ("Jane", "north", str(tmp_path)))
-    (stored,) = onnx.load(tmp_path / "model.onnx").metadata_props
-    assert json.loads(stored.value) == ["ill", "wöll"]
+    stored = {fact.key: fact.value for fact in onnx.load(tmp_path / "model.onnx").metadata_props}
+    assert json.loads(stored.pop("classes")) == ["ill", "wöll"] and stored == {"client": "south"}
 
 
 def test_what_cannot_be_exported_is_refused_and_leaves_no_file(blobs, tmp_path):

@@ -210,3 +210,13 @@ def test_a_study_of_clients_best_left_alone_delivers_a_shared_model_too(
     assert list(model.predict(NEW)) == list(analysis.load_model(tmp_path / "again").predict(NEW))
     shared = analysis.load_model(tmp_path / chosen.model / "shared").predict(NEW)
     assert list(model.predict(NEW.assign(site="east"))) == list(shared)
+
+
+def test_columns_that_are_unlike_the_training_rows_are_named(run, caplog):
+    model = analysis.load_model(run)
+    model.predict(NEW)
+    assert not caplog.text
+    model.predict(NEW.assign(x=NEW["x"] + 5, ward=None))
+    model.predict(NEW[:2].assign(x=[90, np.nan]))
+    for said in ("'x' lies about 5", "'ward' is empty in 30 rows", "1 wild number", "in 1 row,"):
+        assert said in caplog.text

@@ -90,11 +90,12 @@ def test_the_encoding_holds_nothing_of_the_protected_rows():
     def encoding(rows, **changes):
         return load_task(PRIVATE.replace(dataset=rows, **changes)).encoding.to_json()
 
-    other = table(300, 1).replace({"ward": {"c": "rare disease", "a": None}})
+    other = table(300, 1).replace({"ward": {"c": "D.", "b": "rare", "a": None}})
     other["x"] = (3 * other["x"]).mask(other.index < 30) + np.random.default_rng(0).normal(
         0, 30, 300
     )
     assert encoding(ROWS) == encoding(other) and encoding(ROWS)["scaling"]["shift"][0] == 50
+    assert load_task(PRIVATE).data.x_train[:, 1].mean() == pytest.approx(1 / 3, abs=0.05)  # b is B
     numbers = {"public_dataset": None, "ignore_columns": "ward", "input_scaling": "none"}
     assert encoding(ROWS, **numbers) == encoding(other.dropna(), **numbers)
     amounts = {
@@ -119,6 +120,8 @@ def test_the_encoding_holds_nothing_of_the_protected_rows():
             {"label_column": "x", "ignore_columns": "y", "public_dataset": PUBLIC[["ward"]]},
             "no labels",
         ),
+        ({"public_dataset": ROWS.sample(20, random_state=0)}, "among those that --epsilon"),
+        ({"public_dataset": PUBLIC.assign(ward=[0, 1, 2])}, "numbers here, and categories in"),
         ({"class_weight": "balanced"}, "counts the rows"),
         ({"calibration": "0.5"}, "fitted with no noise"),
     ],
