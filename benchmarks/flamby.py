@@ -17,24 +17,19 @@ _CATEGORIES = ["sex", "chest_pain_type", "fasting_blood_sugar", "resting_ecg", "
 
 def by_hospital() -> dict[str, np.ndarray]:
     """Each hospital standardizes its training rows by their own statistics."""
-    return _arrays(own_statistics=("train",))
-
-
-def own_tests() -> dict[str, np.ndarray]:
-    """It standardizes its test rows by those statistics too, as when each is scored on its own."""
-    return _arrays(own_statistics=("train", "test"))
+    return _arrays(by_hospital=True)
 
 
 def pooled() -> dict[str, np.ndarray]:
     """All training rows are standardized together."""
-    return _arrays(own_statistics=())
+    return _arrays(by_hospital=False)
 
 
 def logistic(width_factor: int, input_shape: tuple[int, ...], outputs: int) -> tf.keras.Model:
     return tf.keras.Sequential([tf.keras.Input(input_shape), tf.keras.layers.Dense(1, "sigmoid")])
 
 
-def _arrays(own_statistics: tuple[str, ...]) -> dict[str, np.ndarray]:
+def _arrays(by_hospital: bool) -> dict[str, np.ndarray]:
     table = pd.read_csv("heart_disease.csv").drop(columns=_LEFT_OUT).dropna()
     ill, hospital = table.pop(_LABEL) > 0, table.pop(_CLIENT)
     x = pd.get_dummies(table, columns=_CATEGORIES, drop_first=True).astype(float)
@@ -48,7 +43,7 @@ def _arrays(own_statistics: tuple[str, ...]) -> dict[str, np.ndarray]:
     own = pd.concat(_standardized(g, g[~is_test[g.index]]) for _, g in x.groupby(hospital))
     arrays: dict[str, np.ndarray] = {}
     for part, rows in (("train", ~is_test), ("test", is_test)):
-        inputs = own.loc[x.index] if part in own_statistics else x
+        inputs = own.loc[x.index] if by_hospital and part == "train" else x
         columns = {"x": inputs.to_numpy(), "y": ill.to_numpy(int), "client": hospital.to_numpy(str)}
         arrays |= {f"{name}_{part}": values[rows] for name, values in columns.items()}
     return arrays

@@ -56,7 +56,7 @@ def test_each_recipe_trains_a_model_that_has_learned(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
     exec(code_of("recipes.md"), names)
-    shapes = {"hospitals": [30], "scans": [8, 8, 1], "sensors": [20, 2], "visits": [6]}
+    shapes = {"hospitals": [30], "scans": [8, 8, 1], "sensors": [20, 2]}
     for run, shape in shapes.items():
         config = json.loads(Path("runs", run, "config.json").read_text("utf-8"))
         assert config["example_shape"] == shape

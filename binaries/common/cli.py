@@ -6,6 +6,7 @@ import gc
 import io
 import logging
 import os
+import re
 import sys
 import textwrap
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -23,6 +24,19 @@ _USAGE, _FAILED, _INTERRUPTED = 2, 1, 130
 # Lists that add up when they are given several times, as the answers to several questions are.
 _ADDING = {f"{kind}_columns" for kind in ("ignore", "keep", "categorical", "date")}
 _ADDING |= {"missing_values", "probes"}
+# In the help, by the first flag under each.
+_HEADINGS = {
+    "model": "The model:",
+    "loss": "A client's steps:",
+    "algorithm": "The algorithm:",
+    "learning_rate": "Rates and rounds:",
+    "personalize": "Personal models:",
+    "epsilon": "Privacy:",
+    "threads": "How it is computed:",
+    "dataset": "Reading the data:",
+    "train_per_class": "Held-out rows, scaling and the split:",
+    "probes": "Probes:",
+}
 
 Define = Callable[[flags.FlagValues], None]
 Work = Callable[[flags.FlagValues], None]
@@ -169,8 +183,11 @@ class _Notes(logging.Handler):
 def _help(name: str, description: str, values: flags.FlagValues) -> str:
     lines = [f"usage: tff-wide {name} [--flag=value ...] [--flagfile=FILE]", ""]
     lines += [textwrap.fill(" ".join(description.split()), 96), ""]
+    has_all = DEFAULTS.keys() <= set(values)
     for flag in (values[key] for key in values):
+        lines += ["", _HEADINGS[flag.name]] if has_all and flag.name in _HEADINGS else []
         default = "" if flag.default in (None, False, []) else f"={flag.default}"
         lead = f"  --{flag.name}{default}  ".ljust(32)
-        lines.append(textwrap.fill(flag.help, 96, initial_indent=lead, subsequent_indent=" " * 32))
+        text = re.sub(r"\.?;\s+repeat this option.*", ". It may be repeated.", flag.help)
+        lines.append(textwrap.fill(text, 96, initial_indent=lead, subsequent_indent=" " * 32))
     return "\n".join(lines)

@@ -20,6 +20,7 @@ NUMBERS.remove("probe_client")  # an id
 MAY_BE_ZERO = {
     "sigma_b",
     "test_fraction",
+    "noise_seed",
     "seed",
     "prox_mu",
     "server_momentum",

@@ -157,8 +157,7 @@ def test_a_study_delivers_one_fit_with_a_secret_and_prices_it(tmp_path, one_work
     assert not list(tmp_path.rglob("secret.key"))
     assert "is differentially private" in analysis.load_model(tmp_path).privacy in chosen.use
     cost, plain = chosen.privacy_cost, runs["run"][runs["epsilon"].isna()]
-    scores = [
-        pd.read_csv(tmp_path / run / "metrics.csv")["test_accuracy"].iloc[-1] for run in plain
-    ]
+    held = [np.load(tmp_path / run / "test_outputs.npz") for run in plain]
+    scores = [one["outputs"].argmax(axis=1) == one["targets"].argmax(axis=1) for one in held]
     assert cost.score == pytest.approx(np.mean(scores)) and "Privacy costs" in chosen.text
     assert cost.cost == pytest.approx(cost.score - chosen.score)
