@@ -129,6 +129,7 @@ def test_a_tensorflow_that_cannot_be_imported_gives_one_message(blobs, tmp_path)
     assert not list(tmp_path.rglob("error.txt"))
 
 
+@pytest.mark.slow
 def test_ctrl_c_always_stops_a_compiled_run(tmp_path):
     script = """
 import analysis, os, signal, threading

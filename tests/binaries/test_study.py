@@ -12,6 +12,7 @@ import analysis
 from tests.helpers import run_binary, snapshot
 
 
+@pytest.mark.slow
 def test_a_study_gives_one_answer_however_it_is_cut_and_whoever_runs_it(
     tmp_path, here, one_worker, undrawn
 ):

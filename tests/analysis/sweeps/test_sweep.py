@@ -70,6 +70,7 @@ def test_only_new_cells_run_however_the_grid_is_written(settings, serial, tmp_pa
     assert analysis.load_sweep(folder)["run"].nunique() == 5
 
 
+@pytest.mark.slow
 def test_failed_cells_are_recorded_and_stop_no_other(settings, tmp_path, undrawn, one_worker):
     fragile = settings.replace(model="tests.user_models:fragile", loss="mse", rounds=2)
     grid = {"width_factor": [3, 2, 1], "learning_rate": [1e9, 0.1]}

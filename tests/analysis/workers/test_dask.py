@@ -85,6 +85,7 @@ def test_a_long_cell_outlasts_a_lost_worker_and_its_own_lock(dask, endless, tmp_
     assert RunFolder(tmp_path / "short").is_whole() and not list(tmp_path.rglob("error.txt"))
 
 
+@pytest.mark.slow
 def test_a_worker_under_its_nanny_trains_each_part_as_it_stands_now(dask, blobs, tmp_path):
     servers, settings, rule = dask[0], parts.one_round(blobs), tmp_path / "rule.py"
     servers.add_worker(nanny="--nanny")
@@ -130,6 +131,7 @@ def test_the_data_leaves_the_scheduler_with_a_client_that_is_killed(dask, blobs,
         assert wait_until(lambda: held() == [anothers.key], 30)
 
 
+@pytest.mark.slow
 def test_a_cell_takes_its_share_of_the_cores_and_ends_with_ctrl_c(dask, blobs, tmp_path):
     servers, folder = dask[0], RunFolder(tmp_path / "seed=0")
     worker = servers.add_worker(threads=machine.cores())

@@ -80,6 +80,7 @@ def test_a_function_beside_the_script_is_found_and_shadows_nothing(pool, tmp_pat
     assert not any(b"cloudpickle" in content for content in snapshot(tmp_path / "sweep").values())
 
 
+@pytest.mark.slow
 def test_a_warm_worker_trains_each_part_as_it_stands_now(pool, blobs, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "wrapper.py").write_text("from rule import scaled")
