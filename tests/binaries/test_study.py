@@ -7,6 +7,7 @@ import shutil
 
 import numpy as np
 import pandas as pd
+import pytest
 
 import analysis
 from tests.helpers import run_binary, snapshot

@@ -177,7 +177,7 @@ def _splits(section: Section, runs: list[Run]) -> Figure:
         image = panel.imshow(counts, "Greys", vmin=0, aspect="auto", interpolation="none")
         figure.colorbar(image, ax=panel, label="examples")
         for axis, key in ((panel.xaxis, "class_names"), (panel.yaxis, "client_names")):
-            names = [style.drawable(name, i) for i, name in enumerate(getattr(run.config, key))]
+            names = style.drawable(dict(enumerate(getattr(run.config, key))))
             step = math.ceil(len(names) / 12)
             turn = 45 if key == "class_names" and max(map(len, names)) > 2 else 0
             look = {"rotation": turn, "ha": "right", "rotation_mode": "anchor"} if turn else {}
@@ -216,7 +216,7 @@ def reliability(found: Reliability) -> Figure:
     panel.plot(predicted, observed, "o-", color=BLUE, markersize=5, label="as delivered")
     for axis in (panel.xaxis, panel.yaxis):
         axis.set_major_formatter(PercentFormatter(1, decimals=0))
-    event = "the likeliest class" if found.label is None else style.drawable(found.label, 0)
+    event = "the likeliest class" if found.label is None else style.drawable({0: found.label})[0]
     label(panel, f"predicted probability of {event}", "share of the rows that had it")
     return figure
 
@@ -271,7 +271,7 @@ def _clients(answer: Conclusions) -> Figure:
         panel.hlines(y, low, high, colour, linewidth=1.2)
         panel.plot(value, y, "o", color=colour, markersize=4, label=phrases.name(arm))
     panel.axvline(0, color="black", linewidth=0.6)
-    names = [style.drawable(client.name, client.number) for client in shown]
+    names = style.drawable({client.number: client.name for client in shown})
     panel.set_yticks(range(len(names)), names, fontsize=9)
     reach = _reach([gain(c.gain) for _, clients in series for c in clients if c.number in places])
     panel.set(xlim=reach, ylim=(len(shown) - 0.4, -0.6))

@@ -18,6 +18,7 @@ PALETTE = ["#332288", "#CC6677", "#117733", "#88CCEE", "#DDCC77"]
 PALETTE += ["#AA4499", "#44AA99", "#882255", "#999933", "#000000"]
 BLUE, GREEN, GREY, ORANGE = PALETTE[0], PALETTE[2], "#666666", "#EE7733"
 DASHES = ("-", "--", ":", "-.", (0, (5, 1, 1, 1, 1, 1)), (0, (1, 4)))
+_LONGEST_NAME = 16
 
 
 def panels(count: int, columns: int = 3) -> tuple[Figure, list[Axes]]:
@@ -43,12 +44,25 @@ def literal(text: str) -> str:
     return text.replace("$", r"\$")
 
 
-def drawable(name: str, number: int) -> str:
-    """A user's name for something, shortened; or its number if the font lacks its letters."""
+def drawable(names: Mapping[int, str]) -> list[str]:
+    """Users' names, shortened: by the words that all begin or end with, and then in the middle.
+
+    A name whose letters the font lacks is replaced by its number.
+    """
     font = font_manager.get_font(font_manager.findfont(font_manager.FontProperties()))
-    if not all(font.get_char_index(ord(letter)) for letter in name):
-        return f"no. {number}"
-    return literal(name if len(name) <= 16 else f"{name[:8]}…{name[-7:]}")
+    words = [name.split(" ") for name in names.values()]
+    crowded = len(names) > 1 and max(map(len, names.values())) > _LONGEST_NAME
+    for end in (0, -1) if crowded else ():
+        while min(map(len, words)) > 1 and len({each[end] for each in words}) == 1:
+            for each in words:
+                del each[end]
+
+    def short(number: int, name: str) -> str:
+        if not all(font.get_char_index(ord(letter)) for letter in name):
+            return f"no. {number}"
+        return literal(name if len(name) <= _LONGEST_NAME else f"{name[:8]}…{name[-7:]}")
+
+    return list(map(short, names, map(" ".join, words)))
 
 
 def label(panel: Axes, x: str, y: str, title: str = "") -> None:

@@ -376,7 +376,9 @@ def findings(section: Section, answered: bool) -> Iterator[str]:
     if not all(c.settings["shuffle_clients"] for arm in paired.values() for c, _ in arm.pairs):
         yield SIZE_NOTE
     for key, runs in () if paired else grouped(section.finished, section.key).items():
-        about = _about(key.variant, key.split, factors([key.width_factor]))
+        linear = runs[0].settings["model"] == "linear"
+        model = "the linear model" if linear else factors([key.width_factor])
+        about = _about(key.variant, key.split, model)
         alone = [run.outputs() for run in runs if run.algorithm == "local"]
         alone += [run.outputs(personal=True) for run in runs if run.solved]
         own = [held.score(units.metric) for held in alone if held]  # each row by its client's model

@@ -10,6 +10,7 @@ import pytest
 
 import analysis
 from analysis.inference import sweep_frames
+from analysis.reporting.figures import style
 from analysis.results import group
 from tests.analysis.stored import add_run
 from tff_wide.storage import files
@@ -153,3 +154,9 @@ def test_a_run_with_an_unknown_setting_is_listed_and_the_rest_reported(change, t
     assert f"not &#39;{next(iter(change.values()))}&#39;" in report.path.read_text("utf-8")
     assert analysis.report(tmp_path).gaps == before
     assert set(analysis.load_sweep(tmp_path).query("run == 'strange'").state) == {"damaged"}
+
+
+def test_long_names_that_begin_and_end_alike_stay_apart_in_a_figure():
+    names = {i: f"University Hospital of {city} (north)" for i, city in enumerate(("Hull", "York"))}
+    assert style.drawable(names) == ["Hull", "York"]
+    assert style.drawable({0: "site 1", 1: "site 2"}) == ["site 1", "site 2"]
