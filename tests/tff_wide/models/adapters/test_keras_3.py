@@ -250,10 +250,12 @@ def test_a_run_resumes_bit_for_bit_and_comes_back_as_a_model_that_saves(blobs, t
     for rounds in (2, 4):
         analysis.train(settings.replace(rounds=rounds), tmp_path / "parts")
     assert results_of(tmp_path / "parts") == results_of(tmp_path / "whole")
-    loaded, rows = analysis.load_model(tmp_path / "whole", model), np.load(blobs)["x_test"]
+    loaded, data = analysis.load_model(tmp_path / "whole", model).shared, np.load(blobs)
     loaded.keras_model.save(tmp_path / "model.keras")
     again = keras.saving.load_model(tmp_path / "model.keras", {"Subclassed": examples.Subclassed})
-    np.testing.assert_allclose(again(loaded.inputs(rows)), loaded.predict_proba(rows), atol=1e-6)
+    unweighted = np.asarray(again(loaded.inputs(data["x_test"]))) * np.bincount(data["y_train"])
+    expected = unweighted / unweighted.sum(axis=1, keepdims=True)
+    np.testing.assert_allclose(loaded.predict_proba(data["x_test"]), expected, atol=1e-6)
     own = analysis.load_model(tmp_path / "whole", model, client=0).keras_model
     pairs = zip(own.weights, loaded.keras_model.weights, strict=True)
     assert [a.path for a, b in pairs if not np.array_equal(a, b)] == [own.head.bias.path]
