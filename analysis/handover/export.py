@@ -32,6 +32,8 @@ def write(predictor: Predictor, path: Path, client: str | None) -> None:
     run, suffix = predictor.run, path.suffix.lower()
     if suffix not in (".onnx", ".keras"):
         raise UserError(f"{path} must end in .onnx or .keras.")
+    if path.exists():
+        raise UserError(f"{path} exists, and may be another model. Remove it, or choose another.")
     if run.basis and not run.settings.solves:
         raise UserError(
             "A model of infinite width by descent holds training rows as its landmarks, so it is "

@@ -176,4 +176,8 @@ def test_what_cannot_be_exported_is_refused_and_leaves_no_file(blobs, tmp_path):
         with pytest.raises(UserError, match=cause):
             model.export(tmp_path / name)
     model.export(tmp_path / "own.onnx")
+    (mine := tmp_path / "own.onnx").write_bytes(b"another model")
+    with pytest.raises(UserError, match="exists"):
+        model.export(mine)
+    assert mine.read_bytes() == b"another model"
     assert sorted(path.name for path in tmp_path.iterdir()) == ["limit", "own", "own.onnx"]
