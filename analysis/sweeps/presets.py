@@ -54,7 +54,8 @@ MINI_MNIST = {
 }
 _MINI_CIFAR = MINI_MNIST | {"dataset": "cifar10", "train_per_class": 250, "test_per_class": 50}
 _FIG3 = MINI_MNIST | {"dataset": "mnist", "rounds": 500}
-_FIG5 = {"eta0": 0.1, "rounds": 100, "eval_every": 5}
+# In float32, rounding is most of a wide network's distance from centralized GD.
+_FIG5 = {"eta0": 0.1, "rounds": 100, "eval_every": 5, "dtype": "float64"}
 _TWINS = {"algorithm": ("fedavg", "centralized")}
 _PROBED = {"probes": "ntk,linearization", "eval_every": 5}
 
