@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import json
+import os
 import subprocess
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -125,10 +126,11 @@ def stock(settings: TrainingSettings, data: FederatedData) -> Iterator[Side]:
 
 
 @contextlib.contextmanager
-def loop_in(python: str, script: Path, case: Case) -> Iterator[Side]:
-    """A script in another environment. It answers a case, and each `round`, with its seconds."""
+def loop_in(python: str, module: str, case: Case) -> Iterator[Side]:
+    """A module in another environment. It answers a case, and each `round`, with its seconds."""
     with subprocess.Popen(
-        [python, "-P", script, _CLOCK.value],
+        [python, "-P", "-m", module, _CLOCK.value],
+        env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
@@ -149,7 +151,7 @@ def median(sort: Callable[..., tf.Tensor], changes: list[tf.Tensor], _: object) 
     return [(ordered[low] + ordered[high]) / 2 for ordered in map(sort, changes)]
 
 
-def milliseconds(case: Case, loops: Mapping[str, tuple[str, Path]]) -> dict[str, float]:
+def milliseconds(case: Case, loops: Mapping[str, tuple[str, str]]) -> dict[str, float]:
     """A round's time on each of the chosen sides, and in each of the `loops`."""
     data = noise(case.shape, sum(case.sizes), len(case.sizes))
     data = dataclasses.replace(data, client_train=np.arange(data.clients).repeat(case.sizes))
@@ -181,7 +183,7 @@ def main(_: Sequence[str]) -> None:
     logging.set_verbosity(logging.WARNING)
     print(f"Median ms per round on {backend.configure(None, 1)[0]} threads, {backend.device()}.\n")
     loops = {
-        name: (python, Path(__file__).with_name(f"{name}_loop.py"))
+        name: (python, f"benchmarks.{name}_loop")
         for name, python in (
             ("torch", _TORCH.value),
             ("jax", _JAX.value),

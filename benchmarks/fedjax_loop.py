@@ -4,9 +4,6 @@ It needs fedjax with jax==0.4.26, dm-haiku==0.0.12 and optax==0.2.2. Each line o
 is a case as JSON, or `round`; the answer is the seconds taken.
 """
 
-import json
-import sys
-import time
 from collections.abc import Callable
 
 import fedjax
@@ -14,6 +11,8 @@ import haiku as hk
 import jax
 import numpy as np
 from fedjax.algorithms import fed_avg
+
+from benchmarks.serving import serve
 
 
 def make_round(
@@ -48,10 +47,4 @@ def make_round(
 
 
 if __name__ == "__main__":
-    clock = getattr(time, sys.argv[1])
-    for line in sys.stdin:
-        if line.strip() != "round":
-            run = make_round(**json.loads(line))
-        started = clock()
-        run()
-        print(clock() - started, flush=True)
+    serve(make_round)

@@ -8,15 +8,14 @@ Each line of standard input is a case as JSON, or `round`; the answer is the sec
 
 import functools
 import itertools
-import json
 import math
-import sys
-import time
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from benchmarks.serving import serve
 
 _STEPS = 5
 _MOST_STACKED = 10**5  # parameters up to which all clients in one product are faster than a loop
@@ -129,10 +128,4 @@ def make_round(
 
 
 if __name__ == "__main__":
-    clock = getattr(time, sys.argv[1])
-    for line in sys.stdin:
-        if line.strip() != "round":
-            run = make_round(**json.loads(line))
-        started = clock()
-        run()
-        print(clock() - started, flush=True)
+    serve(make_round)

@@ -6,13 +6,8 @@ the seconds taken.
 
 import functools
 import itertools
-import json
 import math
-import runpy
-import sys
-import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 import torch
 from pfl.aggregate.simulate import SimulatedBackend
@@ -24,8 +19,10 @@ from pfl.hyperparam import NNEvalHyperParams, NNTrainHyperParams
 from pfl.metrics import Weighted
 from pfl.model.pytorch import PyTorchModel
 
+from benchmarks.serving import serve
+from benchmarks.torch_loop import build
+
 _STEPS = 5
-build = runpy.run_path(str(Path(__file__).with_name("torch_loop.py")))["build"]
 
 
 class Client(Dataset):
@@ -60,10 +57,4 @@ def make_round(
 
 
 if __name__ == "__main__":
-    clock = getattr(time, sys.argv[1])
-    for line in sys.stdin:
-        if line.strip() != "round":
-            run_round = make_round(**json.loads(line))
-        started = clock()
-        run_round()
-        print(clock() - started, flush=True)
+    serve(make_round)

@@ -3,14 +3,13 @@
 Each line of standard input is a case as JSON, or `round`; the answer is the seconds taken.
 """
 
-import json
 import math
-import sys
-import time
 from collections.abc import Callable
 
 import torch
 from torch import nn
+
+from benchmarks.serving import serve
 
 
 class Block(nn.Module):
@@ -102,10 +101,4 @@ def make_round(
 
 
 if __name__ == "__main__":
-    clock = getattr(time, sys.argv[1])
-    for line in sys.stdin:
-        if line.strip() != "round":
-            run = make_round(**json.loads(line))
-        started = clock()
-        run()
-        print(clock() - started, flush=True)
+    serve(make_round)
