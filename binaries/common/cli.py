@@ -58,7 +58,7 @@ def binary(name: str, *defines: Define, has_folder: bool = True) -> Callable[[Wo
                 define(values)
             given = list(sys.argv[1:] if arguments is None else arguments)
             if {"--help", "-h", "--helpfull", "--helpshort"} & set(given):
-                print(_help(name, work.__doc__ or "", values))
+                sys.stdout.write(_help(name, work.__doc__ or "", values))  # at once, for `| head`
                 return
             app.run(lambda _: _exit_status(work, values, given), [name])
 
@@ -190,4 +190,4 @@ def _help(name: str, description: str, values: flags.FlagValues) -> str:
         lead = f"  --{flag.name}{default}  ".ljust(32)
         text = re.sub(r"\.?;\s+repeat this option.*", ". It may be repeated.", flag.help)
         lines.append(textwrap.fill(text, 96, initial_indent=lead, subsequent_indent=" " * 32))
-    return "\n".join(lines)
+    return "\n".join([*lines, ""])

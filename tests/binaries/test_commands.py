@@ -21,6 +21,14 @@ def test_help_needs_neither_tensorflow_nor_pandas(name):
     assert "tensorflow" not in result.stderr and "pandas" not in result.stderr
 
 
+def test_help_may_be_cut_short_by_its_reader():
+    command = [sys.executable, "-u", "-m", "binaries.main", "train", "--help"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        assert process.stdout.readline().startswith(b"usage:")
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 0)
+
+
 def test_the_installed_command_works_on_an_ascii_terminal(tmp_path):
     script = Path(sys.executable).with_name("tff-wide")
     options = {

@@ -126,8 +126,12 @@ def recommendation(answer: Conclusions) -> Iterator[str]:
     gain, alone = answer.over_alone, answer.alone
     if gain and alone and math.isfinite(gain.low):
         size = units.interval(units.gain(gain))
-        text = f"Over each client alone ({units.score(alone.score)}) it gains {size}"
-        yield f"{text}." if gain.low > 0 else f"{text}, so federating is not shown to help."
+        rival = f"each client alone ({units.score(alone.score)})"
+        yield (
+            f"Over {rival} it gains {size}."
+            if gain.low > 0
+            else f"Against {rival} the difference is {size}, so federating is not shown to help."
+        )
     why = "it is the shared model with the least traffic that was not clearly worse than the best"
     if chosen.arm.way.method is not ways.Method.FEDERATED:
         why = "every shared model was clearly worse"
@@ -167,8 +171,8 @@ def _gain(chosen: Option, base: Option, units: Units) -> str:
         return f", a gain of {gain} over {other}"
     if chosen.gain.high < 0:
         return (
-            f". That is clearly worse than {other}, by a gain of {gain}, which the validation rows "
-            "did not show: use that one if the difference matters"
+            f". That is clearly worse than {other}: the difference is {gain}. The validation rows "
+            "did not show this, so use that one if the difference matters"
         )
     return f", which cannot be told from {other}: the difference is {gain}"
 
@@ -220,10 +224,8 @@ def client_tallies(answer: Conclusions) -> Iterator[str]:
             small > 0
         )
         if rest == everyone:
-            yield (
-                f"With {inside(name(arm))}, none of the {every} does clearly better or worse than "
-                f"alone.{too_few}"
-            )
+            who = f"none of the {every} does" if everyone > 1 else "the one client does not do"
+            yield f"With {inside(name(arm))}, {who} clearly better or worse than alone.{too_few}"
         else:
             yield (
                 f"Of {every}, {len(better) or 'none'}{_named(better)} would clearly do better with "
