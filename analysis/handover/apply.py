@@ -54,7 +54,7 @@ def apply(model: TrainedModel, dataset: str, output: Path, **flags: Any) -> int:
 
 
 def _require_free(output: Path, dataset: str) -> None:
-    """Refuses to write over the data, into it, or over any file that this did not write."""
+    """Refuses to write over the data, into it, or over any other file."""
     if output.suffix.lower() != ".csv":
         raise UserError(f"--output={output} must end in .csv.")
     source, target = forms.place(dataset), output.resolve()
@@ -63,10 +63,7 @@ def _require_free(output: Path, dataset: str) -> None:
     if is_same or target.is_relative_to(source) or is_matched:
         raise UserError(f"--output={output} is in --dataset={dataset}. Choose another.")
     if output.exists():
-        with output.open(encoding="utf-8", errors="replace") as file:
-            first = file.readline()
-        if first and not re.search(rf"[,;]\"?{_PREDICTION}(_|[,;]probability_|$)", first):
-            raise UserError(f"--output={output} exists and holds no predictions. Choose another.")
+        raise UserError(f"--output={output} exists. Remove it, or choose another.")
 
 
 def _own_columns(rows: Rows) -> dict[str, object]:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 def model_flags(values: flags.FlagValues) -> None:
     texts = {
         "run": "The folder of a complete study, or of a finished run.",
-        "output": "The file to write.",
+        "output": "The file to write, which must be new.",
         "client": "The id of the client whose model to take.",
         "adapt": "A new client's labelled rows, from which its own model is made and taken.",
         "model": "Your model's function, if it has layers that are not Keras's own.",

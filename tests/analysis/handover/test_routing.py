@@ -129,13 +129,12 @@ def test_a_scored_file_keeps_its_rows_its_columns_and_its_form(scored, tmp_path)
     cells, predictions = zip(*(row.rsplit(";", 1) for row in rows), strict=True)
     assert cells == ("0;007;north;-1,5;a;'=1+1;x", "1;008;07;;b;-;'@a", ";;;;;;")
     assert float(predictions[0].replace(",", ".")) == pytest.approx(155, abs=2)
-    scored(given, tmp_path / "out/scored.csv")  # its own output it may replace
 
 
-def test_apply_writes_over_nothing_but_its_own_output(scored, tmp_path):
+def test_apply_writes_over_nothing(scored, tmp_path):
     (tmp_path / "sites").mkdir()
     NEW.to_csv(given := tmp_path / "sites/all.csv", index=False)
-    NEW.to_csv(other := tmp_path / "other.csv")
+    NEW.assign(prediction=1).to_csv(other := tmp_path / "other.csv")
     (tmp_path / "link.csv").symlink_to(given)
     before = given.read_bytes(), other.read_bytes()
     for dataset, output, cause in (
@@ -143,7 +142,7 @@ def test_apply_writes_over_nothing_but_its_own_output(scored, tmp_path):
         (given, tmp_path / "link.csv", "is in --dataset"),
         (given.parent, given.parent / "scored.csv", "is in --dataset"),
         (given.parent / "*.csv", given.parent / "scored.csv", "is in --dataset"),
-        (given, other, "holds no predictions"),
+        (given, other, "exists"),
         (given, tmp_path / "scored.xlsx", "must end in .csv"),
     ):
         assert cause in scored(dataset, output, status=2).stderr
@@ -165,6 +164,7 @@ def test_every_form_of_a_table_gets_the_same_predictions(run, tmp_path):
         result = pd.read_csv(tmp_path / "scored.csv", dtype={"site": str})
         assert list(result["site"]) == list(rows["site"]), name
         np.testing.assert_allclose(result["prediction"], model.predict(rows), rtol=1e-12)
+        (tmp_path / "scored.csv").unlink()
 
 
 def test_arrays_and_images_are_scored_by_their_clients_models(blobs, tmp_path):
@@ -179,8 +179,8 @@ def test_arrays_and_images_are_scored_by_their_clients_models(blobs, tmp_path):
         Image.new("L", (4, 4), 200 * (i // 2 % 2) + i).save(folder / f"{i}.png")
     images = str(tmp_path / "images")
     analysis.train(Settings(dataset=images, model="linear", algorithm="local"), tmp_path / "run")
-    apply(analysis.load_model(tmp_path / "run"), images, tmp_path / "scored.csv")
-    result = pd.read_csv(tmp_path / "scored.csv")
+    apply(analysis.load_model(tmp_path / "run"), images, tmp_path / "pictures.csv")
+    result = pd.read_csv(tmp_path / "pictures.csv")
     assert list(result["prediction"]) == [path.split("/")[-2] for path in result["file"]]
 
 
