@@ -12,7 +12,7 @@ from tff_wide.fields import InMemory
 FORMS = (
     "a table (.csv, .tsv, .data, .txt, their .gz, .xlsx or .parquet), a folder or a quoted pattern "
     "of tables, a folder of images as CLIENT/CLASS/* or CLASS/*, LEAF's .json, a .npz, mnist5k, a "
-    "tensorflow-datasets name, or package.module:function"
+    "tensorflow-datasets name, file.py:function or module:function"
 )
 TEXT_FLAGS = ("column_names", "encoding")
 TABLE_FLAGS = (

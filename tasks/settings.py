@@ -242,7 +242,7 @@ class SplitSettings(fields.Checked):
     )
     new_clients: int | None = setting(
         None,
-        "Keeps one of five groups of the clients out of training, and tests on their rows.",
+        "Keeps this fifth of the clients, from 0 to 4, out of training, and tests on their rows.",
         at_least=0,
         below=CLIENT_GROUPS,
     )

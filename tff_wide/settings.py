@@ -27,7 +27,9 @@ class ModelSettings(Checked):
     """Which network to build, and how to draw θ⁰."""
 
     model: str = setting(
-        "fnn", "fnn, cnn, resnet, linear, or your own as package.module:function.", objects=True
+        "fnn",
+        "fnn, cnn, resnet, linear, or your own as file.py:function or module:function.",
+        objects=True,
     )
     model_args: str | None = setting(
         None, "Keyword arguments of your model's function, such as depth:3,dropout:0.1."
