@@ -129,8 +129,8 @@ class Conclusions:
         if not (self.recommended and (runs := self.problem.without_privacy)):
             return None
         arm, metric = self.recommended.arm, self.question.metric
-        if (arm.width_factor, arm.runs[0].algorithm) != (runs[0].width_factor, runs[0].algorithm):
-            return None  # as under another --metric
+        if not arm.final:
+            return None  # the study made another choice, as under another --metric
         plain = Arm(arm.width_factor, runs[0].rate, runs, way=arm.way)
         return next((o for o in options.compare([plain, arm], arm, metric) if plain.runs), None)
 

@@ -78,7 +78,8 @@ def slope_table(section: Section, summary: pd.DataFrame) -> pd.DataFrame:
     for names, values in power_laws(summary):
         narrowest, widest = np.exp(np.log(values).mean()).iloc[[0, -1]]
         row = names | {"seeds": len(values)} | slope("slope", values)
-        if (equal := by_loss.get(tuple(names.values()))) is not None:
+        equal = by_loss.get(tuple(names.values()))
+        if equal is not None and equal.columns.equals(values.columns):  # of the same widths
             row |= slope("equal_loss_slope", equal)
         rows.append(row | {"narrowest": narrowest, "widest": widest})
     return pd.DataFrame(rows)

@@ -211,8 +211,12 @@ def privacy_table(section: Section) -> pd.DataFrame:
         both = dataclasses.replace(arm, controls=control.runs if control else ())
         by_seed = arms.by_seed(gaps.gaps_of(gaps.paired_scores(both, metric.column()), metric))
         scores = seed_means(arm.runs, metric.column())
+        variant, epsilon = key.variant, arm.runs[0].settings["epsilon"]
+        if "epsilon=" not in variant:  # as where all runs have one budget
+            budget = f"epsilon={epsilon}" if epsilon else "no privacy"
+            variant = ", ".join(filter(None, (variant, budget)))
         rows.append(
-            key._replace(variant=key.variant or "no privacy")._asdict()
+            key._replace(variant=variant)._asdict()
             | {"rate": arm.rate, "control_rate": control and control.rate, "seeds": len(scores)}
             | mean_columns("score", scores, metric.scores)
             | mean_columns("gap", by_seed.values(), metric.gaps)

@@ -164,7 +164,8 @@ def _part(
             name: image(name + ending, f) for name, f in gallery.draw_answer(answer)
         }
         add_coefficients(answer.delivered, ending)
-    is_of_theory = "gaps" not in numbers and numbers.keys() & {"slopes", "centralized"}
+    is_predicted = "predicted_train_loss" in numbers.get("centralized", ())
+    is_of_theory = "gaps" not in numbers and ("slopes" in numbers or is_predicted)
     said = sentences.findings(section, answered=bool(drawn) or "privacy" in numbers)
     findings = [] if section.study or is_of_theory else list(said)
     if not answers:  # an answer has these among its cautions
@@ -175,8 +176,7 @@ def _part(
     for name in ("gaps", "costs") if "privacy" in numbers else ():
         numbers.pop(name, None)  # which have a line for each rate
     images = {name: image(name, figure) for name, figure in gallery.draw(section, numbers)}
-    statements = (run.config.statement for run in section.finished if not section.study)
-    findings += of_the_model.privacy_of(list(dict.fromkeys(filter(None, statements))))
+    findings += [] if section.study else of_the_model.privacy_of(section.finished)
     if run := section.only_run:
         add_coefficients(run)
         if found := reliability.assess([run], bool(run.outputs(personal=True)), may_fit=False):

@@ -29,10 +29,11 @@ def table(run: Run) -> pd.DataFrame | None:
     names = ["intercept", *_inputs(Features.from_json(encoding["features"]))]
     own = final if alone else run.arrays(run_folder.PERSONAL_WEIGHTS)
 
-    def in_units(arrays: dict[str, np.ndarray]) -> np.ndarray:
-        return _in_units(arrays["arr_0"], arrays["arr_1"], encoding, run)[: len(names)].T.ravel()
+    def in_units(arrays: dict[str, np.ndarray], fitted: bool = True) -> np.ndarray:
+        return _in_units(arrays, encoding, run, fitted)[: len(names)].T.ravel()
 
-    columns = {} if alone else {SHARED: in_units(final)}
+    # Where clients have their own models, `--calibration` was fitted for those.
+    columns = {} if alone else {SHARED: in_units(final, fitted=not own)}
     for client in np.flatnonzero((counts.sum(axis=1) >= FEWEST_ROWS) & bool(own)):
         whole = in_units(final | {name: stacked[client] for name, stacked in own.items()})
         columns[OF_A_CLIENT + run.config.client_names[client]] = whole - columns.get(SHARED, 0)
@@ -40,17 +41,19 @@ def table(run: Run) -> pd.DataFrame | None:
     return pd.DataFrame(columns, rows).reset_index()
 
 
-def _in_units(kernel: np.ndarray, bias: np.ndarray, encoding: files.Json, run: Run) -> np.ndarray:
+def _in_units(
+    arrays: dict[str, np.ndarray], encoding: files.Json, run: Run, fitted: bool
+) -> np.ndarray:
     """[1 + inputs, outputs], for raw inputs, and the targets or the delivered log-odds."""
     scaling = Scaling.from_json(encoding["scaling"])
-    slopes = kernel / scaling.spread[:, np.newaxis]
+    slopes, bias = arrays["arr_0"] / scaling.spread[:, np.newaxis], arrays["arr_1"]
     weights = np.vstack([bias - (scaling.shift[:, np.newaxis] * slopes).sum(axis=0), slopes])
     if encoding["target_scaling"]:
         targets = Scaling.from_json(encoding["target_scaling"])
         weights *= targets.spread
         weights[0] += targets.shift
     elif run.config.criterion.logits:
-        if correction := run.config.correction():
+        if correction := run.config.correction(fitted):
             weights *= correction.slope
             weights[0] += correction.shifts or 0
         is_pair = weights.shape[1] == 2

@@ -145,12 +145,13 @@ class PlannedArm:
 
     def _on_all_rows(self) -> dict[str, object]:
         request = self.request
-        changes = self._cell(RUNS, request.replicates(1)[0]).changes | {"probes": ()}
+        cell = self._cell(RUNS, request.replicates(1)[0])
+        changes = cell.changes | {"probes": ()}
         changes.pop("noise_seed", None)
         changes |= dict.fromkeys(("folds", "test_seed", "test_per_class", "final_eval_every"))
         changes |= {} if self.way.solves else {"eval_every": self.rounds}
         changes |= {} if request.task.has_test_set else {"test_fraction": 0}
-        keeps_validation = request.settings.anchors == "validation"
+        keeps_validation = cell.settings.sends_outputs and cell.settings.anchors == "validation"
         return changes | {"fold": 0} | ({} if keeps_validation else {"validation_fraction": 0})
 
     def stored(self) -> StoredArm:

@@ -184,7 +184,7 @@ def _doubts(x: np.ndarray, features: Features, scaling: Scaling) -> Iterator[str
         cells, name = x[:, i][~np.isnan(x[:, i])], f"The column {column.name!r}"
         is_empty = not len(cells) and len(x) >= _ROWS_FOR_A_MEAN
         if is_empty or (len(cells) < len(x) and not features.indicators[i]):
-            stand_in = "no category" if column.levels is not None else "the training rows' median"
+            stand_in = "no category" if column.levels is not None else "the model's fill value"
             yield f"{name} is empty in {counted(len(x) - len(cells), 'row')}, which get {stand_in}."
         if not (column.is_numeric and len(cells) and scaling.shift.any()):
             continue

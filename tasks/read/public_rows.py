@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 import pandas as pd
+import scipy.special
 
 from tasks.checks import asking
 from tasks.read import columns, images, nested, targets
@@ -12,7 +13,7 @@ from tasks.read.table import Table, require_sound
 from tasks.source import Public, Schema, Source
 from tff_wide.errors import UserError
 
-_NEARLY_ALL, _MOST_COMPARED = 0.9, 200
+_FALSE_ALARM, _MOST_COMPARED = 1e-4, 200
 
 
 def added(source: Source, part: Table | Examples | Source | Pair, reading: Reading) -> Source:
@@ -34,14 +35,14 @@ def added(source: Source, part: Table | Examples | Source | Pair, reading: Readi
 
 
 def require_other_rows(source: Source) -> None:
-    """Refuses public rows that are protected ones, where rows seldom repeat by chance."""
+    """Refuses public rows if more of them are protected ones than chance explains."""
     assert source.public
     protected, public = _hashes(source.x_train, source.schema), _hashes(*source.public[:2])
-    if (
-        len(set(protected)) > _NEARLY_ALL * len(protected)
-        and np.isin(public, protected).mean() > _NEARLY_ALL
-    ):
-        text = "The public rows are among those that --epsilon protects. Make rows up; or:"
+    repeated = pd.Series(protected).duplicated(keep=False).sum()
+    chance = (repeated + 1) / (len(protected) + 1)  # that a new row equals one of them
+    copies = np.isin(public, protected).sum()
+    if scipy.special.bdtrc(copies - 1, len(public), chance) < _FALSE_ALARM:
+        text = f"{copies:,} public rows are among those that --epsilon protects. Make rows up; or:"
         answers = {"--keep_columns=*": "if those very rows are public"}
         asking.refuse((), [asking.question("public_is_protected", text, answers)])
 
@@ -72,10 +73,10 @@ def _like(source: Source, part: Table | Examples | Source | Pair, reading: Readi
     may_lack = schema is not None and x.ndim == 2
     if x.shape[1:] != source.x_train.shape[1:] or not (may_lack or np.isfinite(x).all()):
         raise UserError(f"{where} needs finite examples of shape {source.x_train.shape[1:]}.")
-    has_targets = source.y_train.dtype.kind != "U" and targets.are_in(part, reading.settings)
+    if source.y_train.dtype.kind == "U" or not (known := targets.labelled(part, reading.settings)):
+        return Public(x, schema, None)
     outputs, decimal = source.y_train[0].size, schema.decimal if schema else None
-    y = targets.numbers(part, reading.settings, outputs, decimal) if has_targets else None
-    return Public(x, schema, y)
+    return Public(x, schema, targets.numbers(known, reading.settings, outputs, decimal))
 
 
 def _of_table(table: Table, schema: Schema, reading: Reading) -> tuple[np.ndarray, Schema]:

@@ -12,10 +12,15 @@ from tasks.source import Column, Numbered, number
 from tff_wide.errors import UserError
 
 
-def are_in(part: Table | Examples, settings: ReadSettings) -> bool:
-    if isinstance(part, Table):
-        return bool(part.label or part.find(*Reading(settings).labels))
-    return part.arrays.get("y_train") is not None
+def labelled(part: Table | Examples, settings: ReadSettings) -> Table | Examples | None:
+    """The rows that have their labels, or None if there are none."""
+    if isinstance(part, Examples):
+        return None if part.arrays.get("y_train") is None else part
+    names = [part.label] if part.label else part.find(*Reading(settings).labels)
+    missing = [columns.numbers(part, Column(name), None)[1] for name in names]
+    if not names or (lacking := np.any(missing, axis=0)).all():
+        return None
+    return dataclasses.replace(part, frame=part.frame[~lacking])
 
 
 def classes(part: Table | Examples, settings: ReadSettings) -> Numbered:

@@ -128,7 +128,9 @@ def _remedy(answer: Conclusions) -> tuple[str, str]:
         is_stuck = verdict.reason is Reason.TOO_NOISY and not stored.first_look
         return more_seeds if is_stuck else ("", "")
     if (asked := answer.section.study) and gap in answer.cautions.get(Caution.STILL_IMPROVING, []):
-        name = "rounds" if "rounds" in map(_name_of, asked.flags) else "max_rounds"
+        given = map(_name_of, [*asked.flags, *asked.grid])
+        is_fixed = "rounds" in given or gap.runs[0].settings["epsilon"]
+        name = "rounds" if is_fixed else "max_rounds"
         longer = f"--{name}={4 * gap.runs[0].config.rounds}"
         return "Train longer, as the scores were still improving", longer
     if verdict.crossing:
@@ -176,6 +178,8 @@ def study(answer: Conclusions, *changes: str, elsewhere: bool = False) -> str | 
     """
     if stored := answer.section.study:
         flags = [*stored.flags, *stored.grid]
+        if "rounds" in map(_name_of, changes):
+            flags = [flag for flag in flags if _name_of(flag) != "max_rounds"]
         folder = stored.output_dir.rstrip("/") + "_2" * elsewhere
     else:
         run = answer.problem.runs[0]

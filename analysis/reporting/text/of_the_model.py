@@ -1,10 +1,17 @@
 """What a report says of the model that it hands over."""
 
+from collections.abc import Sequence
+
 from analysis.inference.conclusions import Conclusions
 from analysis.inference.reliability import Rates, Reliability
 from analysis.reporting.text.phrases import Units
+from analysis.results.load import Run
 
 _PERCENT = "{:.1%}".format
+_REPEATABLE = (
+    "Runs with repeatable noise, such as a sweep's, have no privacy guarantee. They only measure "
+    "what a budget would cost."
+)
 
 
 def calibration(found: Reliability | None) -> str:
@@ -61,7 +68,11 @@ def cost_of_privacy(answer: Conclusions) -> str:
     )
 
 
-def privacy_of(statements: list[str]) -> list[str]:
-    """What some runs guarantee, given each one's paragraph."""
-    several = "A sweep's runs have repeatable noise, so they measure a cost and guarantee nothing."
-    return [several] if statements[1:] else statements
+def privacy_of(runs: Sequence[Run]) -> list[str]:
+    """What some runs guarantee. Among several, each guarantee names its run."""
+    private = [run for run in runs if run.config.privacy]
+    if len(runs) == 1:
+        return [run.config.statement for run in private]
+    secret = [run for run in private if run.settings["noise_seed"] is None]
+    said = [f"{run.name}: {run.config.statement}" for run in secret]
+    return said + [_REPEATABLE] * (len(secret) < len(private))

@@ -19,6 +19,7 @@ LINEAR = Settings(model="linear", solver="newton", dtype="float64", test_fractio
         (SCORE, {"personalize": "all"}),
         (SCORE, {"algorithm": "local"}),
         (SCORE > 53, {"personalize": "bias", "solver": "descent", "class_weight": "balanced"}),
+        (SCORE > 53, {"personalize": "bias", "calibration": "2,0,1"}),
     ],
 )
 def test_the_coefficients_give_the_models_predictions_from_raw_cells(
@@ -38,6 +39,8 @@ def test_the_coefficients_give_the_models_predictions_from_raw_cells(
     )
     if labels.dtype == bool:
         np.testing.assert_allclose(scipy.special.expit(ours), model.predict_proba(ROWS)[:, 1], 1e-9)
+        shared = scipy.special.expit(inputs[table.index] @ table["shared"])
+        np.testing.assert_allclose(shared, model.shared.predict_proba(ROWS)[:, 1], 1e-9)
     else:
         np.testing.assert_allclose(ours, model.predict(ROWS), rtol=1e-10)
         assert own.loc["mass"].mean() == pytest.approx(0.01, rel=0.05)

@@ -160,3 +160,12 @@ def test_long_names_that_begin_and_end_alike_stay_apart_in_a_figure():
     names = {i: f"University Hospital of {city} (north)" for i, city in enumerate(("Hull", "York"))}
     assert style.drawable(names) == ["Hull", "York"]
     assert style.drawable({0: "site 1", 1: "site 2"}) == ["site 1", "site 2"]
+
+
+def test_scores_are_still_told_beside_a_centralized_run(blobs, tmp_path, undrawn):
+    for algorithm in ("fedavg", "centralized"):
+        settings = analysis.Settings(dataset=blobs, algorithm=algorithm, rounds=2)
+        analysis.train(settings, tmp_path / algorithm)
+    report = analysis.report(tmp_path)
+    assert "centralized" in report.tables
+    assert sum("The final test accuracy is" in text for text in report.findings) == 2

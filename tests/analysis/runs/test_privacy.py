@@ -8,6 +8,8 @@ import pytest
 
 import analysis
 from analysis import Settings, UserError
+from analysis.sweeps.dry_run import plan_runs
+from analysis.sweeps.grid import expand
 from tasks.task import load_task
 from tests.helpers import flat, snapshot
 from tff_wide.storage.run_folder import RunFolder
@@ -121,6 +123,7 @@ def test_the_encoding_holds_nothing_of_the_protected_rows():
             "no labels",
         ),
         ({"public_dataset": ROWS.sample(20, random_state=0)}, "among those that --epsilon"),
+        ({"public_dataset": pd.concat([ROWS[:15], table(15, 9)])}, "among those that --epsilon"),
         ({"public_dataset": PUBLIC.assign(ward=[0, 1, 2])}, "numbers here, and categories in"),
         ({"class_weight": "balanced"}, "counts the rows"),
         ({"calibration": "0.5"}, "fitted with no noise"),
@@ -130,6 +133,37 @@ def test_an_encoding_or_a_setting_that_reads_the_rows_stops_the_run(changes, cau
     with pytest.raises(UserError, match=cause):
         analysis.train(PRIVATE.replace(**changes), tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("seed", range(1, 6))
+@pytest.mark.parametrize("digits", [2, 0, -1])
+def test_public_rows_may_equal_protected_ones_by_chance(seed, digits):
+    rows, public = (one.round(digits) for one in (ROWS, table(100, seed)))
+    assert load_task(PRIVATE.replace(dataset=rows, public_dataset=public)).data.clients == 2
+
+
+def test_public_rows_need_not_all_have_labels():
+    rows = ROWS.assign(y=(ROWS["y"] == "ill").astype(int))
+    task = load_task(PRIVATE.replace(dataset=rows, public_dataset=PUBLIC.assign(y=np.nan)))
+    assert task.class_names == ("0", "1")
+    rows = ROWS.assign(y=np.random.default_rng(5).normal(size=600))
+    task = load_task(PRIVATE.replace(dataset=rows, public_dataset=PUBLIC.assign(y=[1, None, 6])))
+    assert task.encoding.to_json()["target_scaling"]["shift"] == [3.5]
+
+
+def test_a_guarantee_names_its_run_where_a_folder_has_several(tmp_path, undrawn):
+    analysis.train(PRIVATE, tmp_path / "private")
+    analysis.train(PRIVATE.replace(epsilon=None), tmp_path / "plain")
+    (said,) = (text for text in analysis.report(tmp_path).findings if "ε = 4" in text)
+    assert said.startswith("private: This model is differentially private")
+
+
+def test_a_sweep_of_one_budget_names_it_and_can_be_planned_again(tmp_path, one_worker, undrawn):
+    analysis.sweep(PRIVATE, tmp_path, grid=(grid := {"local_steps": [1, 2]}))
+    variants = analysis.report(tmp_path).tables["privacy"]["variant"]
+    assert list(variants) == ["local_steps=1, epsilon=4.0", "local_steps=2, epsilon=4.0"]
+    rows = plan_runs(expand(PRIVATE, grid, 1), tmp_path, as_sweep=True)
+    assert [row.state for row in rows] == ["finished"] * 2
 
 
 def test_a_sweep_repeats_and_claims_nothing(tmp_path, one_worker, undrawn):

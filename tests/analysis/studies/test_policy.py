@@ -290,6 +290,21 @@ def test_the_final_fit_takes_all_rows_any_correction_and_a_rate_that_holds(world
     assert "--folds" not in chosen.command and "--validation_fraction" not in chosen.command
 
 
+def test_a_final_fit_that_sends_no_outputs_keeps_no_rows_as_anchors(world, unsplit):
+    world.solved = solved_scores(shared=0.95, alone=0.5)
+    (table := Table(world, unsplit, NARROW, anchors="validation", validation_fraction=0.2)).finish()
+    (final,) = (cell.settings for cell in table.results if cell.sweep == "final")
+    assert final.solves and final.validation_fraction == final.test_fraction == 0
+
+
+def test_a_private_study_is_told_to_train_longer_by_a_flag_that_it_heeds(world, blobs):
+    world.lag, world.gap = lambda round_: 0.3 * (1 - round_ / 190), lambda cell: 0.1
+    private = {"epsilon": 4, "input_scaling": "none", "privacy_clip": 1}
+    grid = {name: values for name, values in NARROW.items() if name != "rounds"}
+    text = Table(world, blobs, grid, max_rounds=200, **private).finish().text
+    assert "Train longer" in text and "--rounds=400" in text and "--max_rounds" not in text
+
+
 def test_part_steps_and_mu_are_chosen_on_validation_rows(world, blobs):
     def bonus(cell):
         personal = 0.05 * (cell.personalize == "head") + 0.01 * (cell.personalize_steps == 30)
