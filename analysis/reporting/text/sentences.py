@@ -389,6 +389,8 @@ def findings(section: Section, answered: bool) -> Iterator[str]:
             yield f"{about}: All rows trained the model, so it has no test score."
         else:
             yield f"{about}: The final test {units.metric.title} is {score}."
+        if apart := [value for run in runs for value in run.curve("linearization_gap")]:
+            yield f"{about}: The outputs stay within {max(apart):.2g} (RMS) of the linear model's."
 
 
 def shortfall(section: Section) -> Iterator[str]:

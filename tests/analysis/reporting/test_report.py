@@ -114,6 +114,13 @@ def test_slopes_and_the_decay_rate(tmp_path):
     assert table.loc["residual_decay", "widest"] == pytest.approx(0.05)
 
 
+def test_two_widths_give_no_slope_but_their_distances_from_the_linear_model(tmp_path, undrawn):
+    for k in (1, 4):
+        add(tmp_path, 0.9, width_factor=k, extra={"linearization_gap": 0.2 / k})
+    said = [text for text in analysis.report(tmp_path).findings if "linear model's" in text]
+    assert len(said) == 2 and "width factor 4: The outputs stay within 0.05 (RMS)" in said[1]
+
+
 def test_the_report_escapes_names_and_imports_no_tensorflow(tmp_path):
     write_sweep(tmp_path, lambda k: 0.04 / k, widths=(1, 3), dataset=NASTY)
     add(tmp_path, 0.5, dataset=NASTY + "2", state="diverged")
