@@ -109,9 +109,11 @@ def _figure(cells: Sequence[_Curves], log: bool, columns: int) -> Figure:
         panel.set_xscale("log" if lines and cell.x != "round" else "linear")
         panel.set_yscale("log" if lines and log else "linear")
         panel.xaxis.set_inverted(cell.x == "train_loss")
-        if not log and lines and min(map(len, lines)) > 12:  # hide the climb from chance level
+        if not log and lines and min(map(len, lines)) > 10:  # hide the climb from chance level
             low = min(np.nanmin(xy[xy[:, 0] >= 0.1 * xy[-1, 0], 1]) for xy in lines)
-            panel.set_ylim(bottom=low - 0.05 * (panel.get_ylim()[1] - low))
+            high = panel.dataLim.ymax
+            margin = 0.05 * (high - low) or 0.01
+            panel.set_ylim(low - margin, high + margin)
         label(panel, _AXES[cell.x], cell.y_name, cell.title)
     return figure
 
@@ -120,13 +122,20 @@ def _band(panel: Axes, runs: Sequence[Run], x: str, y: str, log: bool, **look: o
     """The finished runs' mean, geometric on a log axis, in a band from lowest to highest."""
     for run in (run for run in runs if not run.finished):
         panel.plot(run.curve(y), linewidth=0.6, marker="x", markevery=[-1], **look)
-    if finished := [run.metrics for run in runs if run.finished]:
+    if finished := [_evenly_spaced(run) for run in runs if run.finished]:
         rows = pd.concat(finished, ignore_index=True).dropna(subset=y)
         rows = rows[(rows[y] > 0 if log else True) & (rows["round"] >= (x != "round"))]
         position, values = rows.groupby("round")[x].mean(), rows.groupby("round")[y]
         mean = np.exp(np.log(rows[y]).groupby(rows["round"]).mean()) if log else values.mean()
         panel.plot(position, mean, linewidth=1.4, marker="." if len(mean) < 12 else "", **look)
         panel.fill_between(position, values.min(), values.max(), fc=look["color"], alpha=0.15)
+
+
+def _evenly_spaced(run: Run) -> pd.DataFrame:
+    """Its rows without those that `final_eval_every` adds, which would end a curve in a blot."""
+    rounds = run.metrics["round"]
+    step = run.settings["eval_every"] if run.settings["final_eval_every"] else 1
+    return run.metrics[(rounds % step == 0) | (rounds == rounds.max())]
 
 
 def against_centralized(section: Section) -> Figure:

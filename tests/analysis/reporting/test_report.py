@@ -10,7 +10,7 @@ import pytest
 
 import analysis
 from analysis.inference import sweep_frames
-from analysis.reporting.figures import style
+from analysis.reporting.figures import curves, style
 from analysis.results import group
 from tests.analysis.stored import add_run
 from tff_wide.storage import files
@@ -119,6 +119,14 @@ def test_two_widths_give_no_slope_but_their_distances_from_the_linear_model(tmp_
         add(tmp_path, 0.9, width_factor=k, extra={"linearization_gap": 0.2 / k})
     said = [text for text in analysis.report(tmp_path).findings if "linear model's" in text]
     assert len(said) == 2 and "width factor 4: The outputs stay within 0.05 (RMS)" in said[1]
+
+
+def test_a_curve_is_evenly_spaced_and_fills_its_panel(tmp_path):
+    rows = {"rounds": 400, "eval_every": 20, "final_eval_every": 1}
+    add_run(tmp_path, lambda round_: 0.98 - 0.88 / (1 + round_), rows)
+    (panel,) = curves.by_round(section(tmp_path), {"test_accuracy": ""}, log=False).axes
+    assert list(panel.lines[-1].get_xdata()) == list(range(0, 401, 20))
+    assert 0.95 < panel.get_ylim()[0] < 0.975 < panel.get_ylim()[1] < 0.98
 
 
 def test_the_report_escapes_names_and_imports_no_tensorflow(tmp_path):
