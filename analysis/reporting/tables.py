@@ -34,6 +34,8 @@ NOTES = {
     "gaps": "The gap is the IID score minus the non-IID one. `aggregate` scores the server's "
     "model. `local` is the mean score of the clients' models just before they are averaged, and "
     "`last_client` is that of the last client's model, which the paper's Fig. 1 shows.",
+    "authors": "The paper's drops are after 2,000 rounds on MNIST, and 10,000 on CIFAR-10. A "
+    "shorter run's can be far larger.",
     "slopes": "A slope is the exponent of the width n. The theorems bound it by −½ at equal "
     "rounds. But a wider network has learnt less by then. The slope at equal training loss "
     "compares the widths at the same progress.",

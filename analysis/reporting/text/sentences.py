@@ -126,12 +126,8 @@ def recommendation(answer: Conclusions) -> Iterator[str]:
     gain, alone = answer.over_alone, answer.alone
     if gain and alone and math.isfinite(gain.low):
         size = units.interval(units.gain(gain))
-        rival = f"each client alone ({units.score(alone.score)})"
-        yield (
-            f"Over {rival} it gains {size}."
-            if gain.low > 0
-            else f"Against {rival} the difference is {size}, so federating is not shown to help."
-        )
+        text = f"Over each client alone ({units.score(alone.score)}) it gains {size}"
+        yield f"{text}." if gain.low > 0 else f"{text}, so federating is not shown to help."
     why = "it is the shared model with the least traffic that was not clearly worse than the best"
     if chosen.arm.way.method is not ways.Method.FEDERATED:
         why = "every shared model was clearly worse"

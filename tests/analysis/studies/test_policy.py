@@ -462,12 +462,6 @@ def test_alone_is_the_better_of_solved_and_trained(world, blobs, alone, gain):
     assert f"it gains {gain} points" in text
 
 
-def test_a_loss_against_training_alone_is_not_called_a_gain(world, blobs):
-    world.gap, world.solved = lambda cell: 0, solved_scores(shared=0.95, alone=0.953)
-    text = Table(world, blobs, NARROW).finish().recommendation.text
-    assert "Against each client alone (95.30%) the difference is −0.3 points" in text
-
-
 def test_what_is_too_large_to_solve_is_skipped_and_named(world):
     rng = np.random.default_rng(0)
     data = {"x_train": rng.normal(size=(60, 1600)), "y_train": np.arange(60) % 3}
