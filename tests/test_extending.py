@@ -3,6 +3,7 @@
 import copy
 import functools
 import itertools
+import re
 
 import numpy as np
 import pandas as pd
@@ -14,7 +15,7 @@ import scipy.stats
 import analysis
 from tasks.task import load_task
 from tests.helpers import NumpyFNN, flat, numpy_client, planned_batches
-from tests.test_docs import python_blocks
+from tests.test_docs import ROOT, python_blocks
 
 START, TRIMMED, ADJUSTED, SKEW, CKA, FEDDYN, TFF = python_blocks("extending.md")
 SMALL = {"dtype": "float64", "rounds": 3, "clients": 4, "batch_size": 5, "width_factor": 1}
@@ -154,3 +155,11 @@ def test_tff_learning_evaluates_the_learning_process(blobs, tmp_path):
     metrics = dict(names["metrics"])
     assert 0 < metrics.pop("client_loss") < 2 and len(metrics) > 3
     assert metrics == pytest.approx(dict(last[list(metrics)]), rel=1e-5)
+
+
+@pytest.mark.tff
+def test_the_command_with_tffs_own_aggregator_runs(here, blobs, tmp_path):
+    page = (ROOT / "docs/extending.md").read_text("utf-8")
+    (flag,) = re.findall(r"tff-wide train (--aggregator=\S+)", page)
+    here("train", flag, f"--dataset={blobs}", "--rounds=1", f"--output_dir={tmp_path / 'run'}")
+    assert "aggregator_zeroed_count" in pd.read_csv(tmp_path / "run/metrics.csv")
