@@ -24,7 +24,8 @@ def main(values: flags.FlagValues) -> None:
     row = RunFolder(folder).rows()[-1]
     print(f"Finished round {row['round']:.0f} after {row['train_seconds']:.1f} s of training.")
     for name, value in final_scores(folder).items():
-        print(f"  {name:29} {value:.4g}" if abs(value) < 1e4 else f"  {name:29} {value:.0f}")
+        form = ".4g" if abs(value) < 1e4 else ".0f"
+        print(f"  {name:29} {value:{form}}")
     if (config := RunFolder(folder).config()) and config.statement:
         print(textwrap.fill(config.statement, 100))
     print(f"Run folder: {folder}")
