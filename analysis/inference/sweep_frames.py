@@ -212,7 +212,7 @@ def privacy_table(section: Section) -> pd.DataFrame:
         by_seed = arms.by_seed(gaps.gaps_of(gaps.paired_scores(both, metric.column()), metric))
         scores = seed_means(arm.runs, metric.column())
         variant, epsilon = key.variant, arm.runs[0].settings["epsilon"]
-        if "epsilon=" not in variant:  # as where all runs have one budget
+        if not (epsilon and section.variants.varies("epsilon")):  # or the variant names it
             budget = f"epsilon={epsilon}" if epsilon else "no privacy"
             variant = ", ".join(filter(None, (variant, budget)))
         rows.append(

@@ -54,7 +54,7 @@ class Variants:
         arguments = sorted({name for values in self._values.values() for name in values} - {*NAMES})
         for values in self._values.values():
             values |= {name: str(values.get(name, "default")) for name in arguments}
-        self._varying = [n for n in (*NAMES, *arguments) if n not in _AXES and self._varies(n)]
+        self._varying = [n for n in (*NAMES, *arguments) if n not in _AXES and self.varies(n)]
 
     def _split_unhashed_models(self) -> None:
         """A model with no `family_hash` goes by its name, unless that names two at one width."""
@@ -83,7 +83,7 @@ class Variants:
             short = run.config.parts.get(flag, hashes[run])[:8]
             self._values[run][flag] = f"{name[0]} ({short})" if versions[name] > 1 else name[0]
 
-    def _varies(self, name: str) -> bool:
+    def varies(self, name: str) -> bool:
         runs = self._values
         if name in _NOT_AT_THE_LIMIT:
             runs = {run: values for run, values in runs.items() if math.isfinite(run.width_factor)}

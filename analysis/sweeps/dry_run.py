@@ -42,7 +42,7 @@ def plan_runs(cells: Cells, root: Path, as_sweep: bool = False) -> list[Row]:
         checks = Checks(pool)
         if as_sweep:
             manifest.read_manifest(root)  # refuses a user's own
-            checked = checks.sweep({name: c.repeatable() for name, c in cells.items()}, root)
+            checked = checks.sweep(cells, root)
         else:
             checked = {
                 name: (cell, checks.state(cell, root / name)) for name, cell in cells.items()

@@ -114,7 +114,8 @@ class Checks:
     def sweep(self, cells: Cells, root: Path) -> dict[str, tuple[Settings, State]]:
         """Returns each cell and its state by folder name, or refuses the sweep."""
         runs = stored_runs(root)
-        placed = self._place({n: c.beside(runs.values()) for n, c in cells.items()}, root, runs)
+        cells = {name: cell.repeatable().beside(runs.values()) for name, cell in cells.items()}
+        placed = self._place(cells, root, runs)
         checked = {name: (cell, self.state(cell, root / name)) for name, cell in placed.items()}
         if any(state not in ENDED for _, state in checked.values()):
             adds_runs = any(root / name not in runs for name in placed)

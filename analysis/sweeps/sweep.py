@@ -60,7 +60,6 @@ def sweep(
 
 def run_cells(cells: Cells, root: Path, pool: Pool, progress: bool = False) -> dict[str, str]:
     """Runs the cells that have work left, and returns the states of all by folder name."""
-    cells = {name: cell.repeatable() for name, cell in cells.items()}
     pool.start(sum(not (root / name).exists() for name in cells))  # while the data is read
     checked = (checks := Checks(pool)).sweep(cells, root)
     states = {name: state.value for name, (_, state) in checked.items()}

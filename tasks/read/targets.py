@@ -17,7 +17,7 @@ def labelled(part: Table | Examples, settings: ReadSettings) -> Table | Examples
     if isinstance(part, Examples):
         return None if part.arrays.get("y_train") is None else part
     names = [part.label] if part.label else part.find(*Reading(settings).labels)
-    missing = [columns.numbers(part, Column(name), None)[1] for name in names]
+    missing = [columns.numbers(part, label, None)[1] for label in _columns(part, settings, names)]
     if not names or (lacking := np.any(missing, axis=0)).all():
         return None
     return dataclasses.replace(part, frame=part.frame[~lacking])
@@ -42,12 +42,16 @@ def numbers(
             raise UserError(f"{part.where}: each row of y_train needs {outputs} finite numbers.")
         return y.astype(float)
     names = _names(part, settings, outputs)
-    markers = roles.markers(dataclasses.replace(part, problems=[]), settings.missing_values)
     decimal = decimal or numerals.decimal_mark(part, names)
-    labels = [Column(name, markers=markers[name]) for name in names]
+    labels = _columns(part, settings, names)
     read = [columns.read_labels(part, label, decimal, "regression") for label in labels]
     require_sound(part)
     return np.column_stack(read)
+
+
+def _columns(table: Table, settings: ReadSettings, names: list[str]) -> list[Column]:
+    markers = roles.markers(dataclasses.replace(table, problems=[]), settings.missing_values)
+    return [Column(name, markers=markers[name]) for name in names]
 
 
 def _names(table: Table, settings: ReadSettings, count: int) -> list[str]:

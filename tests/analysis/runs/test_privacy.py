@@ -147,8 +147,12 @@ def test_public_rows_need_not_all_have_labels():
     task = load_task(PRIVATE.replace(dataset=rows, public_dataset=PUBLIC.assign(y=np.nan)))
     assert task.class_names == ("0", "1")
     rows = ROWS.assign(y=np.random.default_rng(5).normal(size=600))
-    task = load_task(PRIVATE.replace(dataset=rows, public_dataset=PUBLIC.assign(y=[1, None, 6])))
-    assert task.encoding.to_json()["target_scaling"]["shift"] == [3.5]
+    for missing in (None, -999):
+        public = PUBLIC.assign(y=[1, missing, 6])
+        task = load_task(
+            PRIVATE.replace(dataset=rows, public_dataset=public, missing_values="-999")
+        )
+        assert task.encoding.to_json()["target_scaling"]["shift"] == [3.5]
 
 
 def test_a_guarantee_names_its_run_where_a_folder_has_several(tmp_path, undrawn):
@@ -195,3 +199,5 @@ def test_a_study_delivers_one_fit_with_a_secret_and_prices_it(tmp_path, one_work
     scores = [one["outputs"].argmax(axis=1) == one["targets"].argmax(axis=1) for one in held]
     assert cost.score == pytest.approx(np.mean(scores)) and "Privacy costs" in chosen.text
     assert cost.cost == pytest.approx(cost.score - chosen.score)
+    shutil.rmtree(tmp_path / "final")  # which alone shows whose twins the plain runs are
+    assert analysis.report(tmp_path).answers[0].recommendation.privacy_cost is None
