@@ -1,7 +1,7 @@
 """FLamby's Fed-Heart-Disease, as a data function and a model function.
 
-It reads `heart_disease.csv` in the current folder: the 920 patients of UCI's Heart Disease (Janosi,
-Steinbrunn, Pfisterer and Detrano; CC BY 4.0) in one table, with the column names below.
+It reads the four `processed.*.data` files of UCI's Heart Disease (Janosi, Steinbrunn, Pfisterer and
+Detrano; CC BY 4.0) from the current folder.
 """
 
 import numpy as np
@@ -10,9 +10,19 @@ from sklearn.model_selection import train_test_split
 
 from tff_wide.backend import tf
 
-_LABEL, _CLIENT = "heart_disease_status", "dataset_location"
-_LEFT_OUT = ["id", "slope_of_st_segmant", "chest_angina_type", "thallium_stress_test"]
-_CATEGORIES = ["sex", "chest_pain_type", "fasting_blood_sugar", "resting_ecg", "exertional_angina"]
+_HOSPITALS = ["cleveland", "hungarian", "switzerland", "va"]
+_COLUMNS = "age sex cp trestbps chol fbs restecg thalach exang oldpeak slope ca thal num"
+_LEFT_OUT, _CATEGORIES = ["slope", "ca", "thal"], ["cp", "restecg"]
+
+
+def patients() -> pd.DataFrame:
+    """All 920, under UCI's names for the columns. `num` grades the disease from 0 to 4."""
+    names = _COLUMNS.split()
+    tables = (
+        pd.read_csv(f"processed.{name}.data", names=names, na_values="?").assign(hospital=name)
+        for name in _HOSPITALS
+    )
+    return pd.concat(tables, ignore_index=True)
 
 
 def by_hospital() -> dict[str, np.ndarray]:
@@ -30,8 +40,8 @@ def logistic(width_factor: int, input_shape: tuple[int, ...], outputs: int) -> t
 
 
 def _arrays(by_hospital: bool) -> dict[str, np.ndarray]:
-    table = pd.read_csv("heart_disease.csv").drop(columns=_LEFT_OUT).dropna()
-    ill, hospital = table.pop(_LABEL) > 0, table.pop(_CLIENT)
+    table = patients().drop(columns=_LEFT_OUT).dropna()
+    ill, hospital = table.pop("num") > 0, table.pop("hospital")
     x = pd.get_dummies(table, columns=_CATEGORIES, drop_first=True).astype(float)
     is_test = pd.Series(False, table.index)
     for rows in x.groupby(hospital).groups.values():

@@ -1,6 +1,6 @@
 """Liu et al.'s (2022) School experiment under example-level privacy, with their MR-MTL.
 
-The table has 15,362 pupils of 139 schools, with the columns `score`, `school` and 28 inputs.
+Their `school.mat` has a matrix of 28 inputs in `X`, and the scores in `Y`, for each of 139 schools.
 """
 
 import tempfile
@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import scipy.io
 from absl import app, flags
 
 import analysis
 from benchmarks.timing import table_row
 from tff_wide.backend import tf
 
-_TABLE = flags.DEFINE_string("table", "school.csv", "The School data.")
+_TABLE = flags.DEFINE_string("table", "school.mat", "The School data.")
 _SEEDS, _PULL = range(5), 1.0
 
 # Each client keeps a model of its own, and is pulled towards the clients' mean.
@@ -47,6 +48,13 @@ def from_zero(width_factor: int, input_shape: tuple[int, ...], outputs: int) -> 
     return tf.keras.Sequential([tf.keras.Input(input_shape), layer])
 
 
+def pupils(path: str) -> pd.DataFrame:
+    stored = scipy.io.loadmat(path)
+    schools = enumerate(zip(stored["X"][0], stored["Y"][0], strict=True), 1)
+    tables = (pd.DataFrame(x, dtype=float).assign(score=y, school=i) for i, (x, y) in schools)
+    return pd.concat(tables, ignore_index=True)
+
+
 def arrays(table: pd.DataFrame, seed: int) -> dict[str, np.ndarray]:
     """A fifth of each school is for testing. Each standardizes by its own training rows."""
     school, y = table["school"], (table["score"] - 1) / 69
@@ -64,7 +72,7 @@ def arrays(table: pd.DataFrame, seed: int) -> dict[str, np.ndarray]:
 
 
 def main(_: Sequence[str]) -> None:
-    table, errors = pd.read_csv(_TABLE.value), {}
+    table, errors = pupils(_TABLE.value), {}
     common = analysis.Settings(
         model=from_zero,  # type: ignore[arg-type]
         task="regression",
