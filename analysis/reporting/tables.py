@@ -39,8 +39,12 @@ NOTES = {
     "slopes": "A slope is the exponent of the width n. The theorems bound it by −½ at equal "
     "rounds. But a wider network has learnt less by then. The slope at equal training loss "
     "compares the widths at the same progress.",
+    "centralized": "The losses are on the training rows. `apart` is the distance of FedAvg from "
+    "centralized training: Eq. 42 for the weights, and the RMS for the test outputs. `drift` is "
+    "how far FedAvg's weights have moved from the start.",
 }
 MOST_INPUTS, MOST_CLIENTS = 200, 12  # in a page's table of coefficients
+_TRAINED = ("FedAvg", "centralized", "predicted")
 _KEYS = ["setting", "variant", "split", "measure", "quantity", "width_factor", "rate"]
 _KEYS += ["control_rate", "seeds", "seed", "client"]
 
@@ -66,10 +70,11 @@ def readable(table: pd.DataFrame, units: Units) -> pd.DataFrame:
         "compute_budget": ("budget of FLOPs", "{:.2g}".format),
         **{f"equal_{budget}": (f"at equal {budget}", units.score) for budget in BUDGETS},
         **{n: (n, whole) for n in ("round", "rounds_budget", "train_examples", "test_examples")},
-        **{
-            n: (n, digits)
-            for n in table.filter(regex="_loss$|^parameter_|_distance$|^narrowest|^widest")
-        },
+        **{n: (n, digits) for n in ("narrowest", "widest")},
+        **{f"{n.lower()}_train_loss": (f"{n} loss", digits) for n in _TRAINED},
+        "parameter_distance": ("weights apart", "{:.2g}".format),
+        "output_distance": ("outputs apart", "{:.2g}".format),
+        "parameter_drift": ("drift", "{:.2g}".format),
     }
     table = _supported(table)
     cells = table.filter(_KEYS).astype(str).replace({"quantity": QUANTITIES})

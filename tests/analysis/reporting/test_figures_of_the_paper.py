@@ -71,7 +71,9 @@ def test_the_distances_from_centralized_gd(blobs, tmp_path, undrawn, steps):
         analysis.train(settings.replace(algorithm=algorithm, rounds=2), tmp_path / algorithm)
         weights.append(flat(np.load(tmp_path / algorithm / "final_weights.npz").values()))
         outputs.append(np.load(tmp_path / algorithm / "test_outputs.npz")["outputs"])
-    (row,) = analysis.report(tmp_path).tables["centralized"].itertuples()
+    (row,) = (report := analysis.report(tmp_path)).tables["centralized"].itertuples()
+    assert f"{row.fedavg_train_loss:.5g}" in report.gaps
+    assert f"{row.parameter_distance:.2g}" in report.gaps
     assert row.parameter_distance == pytest.approx(np.linalg.norm(np.subtract(*weights)), rel=1e-12)
     assert row.output_distance == pytest.approx(np.sqrt(np.mean(np.subtract(*outputs) ** 2)))
     assert (row.parameter_distance < 1e-12) == (steps == 1)
