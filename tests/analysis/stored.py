@@ -5,6 +5,9 @@ import math
 import numpy as np
 
 from analysis import Settings
+from analysis.inference import sweep_frames
+from analysis.reporting.figures import gallery
+from analysis.results import group
 from tff_wide import metrics
 from tff_wide.losses import MSE
 from tff_wide.storage import csv_files, files
@@ -123,3 +126,9 @@ def add_sweep(
 
             add_run(root, score, shared | (control or {}), **options)
             add_run(root, split, shared | SPLIT, **options)
+
+
+def figures(root):
+    """What a report draws of the runs in `root`, by name."""
+    (section,) = group.sections(root)[1]
+    return dict(gallery.draw(section, sweep_frames.tables(section)))

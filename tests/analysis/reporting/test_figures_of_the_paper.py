@@ -5,8 +5,7 @@ import pytest
 from matplotlib.colors import to_rgb
 
 import analysis
-from tests.analysis.reporting.test_own_parts import figures
-from tests.analysis.stored import add_run, add_sweep
+from tests.analysis.stored import add_run, add_sweep, figures
 from tests.helpers import flat
 
 

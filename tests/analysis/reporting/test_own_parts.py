@@ -9,17 +9,9 @@ import pytest
 
 import analysis
 from analysis import UserError
-from analysis.inference import sweep_frames
-from analysis.reporting.figures import gallery
-from analysis.results import group
-from tests.analysis.stored import SPLIT, add_run, add_sweep
+from tests.analysis.stored import SPLIT, add_run, add_sweep, figures
 
 GAPS = {1: 0.05, 4: 0.04}
-
-
-def figures(root):
-    (section,) = group.sections(root)[1]
-    return dict(gallery.draw(section, sweep_frames.tables(section)))
 
 
 def median(changes, shares):
