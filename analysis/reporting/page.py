@@ -166,7 +166,11 @@ def _part(
         add_coefficients(answer.delivered, ending)
     is_predicted = "predicted_train_loss" in numbers.get("centralized", ())
     is_of_theory = "gaps" not in numbers and ("slopes" in numbers or is_predicted)
-    said = sentences.findings(section, answered=bool(drawn) or "privacy" in numbers)
+    said = sentences.findings(
+        section,
+        answered=bool(drawn) or "privacy" in numbers,
+        scored="traffic" in numbers and not section.only_run,
+    )
     findings = [] if section.study or is_of_theory else list(said)
     if not answers:  # an answer has these among its cautions
         findings += [sentences.MIRRORED] * any(run.config.mirrors_labels for run in section.runs)

@@ -364,8 +364,8 @@ def _effect(widths: Sequence[Gap], units: Units) -> Iterator[str]:
         )
 
 
-def findings(section: Section, answered: bool) -> Iterator[str]:
-    """What a sweep shows beside its tables. An answer gives the gaps in its own words."""
+def findings(section: Section, answered: bool, scored: bool) -> Iterator[str]:
+    """What a sweep shows, less the gaps if they are `answered`, and the scores if `scored`."""
     units, column = Units(section.metric), section.metric.column()
     paired = {key: arm for key, arm in arms.arms_of(section).items() if arm.pairs}
     for names in () if answered else dict.fromkeys(key[:2] for key in paired):
@@ -373,7 +373,7 @@ def findings(section: Section, answered: bool) -> Iterator[str]:
         yield from (f"{_about(*names)}: {sentence}" for sentence in _effect(widths, units))
     if not all(c.settings["shuffle_clients"] for arm in paired.values() for c, _ in arm.pairs):
         yield SIZE_NOTE
-    for key, runs in () if paired else grouped(section.finished, section.key).items():
+    for key, runs in () if paired or scored else grouped(section.finished, section.key).items():
         linear = runs[0].settings["model"] == "linear"
         model = "the linear model" if linear else factors([key.width_factor])
         about = _about(key.variant, key.split, model)

@@ -54,7 +54,8 @@ def test_a_pool_that_cannot_be_used_is_named(table, tmp_path):
 def test_a_report_sets_the_messages_side_by_side(table, tmp_path):
     for message in ("weights", "top_k"):
         analysis.train(table.replace(message=message, anchors="noise"), tmp_path / "all" / message)
-    analysis.report(tmp_path / "all")
+    assert not any("final test" in text for text in analysis.report(tmp_path / "all").findings)
+    assert "The final test" in analysis.report(tmp_path / "all" / "top_k").findings[0]
     rows = pd.read_csv(tmp_path / "all" / "traffic.csv").set_index("variant")["bytes_communicated"]
     assert rows.to_dict() == {"message=top_k": 24 * 4 * 8, "message=weights": 24 * 4 * 113}
     assert (tmp_path / "all" / "traffic.png").exists()
