@@ -142,9 +142,9 @@ def comparable(problem: Problem) -> list[Arm]:
 
 def compare(rivals: Sequence[Arm], base: Arm, metric: Metric) -> list[Option]:
     """Each arm against `base`. One that lacks a fold has other rows, and so gets no score."""
-    tail, folds, compared = tail_for(len(rivals) - 1), test_noise.count_folds(base.runs), []
+    tail, compared = tail_for(len(rivals) - 1), []
     for arm in rivals:
-        is_whole = test_noise.count_folds(arm.runs) >= folds or arm.diverged
+        is_whole = not arm.lacks_a_fold([base])
         score = float(np.mean(list(scores(arm, metric).values()))) if is_whole else math.nan
         gain = _LEVEL if arm is base else lead(arm, base, metric, "test", tail)
         compared.append(Option(arm, score, gain))

@@ -14,7 +14,7 @@ from analysis.inference.clients import same_clients
 from analysis.inference.exponents import QUANTITIES, slope_table
 from analysis.inference.intervals import with_ends
 from analysis.results import arms
-from analysis.results.group import Section, grouped
+from analysis.results.group import Section, grouped, on_shared_folds
 from analysis.results.load import Run
 from analysis.results.question import MEASURES, measures_of
 from analysis.results.variants import RATES, Key
@@ -94,8 +94,10 @@ def _residual_decay(run: Run) -> float:
 
 def gap_table(section: Section) -> pd.DataFrame:
     """Each non-IID arm against its control, with Student's intervals over the paired seeds."""
-    metric, rows = section.metric, []
-    for (variant, split, factor), arm in arms.arms_of(section).items():
+    metric, every, rows = section.metric, arms.arms_of(section), []
+    for (variant, split, factor), arm in every.items():
+        rivals = (rival for key, rival in every.items() if key[:2] == (variant, split))
+        unscored = {"iid": math.nan, "non_iid": math.nan} if arm.lacks_a_fold(rivals) else {}
         for measure in measures_of(metric):
             scores = gaps.paired_scores(arm, metric.column(MEASURES[measure]))
             if not scores or np.isnan(list(scores.values())).any():
@@ -108,6 +110,7 @@ def gap_table(section: Section) -> pd.DataFrame:
                     {"variant": variant, "split": split, "measure": measure}
                     | {"width_factor": factor, "width": arm.splits[0].config.width}
                     | {"seeds": len(gap), "iid": control.mean(), "non_iid": other.mean()}
+                    | unscored
                     | mean_columns("gap", gap, metric.gaps)
                     | mean_columns("relative", *_relative(gap, control, metric))
                     | {"control": section.key(arm.pairs[0][0]).split}
@@ -146,13 +149,17 @@ def authors_table(section: Section, gap_rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def contenders(section: Section) -> dict[Key, arms.Arm]:
-    """Each finite width and variant on each split at its best rate, where it has a rival."""
+    """Each finite width and variant on each split at its best rate, where it has a rival.
+
+    They keep the runs of the folds that all of them have.
+    """
     runs = (r for r in section.runs if r.ended and r.federates and math.isfinite(r.width_factor))
     searches = grouped(runs, lambda run: section.key(run, RATES))
     keys = sorted(searches, key=lambda key: key.split)
     best = {key: arm for key in keys if (arm := arms.best_of(searches[key], section.metric)).runs}
     rivals = collections.Counter(key.split for key in best)
-    return {key: arm for key, arm in best.items() if rivals[key.split] > 1}
+    kept = on_shared_folds({key: arm.runs for key, arm in best.items() if rivals[key.split] > 1})
+    return {key: dataclasses.replace(best[key], splits=runs) for key, runs in kept.items()}
 
 
 def cost_table(section: Section) -> pd.DataFrame:

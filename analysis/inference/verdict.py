@@ -55,8 +55,13 @@ class Verdict:
     def of(
         cls, widths: Sequence[Arm], question: Question, first_look: int = 0, settled: bool = True
     ) -> "Verdict":
-        gaps = (Gap.of(arm, question.metric, question.column) for arm in widths)
-        ended = [gap for gap in gaps if gap.seeds or gap.diverged]
+        ended = []
+        for arm in widths:
+            gap = Gap.of(arm, question.metric, question.column)
+            if arm.lacks_a_fold(widths):
+                gap = dataclasses.replace(gap, score=math.nan, control_score=math.nan)
+            if gap.seeds or gap.diverged:
+                ended.append(gap)
         return cls(ended, question.max_gap, first_look, settled)
 
     @functools.cached_property

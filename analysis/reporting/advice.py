@@ -24,7 +24,8 @@ class WidthResult:
         width_factor: k, or `math.inf`.
         rate: Its --learning_rate, or its --eta0 where it has that.
         seeds: How many have a gap.
-        score, control_score: The mean test scores on the split and on its IID control.
+        score, control_score: The mean test scores on the split and on its IID control. A width
+            that has run on fewer folds than another has none, as its test rows differ.
         gap, gap_low, gap_high: The mean gap as a fraction, and the interval that judged it.
         diverged: How many seeds did.
         kernel: At infinite width, which kernel was used.

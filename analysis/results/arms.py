@@ -64,6 +64,11 @@ class Arm:
         """The number of seeds for which a run or its control diverged."""
         return len({r.seed for r in (*self.splits, *self.controls) if r.state is State.DIVERGED})
 
+    def lacks_a_fold(self, rivals: Iterable["Arm"]) -> bool:
+        """Whether it has not run on all their test rows, so that its score cannot join theirs."""
+        theirs = {run.replicate.fold for arm in rivals for run in arm.runs}
+        return not self.diverged and not theirs <= {run.replicate.fold for run in self.runs}
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Problem:

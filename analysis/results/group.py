@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import logging
 import math
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -34,6 +34,19 @@ def grouped(runs: Iterable[Run], key: Callable[[Run], _Key]) -> dict[_Key, list[
     for run in sorted(runs, key=key):  # type: ignore[arg-type]
         groups.setdefault(key(run), []).append(run)
     return groups
+
+
+def on_shared_folds(groups: Mapping[_Key, Sequence[Run]]) -> dict[_Key, list[Run]]:
+    """Without the finished runs of folds that some group lacks. Folds differ in how hard they are.
+
+    Groups with no fold in common keep all their runs.
+    """
+    folds = [{run.replicate.fold for run in runs if run.finished} for runs in groups.values()]
+    shared = set.intersection(*[own for own in folds if own] or [set()])
+    return {
+        key: [run for run in runs if run.replicate.fold in shared or not (shared and run.finished)]
+        for key, runs in groups.items()
+    }
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -15,7 +15,7 @@ from analysis.inference.exponents import QUANTITIES
 from analysis.reporting.figures import style
 from analysis.reporting.figures.style import GREY, label, panels
 from analysis.reporting.text import phrases
-from analysis.results.group import Section, grouped
+from analysis.results.group import Section, grouped, on_shared_folds
 from analysis.results.load import Run
 
 _COSTS = {"round": "round", "bytes_communicated": "bytes sent", "train_flops": "training FLOPs"}
@@ -93,7 +93,7 @@ def _figure(cells: Sequence[_Curves], log: bool, columns: int) -> Figure:
             key: [r for r in runs if len(r.curve(cell.y)) and (r.finished or cell.x == "round")]
             for key, runs in cell.lines.items()
         }
-        return {key: runs for key, runs in kept.items() if runs}
+        return {key: runs for key, runs in on_shared_folds(kept).items() if runs}
 
     cells = [cell._replace(lines=drawn(cell)) for cell in cells]
     figure, axes = panels(len(cells), min(columns, 4))

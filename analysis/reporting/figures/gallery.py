@@ -42,7 +42,8 @@ CAPTIONS = {
     "probes_by_width": "The same in the last 5% of rounds, with 95% intervals over the seeds.",
     "traffic": "Each width and message at its best rate.",
     "privacy": "Each width and budget at its best rate, with 95% intervals over the seeds.",
-    "curves": "Means and ranges over seeds. A thin line that ends in × is an unfinished run.",
+    "curves": "Means and ranges over seeds, on the test rows that all curves have. A thin line "
+    "that ends in × is an unfinished run.",
     "costs": "Each width and variant at its best rate, against rounds, traffic and compute.",
     "splits": "Examples of each class at each client.",
     "options": "Each option's gain over the one on the line at 0, and its traffic.",

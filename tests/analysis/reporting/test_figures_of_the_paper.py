@@ -78,3 +78,16 @@ def test_the_distances_from_centralized_gd(blobs, tmp_path, undrawn, steps):
     assert (row.parameter_distance < 1e-12) == (steps == 1)
     named = figures(tmp_path)["fedavg_vs_centralized"].axes[0].get_legend_handles_labels()[1]
     assert named[1:] == ["FedAvg", "centralized GD"]  # and no prediction, as none is drawn
+
+
+def test_widths_that_score_alike_look_alike_though_one_has_only_the_hard_fold(tmp_path, undrawn):
+    add_sweep(tmp_path, {1: 0.01, 4: 0.01}, score=0.7, noise=0, values={"folds": 2, "fold": 0})
+    add_sweep(tmp_path, {1: 0.01}, score=0.9, noise=0, values={"folds": 2, "fold": 1})
+    for name in ("curves", "costs"):
+        lines = [line.get_ydata() for axes in figures(tmp_path)[name].axes for line in axes.lines]
+        assert {round(y[-1], 9) for y in lines if len(y)} == {0.69, 0.7}
+    report = analysis.report(tmp_path, max_gap=0.05)
+    assert set(report.tables["costs"]["equal_rounds"].round(9)) == {0.69, 0.7}
+    gaps = report.tables["gaps"].query("measure == 'aggregate'")
+    np.testing.assert_allclose(gaps[["iid", "gap"]], [[0.8, 0.01], [np.nan, 0.01]])
+    assert [width.score for width in report.answers[0].widths] == [pytest.approx(0.79), None]
