@@ -144,8 +144,8 @@ def compare(rivals: Sequence[Arm], base: Arm, metric: Metric) -> list[Option]:
     """Each arm against `base`. One that lacks a fold has other rows, and so gets no score."""
     tail, compared = tail_for(len(rivals) - 1), []
     for arm in rivals:
-        is_whole = not arm.lacks_a_fold([base])
-        score = float(np.mean(list(scores(arm, metric).values()))) if is_whole else math.nan
+        is_partial = arm.lacks_a_fold([base])
+        score = math.nan if is_partial else float(np.mean(list(scores(arm, metric).values())))
         gain = _LEVEL if arm is base else lead(arm, base, metric, "test", tail)
         compared.append(Option(arm, score, gain))
     return compared

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from analysis.inference.intervals import BLOCKS, Noise
+from analysis.results.group import folds_of
 from analysis.results.load import Outputs, Run
 from tff_wide import metrics
 from tff_wide.losses import MSE
@@ -131,7 +132,7 @@ def assumed(control: float, score: float, rows: float, metric: Metric) -> Noise:
 
 
 def count_folds(runs: Sequence[Run]) -> int:
-    return len({run.replicate.fold for run in runs})
+    return len(folds_of(runs))
 
 
 def count_rows(runs: Sequence[Run]) -> int:

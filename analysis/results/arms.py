@@ -9,7 +9,7 @@ import numpy as np
 
 from analysis import ways
 from analysis.results import rate_choice
-from analysis.results.group import Section, grouped
+from analysis.results.group import Section, folds_of, grouped
 from analysis.results.load import Replicate, Run
 from analysis.results.study_file import StoredArm, StoredProblem
 from analysis.results.variants import KERNEL, RATES, Key
@@ -66,8 +66,8 @@ class Arm:
 
     def lacks_a_fold(self, rivals: Iterable["Arm"]) -> bool:
         """Whether it has not run on all their test rows, so that its score cannot join theirs."""
-        theirs = {run.replicate.fold for arm in rivals for run in arm.runs}
-        return not self.diverged and not theirs <= {run.replicate.fold for run in self.runs}
+        missing = folds_of(run for arm in rivals for run in arm.runs) - folds_of(self.runs)
+        return bool(missing) and not self.diverged
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -36,12 +36,16 @@ def grouped(runs: Iterable[Run], key: Callable[[Run], _Key]) -> dict[_Key, list[
     return groups
 
 
+def folds_of(runs: Iterable[Run]) -> set[int]:
+    return {run.replicate.fold for run in runs}
+
+
 def on_shared_folds(groups: Mapping[_Key, Sequence[Run]]) -> dict[_Key, list[Run]]:
     """Without the finished runs of folds that some group lacks. Folds differ in how hard they are.
 
     Groups with no fold in common keep all their runs.
     """
-    folds = [{run.replicate.fold for run in runs if run.finished} for runs in groups.values()]
+    folds = [folds_of(run for run in runs if run.finished) for runs in groups.values()]
     shared = set.intersection(*[own for own in folds if own] or [set()])
     return {
         key: [run for run in runs if run.replicate.fold in shared or not (shared and run.finished)]

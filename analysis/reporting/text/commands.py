@@ -15,6 +15,7 @@ from analysis.inference import test_noise
 from analysis.inference.conclusions import Caution, Conclusions
 from analysis.inference.verdict import Reason
 from analysis.reporting.text.sentences import BETTER_METRICS
+from analysis.results.group import folds_of
 from analysis.results.load import Run, hashable
 from analysis.results.question import AGGREGATE
 from analysis.results.variants import KERNEL, RATES, SPACINGS
@@ -246,7 +247,7 @@ def _sweep(answer: Conclusions, seeds: int, *more_widths: int) -> str | None:
         axes["shuffle_clients"] = ["false", "true"]
     else:
         axes["partition"] = ["iid", settings["partition"]]
-    if (folds := sorted({run.replicate.fold for run in runs})) != [0]:
+    if (folds := sorted(folds_of(runs))) != [0]:
         axes["fold"] = folds
     flags = _flags(runs[0], {*_OF_A_CELL, *axes} - {"score_local_models"})
     flags += [grid_flag(name, values) for name, values in axes.items()]
